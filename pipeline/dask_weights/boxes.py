@@ -1,0 +1,41 @@
+"""Rectangular regions of a tensor."""
+
+from __future__ import annotations
+
+import math
+
+Shape = tuple[int, ...]
+# One half-open (start, stop) per dim. A scalar's box is ().
+Box = tuple[tuple[int, int], ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([(0, size) for size in shape])
+
+
+def extent(box: Box) -> Shape:
+    return tuple([stop - start for start, stop in box])
+
+
+def volume(box: Box) -> int:
+    return math.prod([stop - start for start, stop in box])
+
+
+def intersect(a: Box, b: Box) -> Box | None:
+    """What both boxes hold, or None if that is nothing."""
+    common = []
+    for (a0, a1), (b0, b1) in zip(a, b, strict=True):
+        start, stop = max(a0, b0), min(a1, b1)
+        if start >= stop:
+            return None
+        common.append((start, stop))
+    return tuple(common)
+
+
+def with_dim(box: Box, dim: int, start: int, stop: int) -> Box:
+    return (*box[:dim], (start, stop), *box[dim + 1 :])
+
+
+def selection(box: Box) -> tuple:
+    """The box as an array index that gives a view, even of a scalar."""
+    return (*[slice(start, stop) for start, stop in box], ...)

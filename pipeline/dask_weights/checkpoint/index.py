@@ -1,0 +1,87 @@
+"""The chunk index: where the bytes of each tensor are, whatever the format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from dask_weights.boxes import Shape
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.storage.base import Location, Mirror, StoredObject
+
+# One row of a chunk table. `object` is a position in `Checkpoint.objects`.
+CHUNK = np.dtype([("object", "<u4"), ("offset", "<u8"), ("length", "<u8"), ("digest", "V16")])
+CHUNK_BYTES = 1 << 20
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    """XXH3-128 in its canonical, big-endian form."""
+    return xxhash.xxh3_128_digest(data)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredTensor:
+    """A tensor is stored flat or in chunks.
+
+    Flat (`chunks` is None): its little-endian bytes lie in C order at `offset` of object `object`, and
+    any part can be read.
+
+    Chunked: `chunks` is an array of CHUNK rows shaped like the grid of `chunk_shape` over `shape`, and
+    chunks are read whole. Without a `codec` a chunk is the C-order bytes of a full `chunk_shape`, edge
+    padding included; with one, `checkpoint.codecs.read_encoded` reads it. If `has_digests`, each
+    digest covers the decoded bytes without the padding.
+    """
+
+    name: str
+    dtype: str
+    shape: Shape
+    object: int = 0
+    offset: int = 0
+    chunk_shape: Shape = ()
+    chunks: np.ndarray | None = None
+    has_digests: bool = False
+    codec: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Everything known about a checkpoint without reading a weight."""
+
+    location: Location
+    format: str
+    tensors: Mapping[str, StoredTensor]
+    objects: Sequence[StoredObject]
+    config: Mapping[str, Any] = field(default_factory=dict)
+    side_files: Sequence[str] = ()  # config, tokenizer and the like, relative to `location`
+    notes: Sequence[str] = ()  # what a person should know, such as which set of files was chosen
+    fingerprint: str = ""  # a digest of the manifest or headers: equal for copies of one checkpoint
+    mirrors: Sequence[Mirror] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def has_digests(self) -> bool:
+        return all(tensor.has_digests for tensor in self.tensors.values() if tensor.nbytes)
+
+
+def block_shape(shape: Shape, itemsize: int, limit: int = CHUNK_BYTES) -> Shape:
+    """The largest block of whole rows that is one run of a flat tensor's bytes, at most `limit` long."""
+    room = max(1, limit // itemsize)
+    block = [1] * len(shape)
+    for dim in reversed(range(len(shape))):
+        block[dim] = max(1, min(shape[dim], room))
+        if block[dim] < shape[dim]:
+            break
+        room //= block[dim]
+    return tuple(block)

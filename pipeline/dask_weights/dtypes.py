@@ -1,0 +1,62 @@
+"""Element types. A dtype travels as its name: "float32", "bfloat16", "float8_e4m3fn"."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from dask_weights.errors import ConfigError
+
+_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+_EXTENDED = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in _PLAIN.split()},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED.split()},
+}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+
+# What a `dtype` option casts from and to. float8 values mean nothing without their scales.
+CASTABLE = ("bfloat16", "float16", "float32", "float64")
+
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+}
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a dtype given as a string, a NumPy type or a torch dtype."""
+    text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    name = text.lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in DTYPES:
+        raise ConfigError(f"Unknown dtype {text!r}. Known dtypes: {', '.join(DTYPES)}.")
+    return name
+
+
+def cast_target(dtype: object) -> str | None:
+    """The name that a `dtype` option asks for; None keeps the stored dtypes."""
+    if dtype is None:
+        return None
+    try:
+        name = dtype_name(dtype)
+    except ConfigError:
+        name = str(dtype)
+    if name not in CASTABLE:
+        raise ConfigError(f"Cannot cast weights to dtype {name!r}. Choose one of {', '.join(CASTABLE)}.")
+    return name
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    """A contiguous array's memory, flat. The buffer protocol itself refuses bfloat16 and float8."""
+    if not array.flags.c_contiguous:
+        raise ValueError("a strided array has no flat bytes")
+    return array.reshape(-1).view(np.uint8).data

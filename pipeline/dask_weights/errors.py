@@ -1,0 +1,61 @@
+"""Every error that the package raises on purpose. Each carries one message: what, why, and the fix."""
+
+
+class WeightsError(Exception):
+    """The base of all our errors."""
+
+
+class ConfigError(WeightsError, ValueError):
+    """An option has a value that cannot be used."""
+
+
+class StorageError(WeightsError):
+    """Bytes could not be read or written, and retrying did not help or would not."""
+
+
+class NotFoundError(StorageError):
+    """The storage answered that an object does not exist."""
+
+
+class SourceChangedError(StorageError):
+    """An object is no longer the version that was planned."""
+
+
+class CheckpointError(WeightsError):
+    """A checkpoint is malformed, incomplete, past a limit or in a format that we do not read."""
+
+
+class IntegrityError(CheckpointError):
+    """Bytes do not match their digest."""
+
+
+class PlanError(WeightsError):
+    """The model cannot be cut or placed as asked."""
+
+
+class CapacityError(PlanError):
+    """A shard does not fit its node."""
+
+
+class PluginError(WeightsError):
+    """A plugin is broken, clashes with another or returned an invalid result."""
+
+
+class DeviceError(WeightsError):
+    """A GPU is missing or failed, or memory could not be allocated or shared."""
+
+
+class ClusterError(WeightsError):
+    """The cluster cannot do the work: too few nodes, other versions, no progress."""
+
+
+class NodeLostError(ClusterError):
+    """A rank's worker died or froze."""
+
+
+class ModelStateError(WeightsError):
+    """The model is closed, unusable, in use or unknown, so the call is refused."""
+
+
+class CancelledError(WeightsError):
+    """The work was told to stop."""

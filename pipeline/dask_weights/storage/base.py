@@ -1,0 +1,109 @@
+"""What the rest of the package asks of storage: objects under one root, read by byte range."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.tally import Tally
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How hard to try, and by which means."""
+
+    retries: int
+    timeout: float
+    fast_paths: bool
+    direct_io: bool
+
+    @classmethod
+    def of(cls, loading: WeightLoadingConfig) -> Policy:
+        return cls(loading.max_retries, loading.patience, loading.tuning.fast_paths, loading.tuning.direct_io)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder that any node can open. Only `label` is free of secrets, so only it is ever shown."""
+
+    url: str = field(repr=False)
+    label: str
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+class StoredObject(NamedTuple):
+    """A file under the root. A read fails with SourceChangedError unless it still is `version`."""
+
+    path: str
+    size: int | None = None
+    version: str | None = None
+
+
+class Body(ABC):
+    """One byte range, read front to back. It retries, resumes and counts by itself."""
+
+    origin: str = "source"  # the copy of the checkpoint that delivered the latest bytes
+
+    @abstractmethod
+    def readinto(self, view: memoryview) -> None:
+        """Fill all of `view` with the next bytes, or raise StorageError."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class Storage(ABC):
+    """Safe to share between threads. Paths are relative to the root and use `/`."""
+
+    location: Location
+
+    @abstractmethod
+    def is_local(self, path: str) -> bool:
+        """Whether the object is a file on this host, where a request costs next to nothing."""
+
+    @abstractmethod
+    def stat(self, path: str) -> StoredObject:
+        """Size and version. NotFoundError only if the storage really says that it is absent."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+        """A whole object; StorageError if it is longer than `limit`."""
+
+    @abstractmethod
+    def listdir(self, path: str = "") -> list[str] | None:
+        """Names in a folder, those of folders ending in `/`; None if this storage cannot list."""
+
+    @abstractmethod
+    def open_range(
+        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+    ) -> Body:
+        """Bytes `start:stop`. `avoid` names origins that gave bad bytes; they are the last resort."""
+
+    def gather(
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+    ) -> None:
+        """Fill `into` with runs of `run` bytes that begin `stride` apart: a column cut."""
+        count = len(into) // run
+        gap = memoryview(bytearray(stride - run))
+        with self.open_range(obj, start, start + (count - 1) * stride + run, tally) as body:
+            for row in range(count):
+                if row:
+                    body.readinto(gap)
+                body.readinto(into[row * run : (row + 1) * run])
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A further copy that was found to match, with its own version of each object that has one."""
+
+    location: Location
+    objects: Mapping[str, StoredObject] = field(default_factory=dict)

@@ -1,0 +1,52 @@
+"""What a task counts while it works. The statistics, the dashboard and Prometheus add these up."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+
+from dask_weights.errors import CancelledError
+
+SOURCE_BYTES = "source_bytes"  # weight bytes that storage delivered, mirrors and repeats included
+MIRROR_BYTES = "mirror_bytes"  # the part of SOURCE_BYTES that a mirror delivered
+CACHE_BYTES = "cache_bytes"
+PEER_BYTES = "peer_bytes"
+PLACED_BYTES = "placed_bytes"  # bytes of the shard that are done, those that a reload kept included
+REUSED_BYTES = "reused_bytes"  # the part of PLACED_BYTES that a reload found unchanged
+VERIFIED_BYTES = "verified_bytes"
+CACHE_HITS = "cache_hits"
+CACHE_MISSES = "cache_misses"
+REQUESTS = "requests"
+
+# Families of counters: the prefix is followed by a label.
+SECONDS = "seconds:"  # a phase; summed over reader threads
+RETRY = "retry:"  # a cause, from a short fixed list
+ORIGIN_BYTES = "origin_bytes:"  # a copy of the checkpoint: "source", "mirror-1", ...
+ORIGIN_SECONDS = "origin_seconds:"
+LAYER_BYTES = "layer:"  # PLACED_BYTES by layer number, or NO_LAYER
+
+NO_LAYER = "other"
+PHASES = ("read", "peer", "upload", "decode", "verify", "cast", "place")
+
+
+class Tally:
+    """Counters shared by the threads of one task, and the flag that tells them to stop."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self._lock = threading.Lock()
+        self._counts: defaultdict[str, float] = defaultdict(int)
+
+    def add(self, key: str, amount: float = 1) -> None:
+        with self._lock:
+            self._counts[key] += amount
+
+    def drain(self) -> dict[str, float]:
+        """What was counted since the last call."""
+        with self._lock:
+            counts, self._counts = self._counts, defaultdict(int)
+        return dict(counts)
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise CancelledError("The load was stopped.")

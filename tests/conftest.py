@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.checkpoints import llama, save
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A read-only folder with the default small Llama, and its tensors."""
+    tensors, config = llama()
+    return save(tmp_path_factory.mktemp("tiny"), tensors, config), tensors
+
+
+@pytest.fixture(scope="session")
+def cluster_client():
+    from distributed import Client, LocalCluster
+
+    options = {
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "memory_limit": "4GiB",
+    }
+    with LocalCluster(n_workers=4, **options) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture
+def client(cluster_client):
+    """A client of four one-thread worker processes that all tests share. Do not harm them."""
+    return cluster_client
