@@ -44,3 +44,6 @@ class Destination(ABC):
     @abstractmethod
     def array(self, index: int) -> Any:
         """A slice as a NumPy or CuPy array, which keeps the memory alive."""
+
+    def finish(self) -> None:  # noqa: B027
+        """A load is over, so staging may go. A later writer makes it anew."""

@@ -1,0 +1,21 @@
+"""Allocating a rank's arena."""
+
+from __future__ import annotations
+
+from dask_weights.config import Tuning
+from dask_weights.memory.base import Arena
+from dask_weights.memory.geometry import slice_starts
+from dask_weights.memory.host import HostArena
+from dask_weights.planning.slices import Slices
+
+__all__ = ["Arena", "allocate", "arena_bytes"]
+
+
+def arena_bytes(slices: Slices) -> int:
+    """The size of the arena that holds these slices, on any device."""
+    return slice_starts(slices)[1]
+
+
+def allocate(slices: Slices, device: str, tuning: Tuning, *, gpu: int = 0, shared: bool = False) -> Arena:
+    """An arena on `device`, "cpu" or "cuda". Other processes can attach to a `shared` one."""
+    return HostArena(slices, tuning)

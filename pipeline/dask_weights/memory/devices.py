@@ -1,0 +1,62 @@
+"""The GPUs and the host memory that this process may use."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+class Gpu(NamedTuple):
+    index: int  # type: ignore[assignment]
+    uuid: str
+    name: str
+    free: int
+    total: int
+
+
+def visible_gpus() -> list[Gpu]:
+    return []
+
+
+def current_gpu() -> int:
+    return 0
+
+
+def host_memory_available() -> int:
+    """Bytes that this process could still take: the host's, or less under a cgroup's limit."""
+    return min([psutil.virtual_memory().available, *cgroup_headroom()])
+
+
+def cgroup_headroom(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> list[int]:
+    """What is left under each memory limit, from this process's cgroup up to the root."""
+    try:
+        groups = [line.split(":", 2) for line in membership.read_text().splitlines()]
+    except OSError:
+        return []
+    left = []
+    for _, controllers, path in groups:
+        if not controllers:
+            top, files = root, ("memory.max", "memory.current", "")
+        elif "memory" in controllers.split(","):
+            top, files = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        # A container sees its own group at the top, whatever path the kernel reports.
+        group = Path(path.lstrip("/"))
+        left += [_headroom(top / folder, *files) for folder in (group, *group.parents)]
+    return [room for room in left if room is not None]
+
+
+def _headroom(folder: Path, limit_file: str, usage_file: str, prefix: str) -> int | None:
+    try:
+        limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no such group, or "max"
+        return None
+    # The page cache counts as used, but the kernel gives it up on demand.
+    cache = sum(int(counts.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
+    return max(0, limit - usage + cache)

@@ -1,0 +1,46 @@
+"""The same memory as a torch tensor or as a NumPy array."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from dask_weights.dtypes import DTYPES, dtype_name
+from dask_weights.errors import ConfigError
+
+# torch takes neither bfloat16 nor float8 from NumPy, so those cross as integers of the same size.
+_CARRIERS = {1: "uint8", 2: "int16"}
+
+
+def to_torch(array: Any, dtype: str) -> Any:
+    """A tensor of `dtype` over a NumPy or CuPy array's memory, which it keeps alive."""
+    torch = _torch()
+    real = getattr(torch, dtype, None)
+    if real is None:
+        raise ConfigError(f"torch {torch.__version__} has no dtype {dtype}. Upgrade torch.")
+    plain = array.view(_carrier(dtype))
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(plain).view(real)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(plain).view(real)
+
+
+def from_torch(tensor: Any) -> np.ndarray:
+    """A NumPy array of the real dtype over a host tensor's memory."""
+    dtype = dtype_name(tensor.dtype)
+    return tensor.detach().view(getattr(_torch(), _carrier(dtype))).numpy().view(DTYPES[dtype])
+
+
+def _carrier(dtype: str) -> str:
+    return _CARRIERS[DTYPES[dtype].itemsize] if dtype.startswith(("bfloat", "float8")) else dtype
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise ConfigError("This needs PyTorch: pip install 'dask-weights[torch]'.") from error
+    return torch

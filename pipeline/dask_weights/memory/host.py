@@ -1,0 +1,79 @@
+"""The arena in host memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dask_weights.config import Tuning
+from dask_weights.dtypes import DTYPES
+from dask_weights.memory.base import Arena, flat_bytes, released
+from dask_weights.memory.destination import Writer
+from dask_weights.memory.host_writer import HostWriter
+from dask_weights.memory.pages import private_pages
+from dask_weights.memory.scratch import ScratchPool
+from dask_weights.planning.slices import Slices
+from dask_weights.tally import Tally
+
+
+class HostArena(Arena):
+    device = "cpu"
+
+    def __init__(self, slices: Slices, tuning: Tuning) -> None:
+        super().__init__(slices)
+        self._bytes: np.ndarray | None = self._reserve()
+        self._pool = ScratchPool(tuning.staging_bytes)
+        self._lock = threading.Lock()
+        self._written = 0
+
+    @property
+    def untouched(self) -> int:
+        return 0 if self._bytes is None else max(0, self.nbytes - self._written)
+
+    @contextmanager
+    def writer(self, tally: Tally) -> Iterator[Writer]:
+        writer = HostWriter(self.array, self._pool, tally)
+        try:
+            yield writer
+        finally:
+            writer.close()
+            self._touch(writer.written)
+
+    def array(self, index: int) -> np.ndarray:
+        piece = self.slices[index]
+        return np.ndarray(piece.shape, DTYPES[piece.dtype], self._held(), self.starts[index])
+
+    def read_bytes(self, start: int, stop: int) -> np.ndarray:
+        self._check_range(start, stop)
+        return self._held()[start:stop].copy()
+
+    def write_bytes(self, start: int, data: Any) -> None:
+        values = flat_bytes(data)
+        self._check_range(start, start + len(values))
+        self._held()[start : start + len(values)] = values
+        self._touch(len(values))
+
+    def finish(self) -> None:
+        self._pool.clear()
+        self._touch(self.nbytes)
+
+    def release(self) -> None:
+        self._bytes = None
+        self._pool.clear()
+
+    def _reserve(self) -> np.ndarray:
+        return private_pages(self.nbytes)
+
+    def _held(self) -> np.ndarray:
+        memory = self._bytes
+        if memory is None:
+            raise released()
+        return memory
+
+    def _touch(self, nbytes: int) -> None:
+        with self._lock:
+            self._written += nbytes

@@ -1,0 +1,86 @@
+"""All of one rank's slices, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from dask.utils import format_bytes
+
+from dask_weights.memory.destination import Destination
+from dask_weights.memory.handover import to_torch
+from dask_weights.planning.slices import Layout, Slices
+
+
+class Shard(Mapping[str, Any]):
+    """Stored name -> NumPy or CuPy array. The arrays are views, and keep the memory alive.
+
+    On a GPU, float8 arrays are uint8; `slices[name].dtype` is the real dtype.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        rank: int,
+        layout: Layout,
+        config: Mapping[str, Any] | None,
+        stats: Any = None,
+    ) -> None:
+        self._destination = destination
+        self.rank = rank
+        self.layout = layout
+        self.config = config
+        self.stats = stats
+        self.groups: Any = None  # the process groups, during `model.run(..., process_group=True)`
+        self.missing: tuple[str, ...] = ()  # after `into=`: the caller's tensors that were not filled
+        self.unexpected: tuple[str, ...] = ()  # and the stored tensors that had no place
+
+    @property
+    def slices(self) -> Slices:
+        return self._destination.slices
+
+    @property
+    def device(self) -> str:
+        return self._destination.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.slices.nbytes
+
+    @property
+    def coordinates(self) -> tuple[int, int, int]:
+        """(replica, stage, tp_rank)"""
+        return self.layout.coordinates(self.rank)
+
+    def to_torch(self) -> dict[str, Any]:
+        """The same memory as torch tensors of the real dtypes. Nothing is copied."""
+        array = self._destination.array
+        return {piece.name: to_torch(array(index), piece.dtype) for index, piece in enumerate(self.slices)}
+
+    def __getitem__(self, name: str) -> Any:
+        index = self.slices.positions.get(name)
+        if index is None:
+            raise KeyError(name)
+        return self._destination.array(index)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.slices.positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.slices.positions)
+
+    def __len__(self) -> int:
+        return len(self.slices)
+
+    # A Mapping compares its values, which arrays refuse.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A shard stays in its process. To send a copy of its arrays, send dict(shard).")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Shard: rank {self.rank} of {self.layout.world_size}, {len(self)} tensors, "
+            f"{format_bytes(self.nbytes)} on {self.device}>"
+        )
