@@ -1,0 +1,223 @@
+"""One load's account, added up from what its tasks report. Every other view derives from its snapshot."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dask_weights import tally
+from dask_weights.telemetry.timeline import Timeline
+
+TOPIC = "dask-weights"
+
+MAX_INCIDENTS = 20  # the newest failures and moves of a load
+MAX_MESSAGE = 1000  # characters
+MAX_COUNTERS = 128  # distinct names a rank; the product's own are far fewer
+
+Snapshot = dict[str, Any]
+
+_LOAD_DEFAULTS: dict[str, Any] = {
+    "model": None,
+    "name": None,
+    "kind": "load",
+    "source": "",
+    "format": "",
+    "strategy": "",
+    "layout": {},
+    "verified": False,
+    "total_layers": 0,
+    "planning_seconds": 0.0,
+    "summary": "",
+}
+_RANK_DEFAULTS: dict[str, Any] = {
+    "host": "",
+    "device": "cpu",
+    "capacity": None,
+    "bytes_kept": 0,
+    "bytes_to_read": 0,
+    "partitions": 0,
+    "tasks": 0,
+    "layers": {},
+}
+
+
+def labelled(counts: Mapping[str, float], prefix: str) -> dict[str, float]:
+    """One family of counters, such as `tally.RETRY`, by label."""
+    return {key[len(prefix) :]: amount for key, amount in counts.items() if key.startswith(prefix)}
+
+
+class _Rank:
+    def __init__(self, planned: Mapping[str, Any]) -> None:
+        self.planned = _RANK_DEFAULTS | dict(planned)
+        self.counts: dict[str, float] = {}  # traffic: never reset
+        self.timeline = Timeline()
+        self.succeeded = self.failed = 0
+        self.began: float | None = None  # on the load's clock
+        self.heard = 0.0
+        self._earlier_seconds = 0.0
+        self._start, self._stop = math.inf, -math.inf  # on the node's clock
+        self.placed = 0
+        self.layers: dict[str, int] = {}
+
+    @property
+    def seconds(self) -> float:
+        """From its first task's start to its last one's end, never comparing two machines' clocks."""
+        return self._earlier_seconds + max(0.0, self._stop - self._start)
+
+    def ran(self, start: float, stop: float) -> None:
+        self._start, self._stop = min(self._start, start), max(self._stop, stop)
+
+    def restart(self, node: str, host: str, now: float) -> None:
+        self.planned |= {"node": node, "host": host}
+        self._earlier_seconds, self._start, self._stop = self.seconds, math.inf, -math.inf
+        self.placed, self.layers, self.heard = 0, {}, now
+        self.timeline.add(now, 0)
+
+    def count(self, counts: Mapping[str, float], here: bool) -> None:
+        totals, layers = self.counts, self.planned["layers"]
+        for key, amount in counts.items():
+            if key.startswith(tally.LAYER_BYTES):
+                layer = key[len(tally.LAYER_BYTES) :]
+                if here and layer in layers:  # capped, as a task may run twice
+                    self.layers[layer] = min(layers[layer], self.layers.get(layer, 0) + int(amount))
+            elif key == tally.PLACED_BYTES:
+                if here:
+                    self.placed = min(self.planned["bytes_kept"], self.placed + int(amount))
+            elif key in totals or len(totals) < MAX_COUNTERS:
+                totals[key] = totals.get(key, 0) + amount
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.planned | {
+            "layers": dict(self.planned["layers"]),
+            "placed_bytes": self.placed,
+            "placed_layers": dict(self.layers),
+            "counts": dict(self.counts),
+            "succeeded": self.succeeded,
+            "failed": self.failed,
+            "seconds": self.seconds,
+            "began": self.began,
+            "heard": self.heard,
+            "timeline": list(self.timeline.points),
+        }
+
+
+class LoadRecord:
+    """Not thread-safe: the scheduler calls it on its event loop, and a local load under its own lock."""
+
+    def __init__(self, description: Mapping[str, Any], clock: Callable[[], float] = time.monotonic) -> None:
+        self.description = _LOAD_DEFAULTS | {k: v for k, v in description.items() if k != "ranks"}
+        self.load: str = description["load"]
+        self.state = "loading"  # then "done" or "failed"
+        self.error: str | None = None
+        self.activity = 0
+        self._ranks = {rank["rank"]: _Rank(rank) for rank in description["ranks"]}
+        self._task_seconds: dict[str, list[float]] = {}
+        self._incidents: deque[dict[str, Any]] = deque(maxlen=MAX_INCIDENTS)
+        self._moves = 0
+        self._clock, self._zero, self._started = clock, clock(), time.time()
+        self._ended: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._clock() - self._zero if self._ended is None else self._ended
+
+    def apply(self, event: Any) -> None:
+        """Add a task's report. Anyone can log to the topic, so what is not a report is dropped whole."""
+        if not _well_formed(event) or event["load"] != self.load or event["rank"] not in self._ranks:
+            return
+        rank, counts, task = self._ranks[event["rank"]], event["counts"], event.get("task")
+        here, now, before = event["node"] == rank.planned["node"], self.seconds, rank.placed
+        rank.count(counts, here)
+        arrived = any(map(counts.get, _ARRIVALS))
+        if arrived or task:
+            self.activity += 1
+        if task:
+            self._end_task(rank, event["node"], task, here)
+        if here:
+            began = max(0.0, now - (task["stop"] - task["start"])) if task else now
+            rank.began = began if rank.began is None else min(rank.began, began)
+            if arrived:
+                rank.heard = now
+            if rank.placed != before:
+                rank.timeline.add(now, rank.placed)
+
+    def _end_task(self, rank: _Rank, node: str, task: Mapping[str, Any], here: bool) -> None:
+        if here:
+            rank.ran(task["start"], task["stop"])
+        if task["ok"]:
+            rank.succeeded += 1
+            self._task_seconds.setdefault(node, []).append(max(0.0, task["stop"] - task["start"]))
+        else:
+            rank.failed += 1
+            self._note("failure", rank, node, task.get("error") or "A task failed.")
+
+    def move(self, rank: int, node: str, host: str, reason: str) -> None:
+        """The rank starts again on another node."""
+        moved = self._ranks[rank]
+        self._note("move", moved, moved.planned["node"], f"Moved to {node}: {reason}")
+        moved.restart(node, host, self.seconds)
+        self._moves += 1
+
+    def end(self, error: str | None = None) -> None:
+        """The first call decides. Reports that come later still count as traffic."""
+        if self._ended is None:
+            self._ended = self.seconds
+            self.state = "done" if error is None else "failed"
+            self.error = None if error is None else str(error)[:MAX_MESSAGE]
+
+    def _note(self, kind: str, rank: _Rank, node: str, message: object) -> None:
+        where = {"at": self.seconds, "rank": rank.planned["rank"], "node": node}
+        self._incidents.append({"kind": kind, **where, "message": str(message)[:MAX_MESSAGE]})
+
+    def totals(self) -> dict[str, Any]:
+        """The part of the snapshot whose size does not grow with the ranks."""
+        ranks = self._ranks.values()
+        counts: dict[str, float] = {}
+        for rank in ranks:
+            for key, amount in rank.counts.items():
+                counts[key] = counts.get(key, 0) + amount
+        return self.description | {
+            "state": self.state,
+            "error": self.error,
+            "started": self._started,
+            "seconds": self.seconds,
+            "placed_bytes": sum(rank.placed for rank in ranks),
+            "bytes_kept": sum(rank.planned["bytes_kept"] for rank in ranks),
+            "succeeded": sum(rank.succeeded for rank in ranks),
+            "failed": sum(rank.failed for rank in ranks),
+            "task_seconds": sum(map(sum, self._task_seconds.values()), 0.0),
+            "moves": self._moves,
+            "counts": counts,
+        }
+
+    def snapshot(self) -> Snapshot:
+        """Everything known so far, as plain data that msgpack and JSON can carry."""
+        return self.totals() | {
+            "ranks": [rank.snapshot() for rank in self._ranks.values()],
+            "node_task_seconds": {node: list(seconds) for node, seconds in self._task_seconds.items()},
+            "incidents": list(self._incidents),
+        }
+
+
+_ARRIVALS = (tally.PLACED_BYTES, tally.SOURCE_BYTES, tally.CACHE_BYTES, tally.PEER_BYTES)
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 <= value < 2**62  # NaN fails the comparison too
+
+
+def _well_formed(event: Any) -> bool:
+    try:
+        task = event.get("task")
+        return (
+            isinstance(event["load"], str)
+            and isinstance(event["rank"], int)
+            and isinstance(event["node"], str)
+            and all(isinstance(key, str) and _is_amount(n) for key, n in event["counts"].items())
+            and (task is None or ("ok" in task and _is_amount(task["start"]) and _is_amount(task["stop"])))
+        )
+    except (AttributeError, KeyError, TypeError):
+        return False

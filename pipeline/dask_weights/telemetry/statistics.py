@@ -1,0 +1,179 @@
+"""The public statistics of a load, derived from its snapshot."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from dask_weights import tally
+from dask_weights.errors import ConfigError
+from dask_weights.telemetry.record import Snapshot, labelled
+from dask_weights.text import byte_size, counted, duration, html_table
+
+COMMUNICATION = ("read", "peer", "upload")
+COMPUTATION = ("decode", "verify", "cast")
+
+
+@dataclass
+class DistributedStats:
+    """What a load did, over all its ranks. A "load" in a field's name is one load task."""
+
+    successful_loads: int = 0
+    failed_loads: int = 0
+    total_load_time: float = 0.0  # the successful tasks' seconds, summed
+    node_load_times: dict[str, list[float]] = field(default_factory=dict, repr=False)
+    bytes_transferred: int = 0  # weight bytes read from the source and its mirrors
+    bytes_verified: int = 0
+    cache_hits: int = 0  # chunks
+    cache_misses: int = 0
+    retries_by_cause: dict[str, int] = field(default_factory=dict)  # requests
+
+    seconds: float = 0.0  # wall time from submission to the end; planning comes before it
+    planning_seconds: float = 0.0
+    bytes_placed: int = 0
+    bytes_by_origin: dict[str, int] = field(default_factory=dict)  # bytes_transferred by copy
+    bytes_from_cache: int = 0
+    bytes_from_peers: int = 0
+    bytes_reused: int = 0  # what a reload found unchanged
+    requests: int = 0
+    moves: int = 0  # times that a rank started again on another node
+    verified: bool = False  # whether chunks were checked against digests
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # summed over reader threads
+
+    def average_load_time(self) -> float:
+        return _ratio(self.total_load_time, self.successful_loads)
+
+    def cache_hit_rate(self) -> float:
+        return _ratio(self.cache_hits, self.cache_hits + self.cache_misses)
+
+    def success_rate(self) -> float:
+        return _ratio(self.successful_loads, self.successful_loads + self.failed_loads)
+
+    def throughput(self) -> float:
+        """Bytes placed per second of wall time."""
+        return _ratio(self.bytes_placed, self.seconds)
+
+    def to_dict(self) -> dict[str, Any]:
+        rates = ("average_load_time", "cache_hit_rate", "success_rate", "throughput")
+        return asdict(self) | {name: getattr(self, name)() for name in rates}
+
+    def rows(self) -> list[tuple[str, str]]:
+        """(label, value) pairs for people, leaving out what did not happen."""
+        placed = f"{byte_size(self.bytes_placed)} in {duration(self.seconds)}"
+        hits = f"{self.cache_hit_rate():.0%} of {counted(self.cache_hits + self.cache_misses, 'chunk')}"
+        origins = ", ".join(f"{name} {byte_size(n)}" for name, n in self.bytes_by_origin.items())
+        rows = {
+            "Placed": f"{placed} ({byte_size(self.throughput())}/s)",
+            "Read from storage": f"{byte_size(self.bytes_transferred)} in {counted(self.requests, 'request')}",
+            "By origin": set(self.bytes_by_origin) - {"source"} and origins,
+            "From the cache": self.cache_hits + self.cache_misses
+            and f"{byte_size(self.bytes_from_cache)} ({hits})",
+            "From peers": self.bytes_from_peers and byte_size(self.bytes_from_peers),
+            "Unchanged": self.bytes_reused and byte_size(self.bytes_reused),
+            "Verified": byte_size(self.bytes_verified) if self.verified else "unverified",
+            "Tasks": f"{self.successful_loads:,} succeeded, {self.failed_loads:,} failed",
+            "Retries": ", ".join(f"{cause} {n:,}" for cause, n in self.retries_by_cause.items()),
+            "Ranks moved": self.moves,
+            "Reader time": ", ".join(f"{name} {duration(s)}" for name, s in self.phase_seconds.items()),
+        }
+        return [(label, str(value)) for label, value in rows.items() if value]
+
+    def _repr_html_(self) -> str:
+        return "<h4>Load statistics</h4>" + html_table((), self.rows())
+
+
+@dataclass
+class TensorParallelismStatistics:
+    """How a load was cut and what moving it cost. Times are summed over ranks and reader threads."""
+
+    total_partitions: int = 0  # slices of cut tensors
+    local_partitions: int = 0  # those on the rank asked for
+    communication_time: float = 0.0  # storage, peers, upload
+    computation_time: float = 0.0  # decode, verify, cast
+    communication_volume: int = 0  # bytes from storage and peers
+    efficiency_score: float = 0.0  # min(1, bytes kept / bytes moved) * mean / slowest rank's time
+    memory_usage_per_device: dict[int, int] = field(default_factory=dict)  # bytes by rank
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def rows(self) -> list[tuple[str, str]]:
+        """(label, value) pairs for people."""
+        memory = self.memory_usage_per_device.values()
+        sizes = dict.fromkeys(byte_size(pick(memory, default=0)) for pick in (min, max))
+        return [
+            ("Partitions", f"{self.total_partitions:,} ({self.local_partitions:,} on this rank)"),
+            ("Communication", f"{byte_size(self.communication_volume)}, {duration(self.communication_time)}"),
+            ("Computation", duration(self.computation_time)),
+            ("Efficiency", f"{self.efficiency_score:.2f}"),
+            ("Memory", f"{' to '.join(sizes)} a rank, on {counted(len(memory), 'rank')}"),
+        ]
+
+    def _repr_html_(self) -> str:
+        return "<h4>Tensor parallelism</h4>" + html_table((), self.rows())
+
+
+def distributed_stats(snapshot: Snapshot) -> DistributedStats:
+    counts = snapshot["counts"]
+
+    def whole(key: str) -> int:
+        return int(counts.get(key, 0))
+
+    def family(prefix: str) -> dict[str, int]:
+        return {label: int(n) for label, n in sorted(labelled(counts, prefix).items()) if n}
+
+    return DistributedStats(
+        successful_loads=snapshot["succeeded"],
+        failed_loads=snapshot["failed"],
+        total_load_time=snapshot["task_seconds"],
+        node_load_times={node: list(s) for node, s in snapshot.get("node_task_seconds", {}).items()},
+        bytes_transferred=whole(tally.SOURCE_BYTES),
+        bytes_verified=whole(tally.VERIFIED_BYTES),
+        cache_hits=whole(tally.CACHE_HITS),
+        cache_misses=whole(tally.CACHE_MISSES),
+        retries_by_cause=family(tally.RETRY),
+        seconds=snapshot["seconds"],
+        planning_seconds=snapshot["planning_seconds"],
+        bytes_placed=snapshot["placed_bytes"],
+        bytes_by_origin=family(tally.ORIGIN_BYTES),
+        bytes_from_cache=whole(tally.CACHE_BYTES),
+        bytes_from_peers=whole(tally.PEER_BYTES),
+        bytes_reused=whole(tally.REUSED_BYTES),
+        requests=whole(tally.REQUESTS),
+        moves=snapshot["moves"],
+        verified=snapshot["verified"],
+        phase_seconds=phase_seconds(counts),
+    )
+
+
+def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelismStatistics:
+    ranks = {entry["rank"]: entry for entry in snapshot["ranks"]}
+    if rank not in ranks:
+        raise ConfigError(
+            f"There is no rank {rank!r} in this {snapshot['kind']}: "
+            f"it has {counted(len(ranks), 'rank')}, from {min(ranks, default=0)} to {max(ranks, default=0)}."
+        )
+    counts, phases = snapshot["counts"], phase_seconds(snapshot["counts"])
+    moved = int(counts.get(tally.SOURCE_BYTES, 0) + counts.get(tally.PEER_BYTES, 0))
+    times = [entry["seconds"] for entry in ranks.values()]
+    # A load served wholly by the cache moved nothing, so it wasted nothing.
+    thrift = min(1.0, snapshot["bytes_kept"] / moved) if moved else 1.0
+    return TensorParallelismStatistics(
+        total_partitions=sum(entry["partitions"] for entry in ranks.values()),
+        local_partitions=ranks[rank]["partitions"],
+        communication_time=sum(phases.get(phase, 0.0) for phase in COMMUNICATION),
+        computation_time=sum(phases.get(phase, 0.0) for phase in COMPUTATION),
+        communication_volume=moved,
+        efficiency_score=thrift * min(1.0, _ratio(fmean(times), max(times))),
+        memory_usage_per_device={number: entry["bytes_kept"] for number, entry in ranks.items()},
+    )
+
+
+def phase_seconds(counts: dict[str, float]) -> dict[str, float]:
+    """The phases that took any time, in the order of `tally.PHASES`."""
+    return {phase: float(s) for phase in tally.PHASES if (s := counts.get(tally.SECONDS + phase))}
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

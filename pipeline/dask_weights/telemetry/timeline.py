@@ -1,0 +1,59 @@
+"""A rank's progress over time, in a bounded number of points."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+MAX_POINTS = 96
+
+Points = Sequence[Sequence[float]]  # (seconds since the load began, bytes placed), in time order
+
+
+class Timeline:
+    """The newest point is always exact. Older ones thin out as the load goes on."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, int]] = [(0.0, 0)]
+        self._step = 0.02
+
+    def add(self, at: float, placed: int) -> None:
+        points = self.points
+        if len(points) > 1 and points[-1][0] - points[-2][0] < self._step:
+            points.pop()
+        points.append((round(at, 4), placed))
+        if len(points) > MAX_POINTS:
+            self._step = 2 * at / MAX_POINTS
+            points[1:-1] = points[2:-1:2]
+
+
+def placed_at(points: Points, at: float) -> float:
+    """The bytes placed by the time `at`, taking them to arrive evenly between two points."""
+    after = bisect_left(points, at, key=lambda point: point[0])
+    if after == 0:
+        return points[0][1]
+    if after == len(points):
+        return points[-1][1]
+    (t0, b0), (t1, b1) = points[after - 1], points[after]
+    return b0 + (b1 - b0) * (at - t0) / (t1 - t0)
+
+
+def rates(points: Points, seconds: float, bins: int) -> list[float]:
+    """Bytes a second in each of `bins` equal parts of the first `seconds`."""
+    found, width = [0.0] * bins, seconds / bins
+    if width <= 0:
+        return found
+    t0, b0 = points[0]
+    for t1, b1 in points:
+        if b1 > b0:  # a rank that moved starts again from zero, which is not a negative rate
+            first, last = min(int(t0 / width), bins - 1), min(int(t1 / width), bins - 1)
+            if first == last:
+                found[last] += (b1 - b0) / width
+            else:
+                rate = (b1 - b0) / (t1 - t0)
+                found[first] += rate * (first + 1 - t0 / width)
+                found[last] += rate * (t1 / width - last)
+                for between in range(first + 1, last):
+                    found[between] += rate
+        t0, b0 = t1, b1
+    return found
