@@ -1,0 +1,1 @@
+"""Byte ranges of files, from this host or from afar, with retries."""

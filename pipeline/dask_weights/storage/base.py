@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.tally import Tally
+from dask_weights.errors import NotFoundError
+from dask_weights.tally import MIRROR_BYTES, ORIGIN_BYTES, ORIGIN_SECONDS, SECONDS, SOURCE_BYTES, Tally
+
+SOURCE = "source"
+
+
+class AbsentOrDeniedError(NotFoundError):
+    """A 403 from storage that gives the same answer for an absent object, as S3 may.
+
+    Good enough to look for another file, never to put fill values in the place of a chunk.
+    """
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class StoredObject(NamedTuple):
 class Body(ABC):
     """One byte range, read front to back. It retries, resumes and counts by itself."""
 
-    origin: str = "source"  # the copy of the checkpoint that delivered the latest bytes
+    origin: str = SOURCE  # the copy of the checkpoint that delivered the latest bytes
 
     @abstractmethod
     def readinto(self, view: memoryview) -> None:
@@ -88,6 +98,10 @@ class Storage(ABC):
     ) -> Body:
         """Bytes `start:stop`. `avoid` names origins that gave bad bytes; they are the last resort."""
 
+    def content_hash(self, path: str) -> str | None:
+        """The object's hash as "algorithm:value", if the storage knows it without reading the object."""
+        return None
+
     def gather(
         self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
     ) -> None:
@@ -107,3 +121,12 @@ class Mirror:
 
     location: Location
     objects: Mapping[str, StoredObject] = field(default_factory=dict)
+
+
+def count_read(tally: Tally, origin: str, nbytes: int, seconds: float) -> None:
+    tally.add(SOURCE_BYTES, nbytes)
+    tally.add(SECONDS + "read", seconds)
+    tally.add(ORIGIN_BYTES + origin, nbytes)
+    tally.add(ORIGIN_SECONDS + origin, seconds)
+    if origin != SOURCE:
+        tally.add(MIRROR_BYTES, nbytes)

@@ -1,0 +1,146 @@
+"""Files on this host, read straight into the caller's memory."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Collection
+
+from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
+from dask_weights.storage.remote import changed, check_path, describe, too_long, too_short
+from dask_weights.storage.retries import Attempts, Fault, classify
+from dask_weights.storage.versions import file_version, same_version
+from dask_weights.tally import REQUESTS, Tally
+
+
+class LocalStorage(Storage):
+    def __init__(self, location: Location, policy: Policy, origin: str = SOURCE) -> None:
+        self.location, self.policy, self.origin = location, policy, origin
+
+    def is_local(self, path: str) -> bool:
+        return True
+
+    def stat(self, path: str) -> StoredObject:
+        full = self.resolve(path)
+        return self.attempts(path, Tally()).run(lambda: _found(path, os.stat(full)))
+
+    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+        obj, tally = self.stat(path), tally or Tally()
+        size = obj.size or 0
+        if size > limit:
+            self.attempts(path, tally).failed(too_long(limit))
+        data = bytearray(size)
+        with _FileBody(self, obj, 0, size, tally) as body:
+            body.readinto(memoryview(data))
+        return bytes(data)
+
+    def listdir(self, path: str = "") -> list[str] | None:
+        full = self.resolve(path)
+
+        def names() -> list[str] | None:
+            try:
+                with os.scandir(full) as entries:
+                    return sorted(entry.name + "/" * entry.is_dir() for entry in entries)
+            except PermissionError:
+                return None
+
+        return self.attempts(path, Tally()).run(names)
+
+    def open_range(
+        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+    ) -> Body:
+        return _FileBody(self, obj, start, stop, tally)
+
+    def resolve(self, path: str) -> str:
+        check_path(self.location, path)
+        return f"{self.location.url}/{path}"
+
+    def attempts(self, path: str, tally: Tally, span: tuple[int, int] | None = None) -> Attempts:
+        return Attempts(self.policy, tally, describe(self.location, path, span))
+
+
+def _found(path: str, status: os.stat_result) -> StoredObject:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise Fault("it is not a regular file")
+    return StoredObject(path, status.st_size, file_version(status))
+
+
+class _FileBody(Body):
+    """Holds its own descriptor, so none outlives a load, and counts when it is closed."""
+
+    def __init__(self, storage: LocalStorage, obj: StoredObject, start: int, stop: int, tally: Tally):
+        self.origin = storage.origin
+        self._obj, self._tally, self._path = obj, tally, storage.resolve(obj.path)
+        self._start, self._at, self._stop = start, start, stop
+        self._delivered, self._seconds = 0, 0.0
+        self._attempts = storage.attempts(obj.path, tally, (start, stop))
+        self._fd = -1
+        self._attempts.run(self._open)
+
+    def readinto(self, view: memoryview) -> None:
+        size, began = len(view), time.perf_counter()
+        if self._at + size > self._stop:
+            raise ValueError("The view reaches past the end of the range.")
+        self._tally.check()
+        try:
+            done = os.preadv(self._fd, (view,), self._at)
+        except OSError:
+            done = 0
+        if done < size:
+            self._attempts.progressed()
+            self._attempts.run(lambda: self._read_rest(view, done))
+        self._at += size
+        self._delivered += size
+        self._seconds += time.perf_counter() - began
+
+    def close(self) -> None:
+        if self._fd < 0:
+            return
+        count_read(self._tally, self.origin, self._delivered, self._seconds)
+        try:
+            if self._delivered:
+                self._attempts.run(self._check_unchanged)
+        finally:
+            os.close(self._fd)
+            self._fd = -1
+
+    def _open(self) -> None:
+        self._tally.add(REQUESTS)
+        # Without O_NONBLOCK, a named pipe in the file's place would hang the open.
+        fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            self._status = os.fstat(fd)
+            planned, found = self._obj, _found(self._obj.path, self._status)
+            if planned.size not in (None, found.size):
+                raise changed(planned, found)
+            if planned.version and not same_version(planned.version, str(found.version)):
+                raise changed(planned, found)
+            if self._status.st_size < self._stop:
+                raise too_short(self._status.st_size)
+        except BaseException:
+            os.close(fd)
+            raise
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._obj = fd, found
+
+    def _read_rest(self, view: memoryview, done: int) -> None:
+        try:
+            while done < len(view):
+                count = os.preadv(self._fd, (view[done:],), self._at + done)
+                if not count:
+                    self._check_unchanged()
+                    raise too_short(self._at + done)
+                done += count
+        except OSError as error:
+            if classify(error).cause:
+                self._open()  # a network filesystem's handle may have gone stale
+            raise
+
+    def _check_unchanged(self) -> None:
+        found = _found(self._obj.path, os.fstat(self._fd))
+        if found != self._obj:
+            raise changed(self._obj, found)

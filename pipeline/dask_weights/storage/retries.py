@@ -1,0 +1,128 @@
+"""Which failures are worth another attempt, how long to wait for it, and the error once we give up."""
+
+from __future__ import annotations
+
+import errno
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dask_weights.errors import CancelledError, NotFoundError, StorageError, WeightsError
+from dask_weights.storage.base import Policy
+from dask_weights.storage.secrets import redact
+from dask_weights.tally import RETRY, Tally
+
+T = TypeVar("T")
+
+THROTTLED = "throttled"  # 429, 503
+SERVER = "server"  # any other answer that blames the server
+CONNECTION = "connection"
+TRUNCATED = "truncated"
+TIMEOUT = "timeout"
+EXPIRED = "expired"  # a signed URL or a session token
+FAILOVER = "failover"  # one copy failed for good and another took over
+
+FIRST_WAIT = 0.03
+LONGEST_WAIT = 10.0
+STOP_POLL = 0.2  # how soon a waiting request notices that the load was stopped
+
+_LASTING = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS}
+
+
+class Fault(Exception):
+    """One attempt failed. With a `cause` it may pass; without, it is final and becomes a `kind`."""
+
+    def __init__(
+        self, reason: str, cause: str | None = None, kind: type[WeightsError] = StorageError, wait: float = 0
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.cause, self.kind, self.wait = reason, cause, kind, wait
+
+
+class TransientError(StorageError):
+    """The retries ran out on a failure that may yet pass."""
+
+    cause: str = CONNECTION
+    wait: float = 0
+
+
+def request_deadline(policy: Policy) -> float:
+    """Short enough that a stalled request is tried again a few times before the load is given up."""
+    return min(policy.timeout / 4, 20.0)
+
+
+def classify(error: Exception) -> Fault:
+    """A fresh Fault: the original and its chain may quote a URL or a header, so they are left behind."""
+    if isinstance(error, Fault):
+        return Fault(error.reason, error.cause, error.kind, error.wait)
+    if isinstance(error, TransientError):
+        return Fault(str(error), error.cause, wait=error.wait)
+    if isinstance(error, WeightsError):
+        return Fault(str(error), kind=type(error))
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return Fault("it does not exist", kind=NotFoundError)
+    if isinstance(error, IsADirectoryError):
+        return Fault("it is a folder, not a file", kind=NotFoundError)
+    return Fault(f"{type(error).__name__}: {error}".removesuffix(": "), _cause(error))
+
+
+def _cause(error: Exception) -> str | None:
+    # By name, as aiohttp, botocore and ssl need not be imported to be recognised.
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if "Certificate" in names or "CertVerification" in names or "CERTIFICATE_VERIFY" in str(error):
+        return None
+    if "Timeout" in names:
+        return TIMEOUT
+    if any(word in names for word in ("Payload", "Incomplete", "ResponseStreaming")):
+        return TRUNCATED
+    if isinstance(error, PermissionError) or getattr(error, "errno", None) in _LASTING:
+        return None
+    if isinstance(error, OSError) or any(w in names for w in ("Connection", "HTTPException", "HTTPClient")):
+        return CONNECTION
+    return None
+
+
+class Attempts:
+    """The retry budget of one request. `what` completes "Cannot ..."."""
+
+    def __init__(self, policy: Policy, tally: Tally, what: str) -> None:
+        self._policy, self._tally, self._what = policy, tally, what
+        self.progressed()
+
+    def progressed(self) -> None:
+        self._failures = 0
+        self._since = time.monotonic()
+
+    def run(self, action: Callable[[], T]) -> T:
+        while True:
+            self._tally.check()
+            try:
+                return action()
+            except CancelledError:
+                raise
+            except Exception as error:
+                fault = classify(error)
+            # Outside the handler, so that what is raised has no context.
+            self.failed(fault)
+
+    def failed(self, fault: Fault) -> None:
+        """Wait for the next attempt, or raise if there is to be none."""
+        message = redact(f"Cannot {self._what}: {fault.reason.rstrip('.')}.")
+        if fault.cause is None:
+            raise fault.kind(message)
+        self._failures += 1
+        backoff = min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(self._failures - 1, 16))
+        # A generator of its own: workers that seeded `random` alike would retry in step.
+        wait = fault.wait + backoff * random.SystemRandom().uniform(0.5, 1)
+        if self._failures > self._policy.retries:
+            advice = f" Gave up after {self._failures} attempts (see `retries`)." * (self._failures > 1)
+        elif time.monotonic() + wait - self._since > self._policy.timeout:
+            advice = f" Another attempt would come after the `timeout` of {self._policy.timeout:g} s."
+        else:
+            self._tally.add(RETRY + fault.cause)
+            self._tally.stop.wait(wait)
+            return
+        error = TransientError(message + advice)
+        error.cause, error.wait = fault.cause, fault.wait
+        raise error

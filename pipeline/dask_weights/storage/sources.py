@@ -1,0 +1,124 @@
+"""From what the user typed to a Location, and from a Location to its Storage."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from dask_weights.errors import ConfigError
+from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
+from dask_weights.storage.general import FsspecTransport
+from dask_weights.storage.local import LocalStorage
+from dask_weights.storage.remote import RemoteStorage, Transport
+from dask_weights.storage.retries import request_deadline
+from dask_weights.storage.secrets import label_of, redact, remember_all
+
+FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".onnx", ".npz")
+MIRROR_OPTIONS = "mirrors"  # the key of `storage_options` that holds each mirror's own options
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)(?:://|::.*://)")
+_MOST_STORAGES = 16
+_storages: OrderedDict[tuple[Any, ...], Storage] = OrderedDict()
+_lock = threading.Lock()
+
+
+def locate(
+    source: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, policy: Policy
+) -> tuple[Location, str | None]:
+    """The folder that `source` names or lies in, and the file's name if it names a file."""
+    source = os.fspath(source)
+    remember_all(source, storage_options or {})
+    options = {name: value for name, value in (storage_options or {}).items() if name != MIRROR_OPTIONS}
+    scheme = scheme_of(source)
+    if scheme in ("", "file", "local"):
+        return _locate_path(source.partition("://")[2] if scheme else source)
+    # In a chain such as zip://folder::s3://bucket/a.zip, the path is in the first link.
+    web = scheme in ("http", "https")
+    path, mark, rest = source.partition("#")[0].partition("?") if web else _first_link(source)
+    folder, name = _split_file(path)
+    url = folder + mark + rest
+    return Location(url, label_of(url), options), unquote(name) if name and web else name
+
+
+def connect(location: Location, policy: Policy, mirrors: Sequence[Mirror] = ()) -> Storage:
+    """The process's Storage for this location, so that tasks share connections."""
+    return _connect(location, policy, SOURCE)
+
+
+def filesystem(location: Location) -> tuple[Any, str]:
+    """The fsspec filesystem and the root's path in it."""
+    import fsspec
+
+    if not scheme_of(location.url):
+        return fsspec.filesystem("file"), location.url
+    remember_all(location.url, location.options)
+    try:
+        return fsspec.core.url_to_fs(location.url, **location.options)
+    except (ImportError, ValueError, TypeError) as error:
+        reason = redact(str(error)).rstrip(".")
+    raise ConfigError(f"Cannot open {location.label}: {reason}. Check the URL and storage_options.")
+
+
+def scheme_of(url: str) -> str:
+    match = _SCHEME.match(url)
+    return match[1].lower() if match else ""
+
+
+def _locate_path(source: str) -> tuple[Location, str | None]:
+    if "\0" in source:
+        raise ConfigError(f"{source!r} is not a path: it holds a null character.")
+    path = os.path.expanduser(source)
+    folder, name = os.path.split(path)
+    if not (os.path.isfile(path) or (name.endswith(FILE_SUFFIXES) and not os.path.isdir(path))):
+        folder, name = path, ""
+    # Links stay as given, since other hosts may lay them out differently, unless `..` depends on one.
+    folder = os.path.realpath(folder) if ".." in folder.split(os.sep) else os.path.abspath(folder)
+    return Location(folder, folder), name or None
+
+
+def _first_link(url: str) -> tuple[str, str, str]:
+    match = re.search(r"::(?=[A-Za-z][\w+.-]*(://|::))", url)
+    return (url[: match.start()], "::", url[match.end() :]) if match else (url, "", "")
+
+
+def _split_file(url: str) -> tuple[str, str | None]:
+    scheme, mark, path = url.partition("://")
+    folder, _, name = path.rpartition("/")
+    if name.endswith(FILE_SUFFIXES):
+        return scheme + mark + folder, name
+    return scheme + mark + path.rstrip("/"), None
+
+
+def _connect(location: Location, policy: Policy, origin: str) -> Storage:
+    if policy.fast_paths and not scheme_of(location.url):
+        return LocalStorage(location, policy, origin)
+    # The process is part of the key because a forked child must not share its parent's sockets.
+    key = (os.getpid(), location.url, _options_key(location.options), policy, origin)
+    with _lock:
+        if key not in _storages:
+            remember_all(location.url, location.options)
+            _storages[key] = RemoteStorage(location, policy, _transport(location, policy), origin)
+            if len(_storages) > _MOST_STORAGES:
+                _storages.popitem(last=False)
+        _storages.move_to_end(key)
+        return _storages[key]
+
+
+def _options_key(options: Mapping[str, Any]) -> bytes:
+    try:
+        text = pickle.dumps(dict(options))
+    except Exception:  # such as an SSL context, which still serves a load in this process
+        text = repr(options).encode()
+    return hashlib.sha256(text).digest()
+
+
+def _transport(location: Location, policy: Policy) -> Transport:
+    local = not scheme_of(location.url)
+    return FsspecTransport(lambda: filesystem(location), request_deadline(policy), local)
