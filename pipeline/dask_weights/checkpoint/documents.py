@@ -1,0 +1,78 @@
+"""JSON as people and their editors save it, and what a file is when it is not what its name says."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from dask_weights.checkpoint import limits
+from dask_weights.errors import CheckpointError
+
+
+def impostor(start: bytes) -> str | None:
+    """What a failed download left in a file's place, judged by its first bytes."""
+    text = start[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "is empty. Download or copy it again"
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<error", b"<!--", b"<h1")):
+        return (
+            "is an HTML or XML page, probably a server's error or login page. Check the URL and credentials"
+        )
+    return None
+
+
+def parse_object(data: bytes, where: str, *, exact: bool = False) -> dict[str, Any]:
+    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark; NaN and Infinity are numbers.
+
+    A key that is repeated with another value is an error if `exact`; otherwise the last one counts, as
+    it does for transformers.
+    """
+    if problem := impostor(data):
+        raise CheckpointError(f"{where} {problem}.")
+    try:
+        value = json.loads(data, object_pairs_hook=_unambiguous(where) if exact else None)
+    except RecursionError:
+        raise _too_deep(where) from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{where} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, not {limits.brief(value)}.")
+    return value
+
+
+def check_nesting(document: object, where: str) -> None:
+    """For documents that are kept, as whatever copies or sends them later recurses."""
+    level = [document]
+    for _ in range(limits.NESTING + 1):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)  # type: ignore[attr-defined]
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise _too_deep(where)
+
+
+def _too_deep(where: str) -> CheckpointError:
+    return CheckpointError(f"{where} is nested past the limit of {limits.NESTING} levels.")
+
+
+def _unambiguous(where: str) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            counts = Counter(key for key, _ in pairs)
+            for key, value in pairs:
+                if counts[key] > 1 and result[key] != value:
+                    raise CheckpointError(f"{where} has {limits.brief(key)} twice, with different values.")
+        return result
+
+    return build

@@ -1,0 +1,176 @@
+"""Which of a folder's weight files are the checkpoint: one file, numbered files, or those of an index."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import StoredTensor
+from dask_weights.errors import CheckpointError
+from dask_weights.storage.base import StoredObject
+
+_NUMBERED = re.compile(r"(.+)-(\d{1,9})-of-(\d{1,9})(\.\w+)")
+_INDEX = re.compile(r"(.+)(\.\w+)\.index(\.\w+)?\.json")
+# In the order in which transformers and diffusers look for them.
+_USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+# Second copies and extras, read only when nothing else is there.
+_LAST_RESORT = ("consolidated", "adapter_model", "training_args", "optimizer", "scheduler", "rng_state")
+
+
+@dataclass
+class FileSet:
+    """`title` is the index, the file, or a pattern that stands for numbered files."""
+
+    title: str
+    stem: str
+    files: list[str] = field(default_factory=list)
+    is_index: bool = False
+    weight_map: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def is_weight_file(name: str, suffixes: Sequence[str]) -> bool:
+    index = _INDEX.fullmatch(name)
+    return (index[2] if index else name).lower().endswith(tuple(suffixes))
+
+
+def choose_set(folder: Folder, suffixes: Sequence[str], usual: Sequence[str]) -> FileSet | None:
+    """The one set to read. `usual` are the names to ask for where the folder cannot be listed."""
+    if folder.file is not None:
+        return named_set(folder, folder.file) if is_weight_file(folder.file, suffixes) else None
+    names = folder.existing(usual) if folder.names is None else sorted(folder.names)
+    sets = _group(name for name in names if is_weight_file(name, suffixes) and not name.startswith("."))
+    if not sets:
+        return None
+    chosen = _preferred(sets, folder)
+    if chosen.is_index:
+        _read_index(folder, chosen)
+    elif chosen.title not in chosen.files:
+        _check_numbering(folder, chosen)
+    left = [other.title for other in sets if other is not chosen and not _within(other, chosen)]
+    if left:
+        chosen.notes.append(f"Reading {chosen.title}; not reading {_some(left)}.")
+    return chosen
+
+
+def named_set(folder: Folder, name: str) -> FileSet:
+    chosen = FileSet(name, name, [name], is_index=name.endswith(".json"))
+    if chosen.is_index:
+        _read_index(folder, chosen)
+    elif (numbered := _NUMBERED.fullmatch(name)) and int(numbered[3]) > 1:
+        chosen.notes.append(f"Reading only {name}, one of several files. Name its folder to read them all.")
+    return chosen
+
+
+def stat_member(folder: Folder, chosen: FileSet, name: str) -> StoredObject:
+    obj = folder.stat(name)
+    if obj is None and chosen.is_index:
+        tensor = next(tensor for tensor, file in chosen.weight_map.items() if file == name)
+        raise CheckpointError(
+            f"{folder.label(chosen.title)} puts tensor {tensor!r} in {name}, which does not exist. "
+            "Download or copy that file."
+        )
+    if obj is None:
+        raise CheckpointError(f"{folder.label(name)} does not exist, or is a link to nothing.")
+    if obj.size is None:
+        raise CheckpointError(f"The storage does not tell the size of {folder.label(name)}. Copy it first.")
+    return obj
+
+
+def merge(
+    folder: Folder, chosen: FileSet, contents: Sequence[Mapping[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    """The tensors of all files of the set. The index decides between two of one name."""
+    by_file = dict(zip(chosen.files, contents, strict=True))
+    for name, file in chosen.weight_map.items():
+        if name not in by_file[file]:
+            raise CheckpointError(
+                f"{folder.label(chosen.title)} puts tensor {name!r} in {file}, which has no such tensor. "
+                "The index and the files are of different versions; download them again."
+            )
+    tensors: dict[str, StoredTensor] = {}
+    for file, content in by_file.items():
+        for name, tensor in content.items():
+            if chosen.weight_map.get(name, file) != file:
+                continue
+            if name in tensors:
+                first = next(other for other in by_file if name in by_file[other])
+                raise CheckpointError(f"{folder.label()}: tensor {name!r} is in both {first} and {file}.")
+            tensors[name] = tensor
+    limits.check_count(len(tensors), limits.TENSORS, "tensors", folder.label())
+    if chosen.is_index and len(tensors) > len(chosen.weight_map):
+        extra = [repr(name) for name in tensors if name not in chosen.weight_map]
+        chosen.notes.append(f"{chosen.title} does not list {_some(extra)}, which its files hold; read too.")
+    return tensors
+
+
+def _group(names: Iterable[str]) -> list[FileSet]:
+    sets: dict[str, FileSet] = {}
+    for name in names:
+        if index := _INDEX.fullmatch(name):
+            sets[name] = FileSet(name, index[1] + (index[3] or ""), is_index=True)
+        elif numbered := _NUMBERED.fullmatch(name):
+            title = f"{numbered[1]}-*-of-{numbered[3]}{numbered[4]}"
+            sets.setdefault(title, FileSet(title, numbered[1].removesuffix(numbered[4]))).files.append(name)
+        else:
+            sets[name] = FileSet(name, name.rpartition(".")[0], [name])
+    return list(sets.values())
+
+
+def _preferred(sets: list[FileSet], folder: Folder) -> FileSet:
+    def rank(candidate: FileSet) -> tuple[int, int]:
+        single = candidate.title in candidate.files
+        if candidate.stem in _USUAL_STEMS:
+            return _USUAL_STEMS.index(candidate.stem), 0 if single else 1 if candidate.is_index else 2
+        return len(_USUAL_STEMS) + candidate.stem.startswith(_LAST_RESORT), not candidate.is_index
+
+    first = min(map(rank, sets))
+    best = [candidate for candidate in sets if rank(candidate) == first]
+    if len(best) > 1:
+        raise CheckpointError(
+            f"{folder.label()} holds several sets of weights: {_some([each.title for each in best])}. "
+            "Name the file or the index to read."
+        )
+    return best[0]
+
+
+def _read_index(folder: Folder, chosen: FileSet) -> None:
+    where = folder.label(chosen.title)
+    index = folder.read_json(chosen.title, limits.INDEX_BYTES, exact=True)
+    if index is None:
+        raise CheckpointError(f"{where} does not exist, or is a link to nothing.")
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(
+            f"{where} is not an index of weights: it needs a 'weight_map' of names to files."
+        )
+    limits.check_count(len(weight_map), limits.TENSORS, "tensors", where)
+    for name, file in weight_map.items():
+        if not isinstance(file, str):
+            raise CheckpointError(f"{where} gives {limits.brief(file)} as the file of tensor {name!r}.")
+        chosen.weight_map[name] = file.removeprefix("./")
+    chosen.files = sorted(limits.checked_path(file, where) for file in set(chosen.weight_map.values()))
+    limits.check_count(len(chosen.files), limits.FILES, "files", where)
+
+
+def _check_numbering(folder: Folder, chosen: FileSet) -> None:
+    matches = [match for name in chosen.files if (match := _NUMBERED.fullmatch(name))]
+    stem, digits, total, suffix = matches[0].groups()
+    numbers = {int(match[2]) for match in matches}
+    # Some sets run from 0 to the total, so a set that stops one short of it cannot be taken as whole.
+    absent = next((number for number in range(1, int(total) + 1) if number not in numbers), None)
+    if absent is not None:
+        name = f"{stem}-{absent:0{len(digits)}}-of-{total}{suffix}"
+        raise CheckpointError(f"{folder.label()} is incomplete: {name} does not exist. Download or copy it.")
+
+
+def _within(other: FileSet, chosen: FileSet) -> bool:
+    return bool(other.files) and set(other.files) <= set(chosen.files)
+
+
+def _some(names: Sequence[str], shown: int = 4) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

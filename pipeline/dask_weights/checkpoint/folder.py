@@ -1,0 +1,93 @@
+"""What a format sees of a source: a folder that may not be listable, and perhaps one named file in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
+
+from dask_weights.checkpoint.documents import parse_object
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import NotFoundError
+from dask_weights.storage.base import Policy, Storage, StoredObject
+from dask_weights.storage.sources import connect, locate
+from dask_weights.tally import Tally
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Folder:
+    """`file` is the name of the file that the source names, or None if it names the folder."""
+
+    def __init__(self, loading: WeightLoadingConfig) -> None:
+        policy = Policy.of(loading)
+        self.loading = loading
+        self.location, self.file = locate(str(loading.source), loading.storage_options, policy)
+        self.storage: Storage = connect(self.location, policy)
+        self._stats: dict[str, StoredObject | None] = {}
+
+    @cached_property
+    def names(self) -> frozenset[str] | None:
+        """What the folder holds, folders ending in `/`; None if the storage cannot list."""
+        try:
+            names = self.storage.listdir()
+        except NotFoundError:
+            return frozenset()
+        return None if names is None else frozenset(names)
+
+    def label(self, path: str | None = None) -> str:
+        """A file's name for messages, free of secrets; by default that of the source."""
+        path = path or self.file
+        return f"{self.location.label.rstrip('/')}/{path}" if path else self.location.label
+
+    def stat(self, path: str) -> StoredObject | None:
+        """A file's size and version, or None if it is absent."""
+        if path not in self._stats:
+            try:
+                self._stats[path] = self.storage.stat(path)
+            except NotFoundError:
+                self._stats[path] = None
+        return self._stats[path]
+
+    def existing(self, candidates: Iterable[str]) -> list[str]:
+        """Those of these files that are in the folder; asked for one by one if it cannot be listed."""
+        candidates = list(candidates)
+        if self.names is not None:
+            return [name for name in candidates if name in self.names]
+        return [obj.path for obj in self.each(self.stat, candidates) if obj is not None]
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """A whole file of at most `limit` bytes, or None if it is absent."""
+        try:
+            return self.storage.read(path, limit)
+        except NotFoundError:
+            return None
+
+    def read_json(self, path: str, limit: int, *, exact: bool = False) -> dict[str, Any] | None:
+        data = self.read(path, limit)
+        return None if data is None else parse_object(data, self.label(path), exact=exact)
+
+    def read_range(self, obj: StoredObject, start: int, stop: int) -> bytes:
+        return bytes(read_range(self.storage, obj, start, stop, Tally()))
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`function` of each item, in order; side by side where requests take time."""
+        if len(items) < 2 or self.location.url.startswith(("/", "file://")):
+            return [function(item) for item in items]
+        return in_parallel(function, items, self.loading.tuning.remote_readers)
+
+
+def read_range(storage: Storage, obj: StoredObject, start: int, stop: int, tally: Tally) -> bytearray:
+    data = bytearray(stop - start)
+    if data:
+        with storage.open_range(obj, start, stop, tally) as body:
+            body.readinto(memoryview(data))
+    return data
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """The first error cancels the items that have not begun."""
+    with ThreadPoolExecutor(threads, thread_name_prefix="dask-weights-metadata") as pool:
+        return list(pool.map(function, items))

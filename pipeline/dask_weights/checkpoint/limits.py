@@ -1,0 +1,84 @@
+"""How large a checkpoint's metadata may be. All are far above real use; docs/formats.md lists them."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+
+from dask_weights.boxes import Shape
+from dask_weights.errors import CheckpointError
+
+MiB = 1 << 20
+
+CONFIG_BYTES = 64 * MiB
+HEADER_BYTES = 100 * MiB  # a safetensors header or a pickle
+INDEX_BYTES = 256 * MiB  # an index file or zarr metadata
+MANIFEST_BYTES = 1024 * MiB
+SIDE_FILE_BYTES = 256 * MiB
+DECODED_CHUNK_BYTES = 2048 * MiB
+TENSOR_BYTES = 1 << 50
+TENSORS = 2_000_000
+CHUNKS = 20_000_000
+FILES = 100_000
+DIMS = 16
+NESTING = 64
+NAME_LENGTH = 4096
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxlevel = 2
+
+
+def check_count(count: int, limit: int, what: str, where: str) -> None:
+    if count > limit:
+        raise CheckpointError(f"{where} has {count:,} {what}; the limit is {limit:,}.")
+
+
+def is_size(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def checked_name(name: object, where: str) -> str:
+    if not isinstance(name, str):
+        raise CheckpointError(f"{where} has a tensor name that is not text: {brief(name)}.")
+    if len(name) > NAME_LENGTH:
+        raise CheckpointError(
+            f"{where}: the name {brief(name)} is past the limit of {NAME_LENGTH} characters."
+        )
+    if not name.isascii():
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise CheckpointError(f"{where}: the tensor name {brief(name)} is not valid Unicode.") from None
+    return name
+
+
+def checked_shape(shape: object, name: str, where: str) -> Shape:
+    if not isinstance(shape, list | tuple) or not all(map(is_size, shape)):
+        raise CheckpointError(f"{where}: tensor {name!r} has the invalid shape {brief(shape)}.")
+    if len(shape) > DIMS:
+        raise CheckpointError(f"{where}: tensor {name!r} has {len(shape)} dims; the limit is {DIMS}.")
+    # NumPy overflows on the other dims of an empty array too.
+    if math.prod(filter(None, shape)) > TENSOR_BYTES:
+        raise CheckpointError(f"{where}: tensor {name!r} has the shape {brief(shape)}, past the size limit.")
+    return tuple(shape)
+
+
+def checked_path(path: object, where: str) -> str:
+    """A relative path that stays inside the checkpoint, on any storage."""
+    if (
+        not isinstance(path, str)
+        or len(path) > NAME_LENGTH
+        or not path.isprintable()
+        or any(mark in path for mark in ("\\", "://", "::"))
+        or any(part in ("", ".", "..") for part in path.split("/"))
+    ):
+        raise CheckpointError(
+            f"{where} names the file {brief(path)}, which is not a plain path inside the checkpoint's folder."
+        )
+    return path
+
+
+def brief(value: object) -> str:
+    """A value from a file, short and harmless enough for a message."""
+    return _SHORT.repr(value)

@@ -1,0 +1,136 @@
+"""Safetensors files as a chunk index. Every header is checked in full when the checkpoint is opened."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import impostor, parse_object
+from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.refusals import foreign_content
+from dask_weights.checkpoint.side_files import listed_side_files, read_config
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError
+from dask_weights.storage.base import StoredObject
+
+DTYPE_NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_SUB_BYTE = ("F4", "F6_E2M3", "F6_E3M2")
+_USUAL = [
+    f"{stem}.safetensors{index}"
+    for stem in ("model", "diffusion_pytorch_model", "consolidated")
+    for index in ("", ".index.json")
+]
+
+
+def open_safetensors(folder: Folder) -> Checkpoint | None:
+    chosen = choose_set(folder, [".safetensors"], _USUAL)
+    return None if chosen is None else open_set(folder, chosen)
+
+
+def open_set(folder: Folder, chosen: FileSet) -> Checkpoint:
+    def open_file(position: int) -> tuple[StoredObject, bytes, dict[str, StoredTensor]]:
+        obj = stat_member(folder, chosen, chosen.files[position])
+        header = _read_header(folder, obj)
+        return obj, digest(header), parse_header(header, obj.size or 0, position, folder.label(obj.path))
+
+    objects, digests, contents = zip(*folder.each(open_file, range(len(chosen.files))), strict=True)
+    tensors = merge(folder, chosen, contents)
+    config = read_config(folder)
+    return Checkpoint(
+        folder.location,
+        "safetensors",
+        tensors,
+        objects,
+        config,
+        listed_side_files(folder, config),
+        tuple(chosen.notes),
+        digest(b"".join(digests)).hex(),
+    )
+
+
+def parse_header(header: bytes, size: int, position: int, where: str) -> dict[str, StoredTensor]:
+    """The tensors of object `position`, a file of `size` bytes, in the order in which they lie."""
+    entries = parse_object(header, f"The header of {where}", exact=True)
+    entries.pop("__metadata__", None)
+    limits.check_count(len(entries), limits.TENSORS, "tensors", where)
+    start = 8 + len(header)
+    spans = sorted(_span(name, entry, where) for name, entry in entries.items())
+    tensors, end = {}, 0
+    for begin, stop, name, dtype, shape in spans:
+        if begin != end:
+            fault = "overlaps the tensor before it" if begin < end else "follows bytes that no tensor owns"
+            raise CheckpointError(f"{where} is damaged: tensor {name!r} {fault}.")
+        if start + stop > size:
+            raise CheckpointError(
+                f"{where} is truncated: it has {size:,} bytes and its header describes "
+                f"{start + spans[-1][1]:,}, so tensor {name!r} is incomplete. Download or copy it again."
+            )
+        tensors[name] = StoredTensor(name, dtype, shape, position, start + begin)
+        end = stop
+    if start + end != size:
+        raise CheckpointError(
+            f"{where} is damaged: it has {size:,} bytes and its header describes only {start + end:,}. "
+            "Download or copy it again."
+        )
+    return tensors
+
+
+def _read_header(folder: Folder, obj: StoredObject) -> bytes:
+    where, size = folder.label(obj.path), obj.size or 0
+    # One request holds the whole header of nearly any large file, and wastes little of a small one.
+    start = folder.read_range(obj, 0, min(size, max(256, min(size // 4096, 256 << 10))))
+    length = int.from_bytes(start[:8], "little")
+    if length > min(size - 8, limits.HEADER_BYTES) or not start[8:].lstrip().startswith(b"{"):
+        raise CheckpointError(f"{where} {_why_no_header(start, length, size)}.")
+    if 8 + length > len(start):
+        start += folder.read_range(obj, len(start), 8 + length)
+    return start[8 : 8 + length]
+
+
+def _why_no_header(start: bytes, length: int, size: int) -> str:
+    if problem := impostor(start) or foreign_content(start):
+        return problem
+    if size > 8 and not start[8:].lstrip().startswith(b"{"):
+        return "is not a safetensors file: it does not begin with a length and a JSON header"
+    if size > 8 and length > limits.HEADER_BYTES:
+        return f"declares a header of {length:,} bytes; the limit is {limits.HEADER_BYTES:,}"
+    return f"is truncated: its {size:,} bytes end inside the header. Download or copy it again"
+
+
+def _span(name: str, entry: Any, where: str) -> tuple[int, int, str, str, tuple[int, ...]]:
+    limits.checked_name(name, where)
+    if not isinstance(entry, dict):
+        raise CheckpointError(f"{where} is damaged: tensor {name!r} has no dtype, shape and data_offsets.")
+    code, offsets = entry.get("dtype"), entry.get("data_offsets")
+    if code in _SUB_BYTE:
+        raise CheckpointError(
+            f"{where}: tensor {name!r} has the dtype {code}, whose elements are smaller than a byte. "
+            "Those are not supported; save the tensor packed as U8."
+        )
+    if not isinstance(code, str) or code not in DTYPE_NAMES:
+        raise CheckpointError(f"{where}: tensor {name!r} has the unknown dtype {limits.brief(code)}.")
+    dtype, shape = DTYPE_NAMES[code], limits.checked_shape(entry.get("shape"), name, where)
+    if not isinstance(offsets, list) or len(offsets) != 2 or not all(map(limits.is_size, offsets)):
+        raise CheckpointError(f"{where}: tensor {name!r} has the invalid offsets {limits.brief(offsets)}.")
+    nbytes = math.prod(shape) * ITEMSIZE[dtype]
+    if offsets[1] - offsets[0] != nbytes:
+        raise CheckpointError(
+            f"{where} is damaged: tensor {name!r}, {code}{list(shape)}, needs {nbytes:,} bytes "
+            f"but has the offsets {limits.brief(offsets)}."
+        )
+    return offsets[0], offsets[1], name, dtype, shape

@@ -1,0 +1,86 @@
+"""The files that travel with the weights: the config, and those of the tokenizer and processors."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import check_nesting
+from dask_weights.checkpoint.folder import Folder
+
+CONFIG = "config.json"
+
+# Quantisers that keep their settings beside config.json, and the method that each file stands for.
+_QUANTISER_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+KNOWN = (
+    CONFIG,
+    *_QUANTISER_FILES,
+    "adapter_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "normalizer.json",
+    "params.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_PATTERNS = ("tokenizer.model.v*", "*.tiktoken", "*.spm", "spm.model", "bpe.codes", "LICENSE*", "NOTICE*")
+
+
+def read_config(folder: Folder) -> dict[str, Any]:
+    """config.json, with a quantiser's own settings file as its `quantization_config` if it has none."""
+    present = folder.existing([CONFIG, *_QUANTISER_FILES])
+    config = _read(folder, CONFIG) if CONFIG in present else {}
+    for name, method in _QUANTISER_FILES.items():
+        if name in present and not config.get("quantization_config"):
+            config["quantization_config"] = _quantization(_read(folder, name), method)
+    return config
+
+
+def listed_side_files(folder: Folder, config: dict[str, Any]) -> tuple[str, ...]:
+    """Without a listing only the config's files are known; `probed_side_files` asks for the others."""
+    if folder.names is None:
+        return tuple(folder.existing([CONFIG, *_QUANTISER_FILES]))
+    # A model with code of its own cannot be opened without it. It is copied, never imported.
+    patterns = (*_PATTERNS, "*.py") if "auto_map" in config else _PATTERNS
+    files = [name for name in sorted(folder.names) if not name.endswith("/") and name.isprintable()]
+    return tuple(name for name in files if name in KNOWN or any(fnmatchcase(name, p) for p in patterns))
+
+
+def probed_side_files(folder: Folder) -> tuple[str, ...]:
+    return tuple(sorted(folder.existing(KNOWN)))
+
+
+def _read(folder: Folder, name: str) -> dict[str, Any]:
+    document = folder.read_json(name, limits.CONFIG_BYTES) or {}
+    check_nesting(document, folder.label(name))
+    return document
+
+
+def _quantization(settings: dict[str, Any], method: str) -> dict[str, Any]:
+    if isinstance(settings.get("quantization"), dict):
+        settings = settings["quantization"]
+    spellings = {"w_bit": "bits", "q_group_size": "group_size"}
+    usual = {new: settings[old] for old, new in spellings.items() if old in settings}
+    # Other tools use these file names too, and their packing must not be taken for GPTQ's or AWQ's.
+    if (method == "awq" and "w_bit" not in settings) or (method == "gptq" and "bits" not in settings):
+        method = "unknown"
+    return {**usual, **settings, "quant_method": settings.get("quant_method") or method}
