@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 
 Shape = tuple[int, ...]
 # One half-open (start, stop) per dim. A scalar's box is ().
@@ -39,3 +41,23 @@ def with_dim(box: Box, dim: int, start: int, stop: int) -> Box:
 def selection(box: Box) -> tuple:
     """The box as an array index that gives a view, even of a scalar."""
     return (*[slice(start, stop) for start, stop in box], ...)
+
+
+def relative(box: Box, origin: Box) -> Box:
+    """`box` as seen from the first element of `origin`."""
+    return tuple([(start - at, stop - at) for (start, stop), (at, _) in zip(box, origin, strict=True)])
+
+
+def tiles(box: Box, tile: Shape) -> Iterator[Box]:
+    """`box` in C order as boxes of shape `tile`, those at its far edges smaller."""
+    return itertools.product(
+        *[
+            [(at, min(at + step, stop)) for at in range(start, stop, step)]
+            for (start, stop), step in zip(box, tile, strict=True)
+        ]
+    )
+
+
+def cells(box: Box, tile: Shape) -> Box:
+    """The cells that `box` touches in a grid of `tile`s, as a box of that grid."""
+    return tuple([(start // step, -(-stop // step)) for (start, stop), step in zip(box, tile, strict=True)])

@@ -27,6 +27,7 @@ class Tuning:
     retries: int = 8
     timeout: float = 120.0
     frozen_after: float = 20.0
+    restart_wait: float = 20.0
     fast_paths: bool = True
     direct_io: bool = True
     local_readers: int = 8
@@ -39,6 +40,7 @@ class Tuning:
     staging_bytes: int = 256 * MiB
     cache_bytes: int = 100 * 1024 * MiB
     history: int = 50
+    dashboard: bool = True
 
     @classmethod
     def current(cls) -> Tuning:

@@ -1,0 +1,143 @@
+"""From slices to reads: which boxes of which stored tensors are fetched, and where they go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from dask_weights.boxes import Box, Shape, cells, extent, intersect, selection, tiles, volume, with_dim
+from dask_weights.checkpoint.index import Checkpoint, StoredTensor, block_shape
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.planning.slices import TensorSlice
+
+
+class Target(NamedTuple):
+    """A box of the stored tensor, and the place in a rank's slice where it goes."""
+
+    rank: int
+    position: int  # of the slice, among the rank's
+    box: Box
+    offset: Shape
+
+
+class Read(NamedTuple):
+    """A box to fetch. It holds all of its targets' boxes, and more where the format forces that."""
+
+    tensor: StoredTensor
+    box: Box
+    targets: tuple[Target, ...]
+    grid: Shape | None  # the box is made of whole cells of this shape: chunks, or the cache's blocks
+    strided: bool  # a column cut can be gathered without the bytes between its rows
+    kept: bool = False  # a reload finds these bytes already in place
+
+    @property
+    def size(self) -> int:
+        """The box's bytes, decoded."""
+        return volume(self.box) * ITEMSIZE[self.tensor.dtype]
+
+    @property
+    def stored_size(self) -> int:
+        """The bytes that storage delivers for it; an estimate for compressed chunks of unknown length."""
+        tensor = self.tensor
+        if tensor.chunks is None:
+            return self.size
+        touched = cells(self.box, tensor.chunk_shape)
+        raw = volume(touched) * math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype]
+        return raw if tensor.codec is None else int(tensor.chunks[selection(touched)]["length"].sum()) or raw
+
+    def within(self, box: Box) -> Read:
+        """The part of this read that lies in `box`."""
+        return self._replace(box=box, targets=tuple(clipped(self.targets, box)))
+
+    def split(self, limit: int) -> list[Read]:
+        """Reads of at most `limit` bytes each, or of one chunk where that is larger."""
+        if self.size <= limit:
+            return [self]
+        cell = self.grid or (1,) * len(self.box)
+        count = block_shape(
+            extent(cells(self.box, cell)), math.prod(cell) * ITEMSIZE[self.tensor.dtype], limit
+        )
+        tile = tuple([n * size for n, size in zip(count, cell, strict=True)])
+        return [read for box in tiles(self.box, tile) if (read := self.within(box)).targets]
+
+
+class ReadCosts(NamedTuple):
+    """What decides how much more than a slice is worth fetching."""
+
+    is_local: Callable[[int], bool]  # by position in `Checkpoint.objects`
+    gap_bytes: int  # skipping fewer bytes than this costs more, in a new request, than reading them
+    cached: bool  # flat tensors are read in fixed blocks, which serve any layout
+
+    @classmethod
+    def of(cls, loading: WeightLoadingConfig, is_local: Callable[[int], bool]) -> ReadCosts:
+        return cls(is_local, loading.tuning.gap_bytes, loading.cache_dir is not None)
+
+
+def reads_of(
+    checkpoint: Checkpoint, rank: int, slices: Iterable[TensorSlice], costs: ReadCosts
+) -> list[Read]:
+    """One rank's reads, in the order of its slices."""
+    reads: list[Read] = []
+    for position, piece in enumerate(slices):
+        tensor = checkpoint.tensors[piece.name]
+        grid: Shape | None = None
+        if tensor.chunks is not None:
+            grid = tensor.chunk_shape
+        elif costs.cached:
+            grid = block_shape(tensor.shape, ITEMSIZE[tensor.dtype])
+        strided = grid is None and costs.is_local(tensor.object)
+
+        found: list[tuple[Box, list[Target]]] = []
+        for box, offset in sorted(piece.parts):
+            if not volume(box):
+                continue
+            target = Target(rank, position, box, offset)
+            if grid is not None:
+                box = _aligned(box, grid, tensor.shape)
+            elif not strided:
+                box = _widened(box, tensor, costs.gap_bytes)
+            # The blocks of a fused tensor can widen to the same bytes, which are then fetched once.
+            if found and intersect(found[-1][0], box) is not None:
+                earlier, targets = found.pop()
+                targets.append(target)
+                found.append((_bounds(earlier, box), targets))
+            else:
+                found.append((box, [target]))
+        reads += [Read(tensor, box, tuple(targets), grid, strided) for box, targets in found]
+    return reads
+
+
+def clipped(targets: Iterable[Target], box: Box) -> Iterator[Target]:
+    """What `box` holds of each target."""
+    for rank, position, wanted, offset in targets:
+        common = intersect(wanted, box)
+        if common is not None:
+            moved = [at + new[0] - old[0] for at, new, old in zip(offset, common, wanted, strict=True)]
+            yield Target(rank, position, common, tuple(moved))
+
+
+def _aligned(box: Box, grid: Shape, shape: Shape) -> Box:
+    return tuple(
+        [
+            (start - start % step, min(stop + -stop % step, size))
+            for (start, stop), step, size in zip(box, grid, shape, strict=True)
+        ]
+    )
+
+
+def _widened(box: Box, tensor: StoredTensor, gap_bytes: int) -> Box:
+    """`box` with the gaps between its runs taken in, as long as each is cheaper than a request."""
+    inner = ITEMSIZE[tensor.dtype]
+    for dim in range(len(box) - 1, 0, -1):
+        size, (start, stop) = tensor.shape[dim], box[dim]
+        if (size - (stop - start)) * inner >= gap_bytes or volume(box[:dim]) == 1:
+            break
+        box = with_dim(box, dim, 0, size)
+        inner *= size
+    return box
+
+
+def _bounds(a: Box, b: Box) -> Box:
+    return tuple([(min(a0, b0), max(a1, b1)) for (a0, a1), (b0, b1) in zip(a, b, strict=True)])

@@ -1,0 +1,60 @@
+"""Reading slices in this process, with the same reads that a cluster's tasks do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dask_weights.boxes import volume
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.dtypes import DTYPES
+from dask_weights.memory.borrowed import Borrowed
+from dask_weights.memory.destination import Destination
+from dask_weights.planning.reads import reads_of
+from dask_weights.planning.slices import Slices, TensorSlice
+from dask_weights.tally import Tally
+from dask_weights.transfer.batch import pack, unpack
+from dask_weights.transfer.ledger import Ledger, work_of
+from dask_weights.transfer.readers import read_batch
+from dask_weights.transfer.source import Source
+
+
+def fill(
+    checkpoint: Checkpoint,
+    destination: Destination,
+    loading: WeightLoadingConfig,
+    tally: Tally | None = None,
+    layers: Mapping[str, int | None] | None = None,
+) -> None:
+    """Read the destination's slices into it."""
+    slices = destination.slices
+    if not slices:
+        return
+    rank = slices[0].rank
+    source, costs = Source.of(checkpoint, loading, (checkpoint.tensors[piece.name] for piece in slices))
+    reads = reads_of(checkpoint, rank, slices, costs)
+    batch = unpack(pack(checkpoint, enumerate(reads), rank, layers or {}))
+    ledger = Ledger()
+    with ledger.claim(work_of(batch.orders)):
+        read_batch(source, batch, destination, tally or Tally(), source.request_bytes(slices.nbytes))
+    ledger.check(rank, slices)
+
+
+def read_arrays(
+    checkpoint: Checkpoint,
+    slices: Sequence[TensorSlice],
+    loading: WeightLoadingConfig,
+    tally: Tally | None = None,
+) -> list[np.ndarray]:
+    """The slices as new arrays, each with memory of its own."""
+    arrays = [
+        (np.empty if _is_covered(piece) else np.zeros)(piece.shape, DTYPES[piece.dtype]) for piece in slices
+    ]
+    fill(checkpoint, Borrowed(Slices(slices), arrays, loading.tuning), loading, tally)
+    return arrays
+
+
+def _is_covered(piece: TensorSlice) -> bool:
+    return sum(volume(part.box) for part in piece.parts) == volume(tuple((0, size) for size in piece.shape))

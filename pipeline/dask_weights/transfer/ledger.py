@@ -1,0 +1,64 @@
+"""What has been written into a destination. Any task may run twice, so receipts prove nothing."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from dask_weights.boxes import volume
+from dask_weights.errors import IntegrityError
+from dask_weights.planning.slices import Slices
+from dask_weights.transfer.batch import Order
+
+# Work is a number, and for it the elements that it writes, by slice position.
+Work = Mapping[int, Iterable[tuple[int, int]]]
+ARENA = -1  # the position that stands for a whole arena, in bytes, when one is cloned
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._claimed: set[int] = set()
+        self._done: set[int] = set()
+        self._written: Counter[int] = Counter()
+
+    @contextmanager
+    def claim(self, work: Work) -> Iterator[Collection[int]]:
+        """The numbers still to do. They are this caller's alone, and done if it leaves without an error."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._claimed.isdisjoint(work))
+            mine = work.keys() - self._done
+            self._claimed |= mine
+        try:
+            yield mine
+            with self._changed:
+                self._done |= mine
+                for number in mine:
+                    for position, elements in work[number]:
+                        self._written[position] += elements
+        finally:
+            with self._changed:
+                self._claimed -= mine
+                self._changed.notify_all()
+
+    def check(self, rank: int, slices: Slices, arena_bytes: int | None = None) -> None:
+        """Raise unless every element that the slices take from the checkpoint was written, and once."""
+        with self._changed:
+            written = self._written.copy()
+        if written[ARENA] == arena_bytes:
+            return
+        for position, piece in enumerate(slices):
+            expected = sum([volume(part.box) for part in piece.parts])
+            if written[position] != expected:
+                raise IntegrityError(
+                    f"Rank {rank} holds {written[position]} of the {expected} elements of {piece.name!r}, "
+                    "so its shard was not sealed. Load again."
+                )
+
+
+def work_of(orders: Iterable[Order]) -> Work:
+    return {
+        order.number: [(target.position, volume(target.box)) for target in order.targets] for order in orders
+    }

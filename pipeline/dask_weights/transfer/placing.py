@@ -1,0 +1,33 @@
+"""Putting a box of stored values where its targets want them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from dask_weights.boxes import Box, extent, relative, selection, volume
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.memory.destination import Writer
+from dask_weights.planning.reads import Target
+from dask_weights.planning.slices import Slices
+from dask_weights.tally import PLACED_BYTES, Tally
+from dask_weights.transfer.batch import Order
+
+
+def place(writer: Writer, targets: Iterable[Target], box: Box, values: np.ndarray) -> None:
+    """`values` begin at the first element of `box`, which holds every target."""
+    for target in targets:
+        exact = target.box == box and values.shape == extent(box)
+        writer.place(
+            target.position, target.offset, values if exact else values[selection(relative(target.box, box))]
+        )
+
+
+def count_placed(order: Order, targets: Iterable[Target], slices: Slices, tally: Tally) -> int:
+    if order.counter is None:
+        return 0
+    nbytes = sum([volume(target.box) * ITEMSIZE[slices[target.position].dtype] for target in targets])
+    tally.add(PLACED_BYTES, nbytes)
+    tally.add(order.counter, nbytes)
+    return nbytes

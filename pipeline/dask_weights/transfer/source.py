@@ -1,0 +1,74 @@
+"""A checkpoint's storage, as a reader on any node needs to know it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint, StoredTensor
+from dask_weights.config import Tuning, WeightLoadingConfig
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.planning.reads import ReadCosts
+from dask_weights.storage.base import Location, Mirror, Policy, Storage
+from dask_weights.storage.sources import connect
+
+# A compressed chunk is in memory as stored, as decoded and, for a moment, in the codec's own buffer.
+_COPIES_WHILE_DECODING = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    location: Location
+    mirrors: Sequence[Mirror]
+    policy: Policy
+    verify: bool
+    cache_dir: str | None
+    tuning: Tuning
+    local: bool
+    readers: int
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, loading: WeightLoadingConfig, tensors: Iterable[StoredTensor]
+    ) -> tuple[Source, ReadCosts]:
+        """How `tensors` are read, and what reading them costs."""
+        policy, tuning = Policy.of(loading), loading.tuning
+        storage = connect(checkpoint.location, policy)
+        is_local = functools.cache(lambda number: storage.is_local(checkpoint.objects[number].path))
+
+        files, largest, sampled = set(), CHUNK_BYTES, False
+        for tensor in tensors:
+            if tensor.chunks is None:
+                files.add(tensor.object)
+            elif tensor.codec is not None:
+                decoded = math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype]
+                largest = max(largest, decoded * _COPIES_WHILE_DECODING)
+            # A store is in one place as a whole, while the hub's cache may hold some files of a model.
+            if not sampled and tensor.chunks is not None and tensor.chunks.size:
+                files.add(int(tensor.chunks["object"].flat[0]))
+                sampled = True
+        local = all(map(is_local, files))
+        readers = tuning.local_readers if local else tuning.remote_readers
+        source = cls(
+            checkpoint.location,
+            tuple(checkpoint.mirrors),
+            policy,
+            loading.verify,
+            None if loading.cache_dir is None else str(loading.cache_dir),
+            tuning,
+            local,
+            max(1, min(readers, tuning.staging_bytes // largest)),
+        )
+        return source, ReadCosts.of(loading, is_local)
+
+    def connect(self) -> Storage:
+        return connect(self.location, self.policy, self.mirrors)
+
+    def request_bytes(self, total: int) -> int:
+        """How long a request is, where `total` bytes should keep every reader busy to the end."""
+        return min(self.tuning.request_bytes, max(2 * CHUNK_BYTES, total // (4 * self.readers)))
+
+    def __repr__(self) -> str:
+        return f"<Source {self.location.label}>"
