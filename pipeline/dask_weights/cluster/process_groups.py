@@ -1,0 +1,263 @@
+"""`torch.distributed` across a model's ranks, for the length of one run. Free of Dask.
+
+Rank 0's worker opens a rendezvous, every rank calls its function inside `joined`, and `abort` is called
+on every worker when a rank fails and again when the run is over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from dask_weights.errors import CancelledError, ClusterError
+from dask_weights.planning.slices import Layout
+
+if TYPE_CHECKING:
+    from dask_weights.memory.shard import Shard
+
+Rendezvous = tuple[str, str, int]  # token, host, port
+
+# A rank that is done keeps its connections until `abort`, or this long. Closing at once could discard
+# what it sent last, and a peer's "connection closed" could reach the caller before the real error.
+LINGER_SECONDS = 5.0
+_CONNECT_SECONDS = 20.0
+_UNUSED_TAG = 0x7FFFFFF0
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A rank's process groups. A group's ranks are in the order of its axis."""
+
+    backend: str  # "nccl" or "gloo"
+    world: Any
+    tensor: Any  # the ranks of this stage of this replica
+    pipeline: Any  # this rank's counterparts in the other stages
+    data: Any  # this rank's counterparts in the other replicas
+
+
+class _Membership:
+    """This process's place in one run. torch has one default group per process, so there is one of these."""
+
+    def __init__(self, token: str, backend: str) -> None:
+        self.token, self.backend = token, backend
+        self.aborted = threading.Event()
+        self.left = threading.Event()
+        self.linger = threading.Timer(LINGER_SECONDS, self.close)
+        self.linger.daemon = True
+        self.variables: list[str] = []
+        self.excepthook = sys.excepthook
+
+    def use_interface(self, interface: str) -> None:
+        # torch takes this from the environment alone, also for groups that the function makes itself.
+        for variable, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
+            if variable not in os.environ:
+                os.environ[variable] = value
+                self.variables.append(variable)
+
+    def sever(self) -> None:
+        """Make every pending and later operation fail, here and for the peers that wait for us."""
+        c10d = _distributed().distributed_c10d
+        if self.backend == "nccl" and c10d.is_initialized() and hasattr(c10d, "_abort_process_group"):
+            c10d._abort_process_group()
+        for group in list(c10d._world.pg_map):
+            if c10d.get_backend(group) == "gloo":
+                _sever_gloo(group)
+
+    def close(self) -> None:
+        global _member
+        with _lock:
+            if _member is not self:
+                return
+            _member = None
+            self.linger.cancel()
+            dist = _distributed()
+            try:
+                # Destroying is not enough: a traceback that refers to a group keeps its sockets open.
+                self.sever()
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+            finally:
+                # Groups are named by this count, which a set-up that failed half way leaves uneven.
+                dist.distributed_c10d._world.group_count = 0
+                sys.excepthook = self.excepthook
+                for variable in self.variables:
+                    os.environ.pop(variable, None)
+
+
+_lock = threading.RLock()
+_member: _Membership | None = None
+_servers: dict[str, Any] = {}
+_aborted: deque[str] = deque(maxlen=256)  # an abort may overtake the task that it is meant for
+
+
+def open_rendezvous(host: str, world_size: int) -> Rendezvous:
+    """Serve a store for the ranks to meet at, on `host` alone, until `abort`."""
+    dist = _distributed()
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server(address[:2], family=family, backlog=max(128, world_size))
+    host, port = listener.getsockname()[:2]
+    token = uuid.uuid4().hex
+    _servers[token] = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return token, host, port
+
+
+@contextlib.contextmanager
+def joined(
+    rendezvous: Rendezvous, shard: Shard, gpu: int | None, own_gpus: bool, timeout: float
+) -> Iterator[None]:
+    """Inside, the default process group spans the ranks and `shard.groups` is set.
+
+    `timeout` bounds the wait for the other ranks to arrive. Collectives keep torch's own limit.
+    """
+    dist = _distributed()
+    import torch
+
+    on_gpu = gpu is not None and torch.cuda.is_available()
+    backend = "nccl" if on_gpu and own_gpus and dist.is_nccl_available() else "gloo"
+    member = _enrol(rendezvous[0], backend, timeout)
+    try:
+        with torch.cuda.device(gpu) if on_gpu else contextlib.nullcontext():
+            member.use_interface(_interface_towards(*rendezvous[1:]))
+            store = _meet(rendezvous, member, shard.rank, shard.layout.world_size, timeout)
+            dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.layout.world_size)
+            shard.groups = _make_groups(backend, shard.layout, shard.rank)
+            if member.aborted.is_set():
+                raise CancelledError("The run was stopped.")
+            yield
+            if on_gpu:
+                torch.cuda.synchronize()
+    except Exception as error:
+        if member.aborted.is_set():
+            raise CancelledError(f"Rank {shard.rank} was stopped because another rank failed.") from error
+        raise
+    finally:
+        shard.groups = None
+        with _lock:
+            member.left.set()
+            if member.aborted.is_set():
+                member.close()
+            else:
+                member.linger.start()
+
+
+def abort(token: str) -> None:
+    """End a run in this process, freeing a rank that waits for others. Harmless if repeated."""
+    with _lock:
+        if token not in _aborted:
+            _aborted.append(token)
+        if _member is not None and _member.token == token:
+            _member.aborted.set()
+            if _member.left.is_set():
+                _member.close()
+            else:
+                _member.sever()
+        _servers.pop(token, None)
+
+
+def _distributed() -> Any:
+    try:
+        import torch.distributed as dist
+    except ImportError as error:
+        raise ClusterError(
+            "process_group=True needs PyTorch on every worker: pip install 'dask-weights[torch]'."
+        ) from error
+    return dist
+
+
+def _enrol(token: str, backend: str, timeout: float) -> _Membership:
+    global _member
+    earlier = _member
+    if earlier is not None and earlier.aborted.is_set():
+        earlier.left.wait(timeout)
+    with _lock:
+        if token in _aborted:
+            raise CancelledError("The run was stopped before this rank began.")
+        if _member is not None and _member.token == token:
+            raise ClusterError(
+                "Two ranks share a process, and torch.distributed needs one for each. "
+                "Use a cluster of worker processes, with a worker for every rank."
+            )
+        if _member is not None and _member.left.is_set():
+            _member.close()
+        if _member is not None or _distributed().is_initialized():
+            raise ClusterError(
+                "This worker is already in a torch.distributed process group, and torch allows one at a "
+                "time. Wait for the other run to end, or destroy the group that you made."
+            )
+        _member = _Membership(token, backend)
+        return _member
+
+
+def _interface_towards(host: str, port: int) -> str:
+    """The network interface by which this process reaches rank 0's worker."""
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # picks a route and sends nothing
+        own = probe.getsockname()[0]
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
+            return interface
+    raise ClusterError(f"No network interface has this worker's address, {own}.")
+
+
+def _meet(rendezvous: Rendezvous, member: _Membership, rank: int, world_size: int, timeout: float) -> Any:
+    """The store, once every rank has reached it. Unlike torch's own wait, this one can be aborted."""
+    dist = _distributed()
+    token, host, port = rendezvous
+    deadline = monotonic() + timeout
+    store = dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+    store.set_timeout(timedelta(seconds=timeout))
+    keys = [f"{token}/arrived/{peer}" for peer in range(world_size)]
+    store.set(keys[rank], "")
+    pause = 0.001
+    while not store.check(keys):
+        if member.aborted.wait(pause):
+            raise CancelledError("The run was stopped.")
+        if monotonic() > deadline:
+            absent = ", ".join(str(peer) for peer, key in enumerate(keys) if not store.check([key]))
+            raise ClusterError(
+                f"Rank {absent} did not join the process group within {timeout:g} s. Its worker may be "
+                "busy with another task; wait for that, or raise `timeout`."
+            )
+        pause = min(pause * 1.5, 0.05)
+    return dist.PrefixStore(token, store)
+
+
+def _make_groups(backend: str, layout: Layout, rank: int) -> Groups:
+    dist = _distributed()
+    by_axis = []
+    for axis in range(3):
+        members: dict[tuple[int, ...], list[int]] = {}
+        for peer in range(layout.world_size):
+            place = layout.coordinates(peer)
+            members.setdefault(place[:axis] + place[axis + 1 :], []).append(peer)
+        # Every rank must make every group, in the same order.
+        groups = [(ranks, dist.new_group(ranks)) for ranks in members.values()]
+        by_axis.append(next(group for ranks, group in groups if rank in ranks))
+    data, pipeline, tensor = by_axis
+    return Groups(backend, dist.group.WORLD, tensor, pipeline, data)
+
+
+def _sever_gloo(group: Any) -> None:
+    # gloo has no abort, but when a receive times out it closes all of the group's connections.
+    import torch
+
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
