@@ -1,0 +1,145 @@
+"""An S3 server (SeaweedFS) and an HTTP range server, each a process that listens on loopback only."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HOST = "127.0.0.1"
+
+
+@dataclass
+class HttpServer:
+    url: str
+
+
+@dataclass
+class S3Server:
+    endpoint: str
+    key: str
+    secret: str = field(repr=False)
+    pid: int = 0
+
+    @property
+    def options(self):
+        """`storage_options` for this server."""
+        return self.options_via(self.endpoint)
+
+    def options_via(self, endpoint):
+        """`storage_options` for this server behind a proxy."""
+        return {
+            "key": self.key,
+            "secret": self.secret,
+            "endpoint_url": endpoint,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+
+    def environment(self, endpoint=None):
+        """The same settings for programs that read them from the environment."""
+        return {
+            "AWS_ACCESS_KEY_ID": self.key,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+            "AWS_ENDPOINT_URL": endpoint or self.endpoint,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    @property
+    def filesystem(self):
+        import s3fs
+
+        return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
+
+    def bucket(self, name):
+        """Make the bucket if it is new, and return its URL."""
+        if not self.filesystem.exists(name):
+            self.filesystem.mkdir(name)
+        return f"s3://{name}"
+
+    def upload(self, folder, prefix):
+        """Copy a folder to "bucket/key", and return its URL."""
+        self.bucket(prefix.partition("/")[0])
+        for path in sorted(Path(folder).rglob("*")):
+            if path.is_file():
+                self.filesystem.put_file(str(path), f"{prefix}/{path.relative_to(folder).as_posix()}")
+        return f"s3://{prefix}"
+
+
+@contextmanager
+def script_process(script, settings):
+    """Run a server of this folder. It prints its port, and ends with its stdin, so it never outlives us."""
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name(script)), json.dumps(settings)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            port = process.stdout.readline().strip()
+            if not port:
+                raise RuntimeError(f"{script} did not start.")
+            yield process, int(port)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def http_server(folder, certificate=None):
+    """Serves ranges with ETags and cannot list. `certificate`, a PEM file with its key, turns TLS on."""
+    settings = {"folder": os.path.abspath(folder), "certificate": certificate and str(certificate)}
+    with script_process("files.py", settings) as (_, port):
+        yield HttpServer(f"{'https' if certificate else 'http'}://{HOST}:{port}")
+
+
+@contextmanager
+def s3_server(directory=None):
+    """SeaweedFS with fresh keys. Its data goes under `directory`, or the default for temporary files."""
+    weed = shutil.which("weed")
+    if weed is None:
+        raise RuntimeError(
+            "SeaweedFS is not on PATH. Install it with `conda install -c conda-forge seaweedfs`."
+        )
+    # Stays set: a client that lacks keys must fail, not look for a cloud's metadata service.
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    server = S3Server(f"http://{HOST}:{ports['s3.port']}", secrets.token_hex(10), secrets.token_hex(20))
+    with tempfile.TemporaryDirectory(dir=directory) as data, open(f"{data}/log", "wb") as log:
+        command = [
+            *(weed, f"-logdir={data}", "server", "-s3", f"-dir={data}", f"-ip={HOST}", f"-ip.bind={HOST}"),
+            *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.raftHashicorp"),
+            *("-master.electionTimeout=200ms", "-master.heartbeatInterval=100ms"),
+            *("-master.volumeSizeLimitMB=4096", "-volume.max=1000", "-volume.minFreeSpace=0"),
+            *(f"-filer.localSocket={data}/filer.sock", f"-s3.localSocket={data}/s3.sock"),
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+        keys = {"AWS_ACCESS_KEY_ID": server.key, "AWS_SECRET_ACCESS_KEY": server.secret}
+        with subprocess.Popen(command, cwd=data, env=os.environ | keys, stdout=log, stderr=log) as process:
+            try:
+                server.pid = process.pid
+                _await_writable(server, ports["s3.port"], process, Path(log.name))
+                yield server
+            finally:
+                process.kill()
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def _await_writable(server, port, process, log):
+    deadline = time.monotonic() + 120
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            socket.create_connection((HOST, port), timeout=1).close()
+            server.bucket("ready")
+            server.filesystem.pipe_file("ready/probe", b"x")
+            return
+        except OSError:
+            time.sleep(0.1)
+    raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text(errors='replace')[-2000:]}")
