@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from dask_weights.checkpoint.documents import parse_object
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
-from dask_weights.storage.base import Policy, Storage, StoredObject
+from dask_weights.storage.base import AbsentOrDeniedError, Policy, Storage, StoredObject
 from dask_weights.storage.sources import connect, locate
 from dask_weights.tally import Tally
 
@@ -26,6 +26,8 @@ class Folder:
         self.loading = loading
         self.location, self.file = locate(str(loading.source), loading.storage_options, policy)
         self.storage: Storage = connect(self.location, policy)
+        self.missing = False  # a listing found that the folder does not exist
+        self.denial = ""  # the latest refusal that may only mean that a file is absent
         self._stats: dict[str, StoredObject | None] = {}
 
     @cached_property
@@ -33,7 +35,11 @@ class Folder:
         """What the folder holds, folders ending in `/`; None if the storage cannot list."""
         try:
             names = self.storage.listdir()
+        except AbsentOrDeniedError as error:
+            self._note(error)
+            return None
         except NotFoundError:
+            self.missing = True
             return frozenset()
         return None if names is None else frozenset(names)
 
@@ -47,7 +53,8 @@ class Folder:
         if path not in self._stats:
             try:
                 self._stats[path] = self.storage.stat(path)
-            except NotFoundError:
+            except NotFoundError as error:
+                self._note(error)
                 self._stats[path] = None
         return self._stats[path]
 
@@ -62,7 +69,8 @@ class Folder:
         """A whole file of at most `limit` bytes, or None if it is absent."""
         try:
             return self.storage.read(path, limit)
-        except NotFoundError:
+        except NotFoundError as error:
+            self._note(error)
             return None
 
     def read_json(self, path: str, limit: int, *, exact: bool = False) -> dict[str, Any] | None:
@@ -77,6 +85,10 @@ class Folder:
         if len(items) < 2 or self.location.url.startswith(("/", "file://")):
             return [function(item) for item in items]
         return in_parallel(function, items, self.loading.tuning.remote_readers)
+
+    def _note(self, error: NotFoundError) -> None:
+        if isinstance(error, AbsentOrDeniedError):
+            self.denial = str(error)
 
 
 def read_range(storage: Storage, obj: StoredObject, start: int, stop: int, tally: Tally) -> bytearray:

@@ -1,0 +1,104 @@
+"""Chunks that are not plain bytes: those of other people's zarr stores, and strided views in PyTorch files.
+
+A tensor's `codec` is a JSON recipe, so that it travels to the workers as text.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dask_weights.checkpoint.folder import read_range
+from dask_weights.checkpoint.index import StoredTensor
+from dask_weights.dtypes import DTYPES, ITEMSIZE
+from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.storage.base import AbsentOrDeniedError, Storage, StoredObject
+from dask_weights.tally import SECONDS, Tally
+
+# A chunk of length 0 is its whole object, unless it has this offset: then it is known to be absent.
+ABSENT = 1
+
+
+def read_encoded(
+    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, tally: Tally
+) -> np.ndarray:
+    """One chunk's values, in the tensor's dtype and the full chunk shape. They may be a strided view."""
+    recipe = _recipe(tensor.codec)
+    where = f"{storage.location.label.rstrip('/')}/{obj.path}"
+    data = _fetch(storage, tensor, obj, chunk, tally)
+    if data is None:
+        if recipe.get("fill") is None:
+            raise absent_chunk(tensor.name, where)
+        fill = np.frombuffer(bytes.fromhex(recipe["fill"]), DTYPES[tensor.dtype])
+        return np.broadcast_to(fill.reshape(()), tensor.chunk_shape)
+    began = time.perf_counter()
+    try:
+        return (
+            _strided(data, tensor, recipe) if "strides" in recipe else _decoded(data, tensor, recipe, where)
+        )
+    finally:
+        tally.add(SECONDS + "decode", time.perf_counter() - began)
+
+
+def absent_chunk(name: str, where: str) -> CheckpointError:
+    return CheckpointError(
+        f"A chunk of tensor {name!r} is absent from {where}. Either it was lost, or its writer left it out "
+        "for holding only the fill value. If you know that it is the latter, pass allow_missing_chunks=True "
+        "(--allow-missing-chunks)."
+    )
+
+
+def encoded_limit(nbytes: int) -> int:
+    """More than any codec makes of `nbytes`, a filter that widens the elements included."""
+    return 9 * nbytes + (1 << 16)
+
+
+@lru_cache(256)
+def _recipe(codec: str) -> dict[str, Any]:
+    return json.loads(codec)
+
+
+def _fetch(
+    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, tally: Tally
+) -> bytes | bytearray | None:
+    offset, length = int(chunk["offset"]), int(chunk["length"])
+    if not length and offset == ABSENT:
+        return None
+    limit = encoded_limit(math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype])
+    if length or (obj.size and obj.size <= limit):
+        return read_range(storage, obj, offset, offset + (length or obj.size or 0), tally)
+    try:
+        return storage.read(obj.path, limit, tally)
+    except AbsentOrDeniedError:
+        raise
+    except NotFoundError:
+        return None
+
+
+def _strided(data: bytes | bytearray, tensor: StoredTensor, recipe: dict[str, Any]) -> np.ndarray:
+    dtype, strides = DTYPES[tensor.dtype], recipe["strides"]
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.chunk_shape, strides, strict=True))
+    padded = bytes(data).ljust(span * dtype.itemsize, b"\0")
+    return np.ndarray(tensor.chunk_shape, dtype, padded, 0, [stride * dtype.itemsize for stride in strides])
+
+
+def _decoded(data: bytes | bytearray, tensor: StoredTensor, recipe: dict[str, Any], where: str) -> np.ndarray:
+    from dask_weights.checkpoint.zarr.decoding import decode
+
+    dtype, order = DTYPES[tensor.dtype], recipe["order"]
+    try:
+        flat = decode(data, recipe["steps"], math.prod(tensor.chunk_shape) * dtype.itemsize)
+    except Exception as error:  # each codec has errors of its own
+        raise CheckpointError(
+            f"A chunk of tensor {tensor.name!r} in {where} is damaged and cannot be decoded: {error}. "
+            "Copy the store again."
+        ) from None
+    if recipe["big_endian"]:
+        flat = flat.view(f"u{dtype.itemsize // (2 if dtype.kind == 'c' else 1)}").byteswap()
+    stored = flat.view(dtype).reshape([tensor.chunk_shape[dim] for dim in order])
+    return stored.transpose([order.index(dim) for dim in range(len(order))])

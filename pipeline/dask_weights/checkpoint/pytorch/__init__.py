@@ -1,0 +1,1 @@
+"""Files written by `torch.save`, read without torch and without running anything in them."""

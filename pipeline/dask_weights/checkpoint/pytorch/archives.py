@@ -1,0 +1,139 @@
+"""The two containers of `torch.save`: a zip archive, and the run of pickles that it wrote before 1.6."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+from typing import Any
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import impostor
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.pytorch.pickles import Call, Persistent, describe
+from dask_weights.checkpoint.pytorch.views import storage_size
+from dask_weights.checkpoint.refusals import foreign_content
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError
+from dask_weights.storage.base import StoredObject
+
+Spans = dict[str, tuple[int, int]]  # where each storage begins in the file, and its length
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
+
+
+def read_archive(folder: Folder, obj: StoredObject) -> tuple[Any, Spans]:
+    """The described pickle and its storages. ValueError or BadZipFile if the file is damaged."""
+    file = io.BufferedReader(_RangeFile(folder, obj), 256 << 10)
+    start = file.peek(256)[:256]
+    if start.startswith(b"PK\x03\x04"):
+        return _read_zip(folder, obj, file)
+    if _LEGACY_MAGIC in start[:32]:
+        return _read_legacy(folder, obj, file)
+    problem = impostor(start) or foreign_content(start) or "is not a file that torch.save wrote"
+    raise CheckpointError(f"{folder.label(obj.path)} {problem}.")
+
+
+class _RangeFile(io.RawIOBase):
+    """A stored object as a file. It gives no more than metadata can need, whatever a length field says."""
+
+    def __init__(self, folder: Folder, obj: StoredObject) -> None:
+        self._folder, self._obj, self._at, self._left = folder, obj, 0, 3 * limits.HEADER_BYTES
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, self._obj.size or 0)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), (self._obj.size or 0) - self._at))
+        self._left -= count
+        if self._left < 0:
+            raise ValueError(f"its metadata is past the limit of {limits.HEADER_BYTES:,} bytes")
+        buffer[:count] = self._folder.read_range(self._obj, self._at, self._at + count)
+        self._at += count
+        return count
+
+
+def _read_zip(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> tuple[Any, Spans]:
+    where = folder.label(obj.path)
+    with zipfile.ZipFile(file) as archive:
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "constants.pkl" in members:
+            raise CheckpointError(
+                f"{where} is a TorchScript program, not a state dict. Save its state_dict()."
+            )
+        if "data.pkl" not in members:
+            raise CheckpointError(f"{where} is a zip archive, but not one that torch.save wrote.")
+        if any(info.compress_type or info.flag_bits & 1 for info in members.values()):
+            raise CheckpointError(f"{where} was compressed or encrypted after torch.save. Save it again.")
+        limits.check_count(members["data.pkl"].compress_size, limits.HEADER_BYTES, "bytes of pickle", where)
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise CheckpointError(f"{where} was saved on a big-endian machine, which is not supported.")
+        root = describe(io.BytesIO(archive.read(members["data.pkl"])))
+
+    def span(info: zipfile.ZipInfo) -> tuple[int, int]:
+        start = info.header_offset + _LOCAL_HEADER.size
+        if info.header_offset < 0 or start > (obj.size or 0):
+            raise ValueError("a record lies outside it")
+        signature, name, extra = _LOCAL_HEADER.unpack(folder.read_range(obj, info.header_offset, start))
+        if signature != b"PK\x03\x04" or info.file_size != info.compress_size:
+            raise ValueError("a record is not where its directory says")
+        return start + name + extra, info.file_size
+
+    storages = {name[5:]: info for name, info in members.items() if name.startswith("data/")}
+    return root, dict(zip(storages, folder.each(span, list(storages.values())), strict=True))
+
+
+def _read_legacy(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> tuple[Any, Spans]:
+    bounded: Any = _Bounded(file)
+    _, _, system, root, keys = (describe(bounded) for _ in range(5))
+    if not isinstance(system, dict) or not isinstance(keys, list):
+        raise ValueError("its pickles are not those of torch.save")
+    sizes = {key: (dtype, count) for key, dtype, count in map(storage_size, _references(root))}
+    # The storages follow, always little-endian, each after its number of elements.
+    spans, at = {}, file.tell()
+    for key in keys:
+        if not isinstance(key, str) or key not in sizes:
+            raise ValueError("it lists a storage that no tensor uses")
+        dtype, count = sizes[key]
+        spans[key] = at + 8, count * ITEMSIZE[dtype]
+        at = sum(spans[key])
+    if at != obj.size:
+        raise ValueError(f"it has {obj.size:,} bytes and describes {at:,}")
+    return root, spans
+
+
+class _Bounded:
+    """A buffered file would allocate whatever length a damaged pickle asks it for."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(min(size, limits.HEADER_BYTES))
+
+    def readline(self) -> bytes:
+        return self._file.readline(1 << 20)
+
+
+def _references(root: Any) -> list[Persistent]:
+    found, seen, pending = [], set(), [root]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Persistent):
+            found.append(value)
+        elif isinstance(value, Call):
+            pending += [value.args, value.items, value.state]
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    return found

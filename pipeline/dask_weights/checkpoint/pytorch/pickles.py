@@ -1,0 +1,155 @@
+"""Reads a pickle as a description. Nothing that it names is imported or called.
+
+`pickle.Unpickler` with a list of allowed names would still call those, and lets a few bytes allocate
+gigabytes or overflow the C stack. Here a call is only recorded, and the caller decides what it means.
+"""
+
+from __future__ import annotations
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = frozenset(
+    [
+        "INT",
+        "BININT",
+        "BININT1",
+        "BININT2",
+        "LONG",
+        "LONG1",
+        "LONG4",
+        "FLOAT",
+        "BINFLOAT",
+        "STRING",
+        "BINSTRING",
+        "SHORT_BINSTRING",
+        "UNICODE",
+        "BINUNICODE",
+        "SHORT_BINUNICODE",
+        "BINUNICODE8",
+        "BINBYTES",
+        "SHORT_BINBYTES",
+        "BINBYTES8",
+        "BYTEARRAY8",
+    ]
+)
+_MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict")
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """What the pickle would get from calling `name`; without `args`, the named thing itself."""
+
+    name: str
+    args: tuple[Any, ...] | None = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    state: Any = None
+
+
+@dataclass(eq=False, repr=False)
+class Persistent:
+    """A reference to something outside the pickle, which for PyTorch is a storage."""
+
+    key: Any
+
+
+def describe(file: IO[bytes]) -> Any:
+    """The next pickle in `file`. ValueError if it is damaged."""
+    machine = _Machine()
+    try:
+        for opcode, argument, _ in pickletools.genops(file):
+            machine.step(opcode.name, argument)
+        return machine.stack.pop()
+    except (IndexError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"its instructions do not fit together ({type(error).__name__})") from None
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.marks: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
+
+    def step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        match name:
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                self.memo[len(self.memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                stack.append(self.memo[argument])
+            case "MARK":
+                self.marks.append(stack)
+                self.stack = []
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self._take(1) if name == "APPEND" else self._to_mark()
+                if not isinstance(self.stack[-1], Call):
+                    self.stack[-1].extend(values)
+            case "SETITEM" | "SETITEMS":
+                values = self._take(2) if name == "SETITEM" else self._to_mark()
+                target = self.stack[-1]
+                (target.items if isinstance(target, Call) else target).update(_pairs(values))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Call):
+                    stack[-1].state = state
+            case "POP":
+                stack.pop()
+            case "POP_MARK":
+                self._to_mark()
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                value = self._value(name, argument)
+                self.stack.append(value)
+
+    def _value(self, name: str, argument: Any) -> Any:
+        if name in _LITERALS:
+            return argument
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        match name:
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._take(int(name[-1])))
+            case "TUPLE" | "FROZENSET":
+                return tuple(self._to_mark())
+            case "EMPTY_LIST" | "EMPTY_SET" | "LIST":
+                return self._to_mark() if name == "LIST" else []
+            case "EMPTY_DICT" | "DICT":
+                return _pairs(self._to_mark()) if name == "DICT" else {}
+            case "GLOBAL":
+                return Call(argument.replace(" ", "."))
+            case "STACK_GLOBAL":
+                return Call(".".join(self._take(2)))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, args = self._take(3 if name == "NEWOBJ_EX" else 2)[:2]
+                return _call(function.name, args)
+            case "BINPERSID":
+                return Persistent(self.stack.pop())
+            case "DUP":
+                return self.stack[-1]
+        raise ValueError(f"it uses the instruction {name}, which PyTorch does not write")
+
+    def _take(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _to_mark(self) -> list[Any]:
+        values, self.stack = self.stack, self.marks.pop()
+        return values
+
+
+def _call(name: str, args: Any) -> Any:
+    if not isinstance(args, tuple):
+        raise TypeError(name)
+    if name not in _MAPPINGS:
+        return Call(name, args)
+    # Python 2 passed a mapping's items to its constructor.
+    items = args[0] if args and isinstance(args[0], list) else []
+    return _pairs([value for pair in items for value in (pair[0], pair[1])])
+
+
+def _pairs(values: list[Any]) -> dict[Any, Any]:
+    # Hashing nested tuples recurses without a limit, and such a key is no tensor's name.
+    keys = [key if isinstance(key, str | int) else Call("a key that is not text") for key in values[::2]]
+    return dict(zip(keys, values[1::2], strict=True))

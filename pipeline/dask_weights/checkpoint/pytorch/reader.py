@@ -1,0 +1,112 @@
+"""PyTorch files as a chunk index: a contiguous tensor is flat, and any other view is read block by block."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+import zipfile
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.pytorch.archives import read_archive
+from dask_weights.checkpoint.pytorch.views import View, find_views
+from dask_weights.checkpoint.side_files import listed_side_files, read_config
+from dask_weights.checkpoint.store.tiling import grid_of
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError
+from dask_weights.storage.base import StoredObject
+
+_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_USUAL = ("pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin", "model.pt")
+_BLOCK_BYTES = 4 << 20
+_DAMAGE = (ValueError, EOFError, NotImplementedError, OverflowError, struct.error, zipfile.BadZipFile)
+
+
+def find_pytorch(folder: Folder) -> FileSet | None:
+    return choose_set(folder, _SUFFIXES, _USUAL)
+
+
+def open_pytorch(folder: Folder, chosen: FileSet) -> Checkpoint:
+    def open_file(position: int) -> tuple[StoredObject, dict[str, StoredTensor], list[str]]:
+        obj = stat_member(folder, chosen, chosen.files[position])
+        where = folder.label(obj.path)
+        try:
+            root, spans = read_archive(folder, obj)
+            views, notes = find_views(root, where)
+            tensors = {
+                name: _tensor(name, view, position, _start(name, view, spans, obj), where)
+                for name, view in views.items()
+            }
+        except _DAMAGE as error:
+            cause = f"{where} is damaged or truncated: {error}. Download or copy it again."
+            raise CheckpointError(cause) from None
+        return obj, tensors, notes
+
+    objects, contents, notes = zip(*folder.each(open_file, range(len(chosen.files))), strict=True)
+    tensors = merge(folder, chosen, contents)
+    config = read_config(folder)
+    outline = json.dumps([[t.name, t.dtype, t.shape, t.object, t.offset, t.codec] for t in tensors.values()])
+    return Checkpoint(
+        folder.location,
+        "pytorch",
+        tensors,
+        objects,
+        config,
+        listed_side_files(folder, config),
+        (*chosen.notes, *(note for group in notes for note in group)),
+        digest(outline.encode()).hex(),
+    )
+
+
+def _start(name: str, view: View, spans: dict[str, tuple[int, int]], obj: StoredObject) -> int:
+    """Where the view's first element lies in the file."""
+    if view.storage not in spans:
+        raise ValueError(f"the storage of tensor {name!r} is absent")
+    (start, length), itemsize = spans[view.storage], ITEMSIZE[view.dtype]
+    if 0 in view.shape:
+        return 0
+    if (view.offset + _span(view.shape, view.strides)) * itemsize > length or start + length > (
+        obj.size or 0
+    ):
+        raise ValueError(f"tensor {name!r} reaches past the end of its storage")
+    return start + view.offset * itemsize
+
+
+def _tensor(name: str, view: View, position: int, start: int, where: str) -> StoredTensor:
+    shape, itemsize = view.shape, ITEMSIZE[view.dtype]
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, view.strides, strict=True))
+    dense = tuple(math.prod(shape[dim + 1 :]) if size > 1 else 0 for dim, size in enumerate(shape))
+    if 0 in shape or strides == dense:
+        return StoredTensor(name, view.dtype, shape, position, start)
+    block = _block(shape, strides, _BLOCK_BYTES // itemsize)
+    grid = grid_of(shape, block)
+    limits.check_count(math.prod(grid), limits.CHUNKS // 100, f"blocks in the view {name!r}", where)
+    firsts, lasts = np.zeros(grid, np.int64), np.zeros(grid, np.int64)
+    for cells, size, step, stride in zip(np.indices(grid, sparse=True), shape, block, strides, strict=True):
+        firsts += cells * step * stride
+        lasts += (np.minimum((cells + 1) * step, size) - 1) * stride
+    chunks = np.zeros(grid, CHUNK)
+    chunks["object"] = position
+    chunks["offset"] = start + firsts * itemsize
+    chunks["length"] = (lasts - firsts + 1) * itemsize
+    codec = json.dumps({"strides": strides})
+    return StoredTensor(name, view.dtype, shape, position, start, block, chunks, codec=codec)
+
+
+def _block(shape: Shape, strides: Shape, room: int) -> Shape:
+    """The largest block, grown along the tightest dims first, that holds and spans at most `room` elements."""
+    block = [1] * len(shape)
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        by_span = (room - _span(tuple(block), strides)) // strides[dim] + 1 if strides[dim] else room
+        block[dim] = max(1, min(shape[dim], by_span, room // math.prod(block)))
+    return tuple(block)
+
+
+def _span(shape: Shape, strides: Shape) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

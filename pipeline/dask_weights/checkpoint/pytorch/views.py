@@ -1,0 +1,167 @@
+"""The tensors that a described pickle holds, each a strided view of a storage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dask_weights.boxes import Shape
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.pytorch.pickles import Call, Persistent
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError
+
+_STORAGE_DTYPES = {
+    "torch.BFloat16Storage": "bfloat16",
+    "torch.BoolStorage": "bool",
+    "torch.ByteStorage": "uint8",
+    "torch.CharStorage": "int8",
+    "torch.ComplexDoubleStorage": "complex128",
+    "torch.ComplexFloatStorage": "complex64",
+    "torch.DoubleStorage": "float64",
+    "torch.FloatStorage": "float32",
+    "torch.HalfStorage": "float16",
+    "torch.IntStorage": "int32",
+    "torch.LongStorage": "int64",
+    "torch.ShortStorage": "int16",
+    "torch.storage.UntypedStorage": "uint8",
+}
+_REBUILD = "torch._utils._rebuild_"
+_TENSORS = (f"{_REBUILD}tensor", f"{_REBUILD}tensor_v2", f"{_REBUILD}tensor_v3")
+_PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
+_WITH_TYPE = "torch._tensor._rebuild_from_type_v2"
+# Where trainers put the weights, beside the optimiser's state and their own.
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights", "params")
+
+
+class View(NamedTuple):
+    """`offset` and `strides` count elements."""
+
+    storage: str
+    dtype: str
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+def find_views(root: Any, where: str) -> tuple[dict[str, View], list[str]]:
+    """The state dict's tensors by name, and notes on what was left out."""
+    state, notes = _state_dict(root, where)
+    views: dict[str, View] = {}
+    plain = []
+    for name, value in _leaves(state, where):
+        if not isinstance(value, Call | Persistent):
+            plain.append(name)
+        elif name in views:
+            raise CheckpointError(f"{where} holds two tensors that would both be named {name!r}.")
+        else:
+            views[name] = _view(value, name, where)
+    if plain:
+        notes.append(f"Left out {limits.brief(plain)} of {where}, which are not tensors.")
+    return views, notes
+
+
+def storage_size(reference: Persistent) -> tuple[str, str, int]:
+    """A storage's key, dtype and number of elements."""
+    match reference.key:
+        case ("storage", Call(name=kind), str(key), _, int(count)) | (
+            "storage",
+            Call(name=kind),
+            str(key),
+            _,
+            int(count),
+            None,
+        ) if kind.replace(".cuda", "") in _STORAGE_DTYPES and count >= 0:
+            return key, _STORAGE_DTYPES[kind.replace(".cuda", "")], count
+    raise ValueError("it refers to a storage of a kind that is not supported")
+
+
+def _state_dict(root: Any, where: str) -> tuple[dict[Any, Any], list[str]]:
+    notes = []
+    for _ in range(limits.NESTING):
+        state = _as_mapping(root)
+        if state is None:
+            found = (
+                f"a pickled {limits.brief(root.name)}"
+                if isinstance(root, Call)
+                else f"a {type(root).__name__}"
+            )
+            raise CheckpointError(
+                f"{where} holds {found}, not a state dict, and code in a checkpoint is never run. "
+                "Save the weights with torch.save(model.state_dict(), path)."
+            )
+        key = next((key for key in _WRAPPERS if _as_mapping(state.get(key))), None)
+        # Tensors with dotted names beside it show that this level is the state dict after all.
+        if key is None or any(
+            isinstance(k, str) and "." in k and isinstance(v, Call) for k, v in state.items()
+        ):
+            return state, notes
+        left = [other for other in state if other != key and isinstance(other, str)]
+        notes.append(
+            f"Reading the {key!r} entry of {where}" + f"; not {limits.brief(left)}" * bool(left) + "."
+        )
+        root = state[key]
+    raise CheckpointError(f"{where} is nested past the limit of {limits.NESTING} levels.")
+
+
+def _as_mapping(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, Call):
+        return value.items or None  # a subclass of dict
+    return value if isinstance(value, dict) else None
+
+
+def _leaves(state: dict[Any, Any], where: str) -> Iterator[tuple[str, Any]]:
+    """Nested mappings and lists are flattened, their keys joined with dots as torch's modules do."""
+    pending: list[tuple[str, Any, int]] = [("", state, 0)]
+    visited = 0
+    while pending:
+        name, value, depth = pending.pop()
+        children = dict(enumerate(value)) if isinstance(value, list | tuple) else _as_mapping(value)
+        if children is None:
+            yield limits.checked_name(name, where), value
+            continue
+        visited += len(children)
+        limits.check_count(visited, limits.TENSORS, "or more entries", where)
+        if depth >= limits.NESTING or len(name) > limits.NAME_LENGTH:
+            raise CheckpointError(f"{where} is nested past the limit of {limits.NESTING} levels.")
+        for key, child in reversed(children.items()):
+            if not isinstance(key, str) and not (isinstance(key, int) and abs(key) < 1 << 64):
+                raise CheckpointError(f"{where} has a key that is not text under {name!r}.")
+            pending.append((f"{name}.{key}" if depth else str(key), child, depth + 1))
+
+
+def _view(value: Any, name: str, where: str) -> View:
+    match value:
+        case Call(name=kind, args=(inner, *_)) if kind in _PARAMETERS:
+            value = inner
+    match value:
+        case Call(name=kind, args=(Call() as build, Call(name="torch.Tensor"), tuple(args), _)) if (
+            kind == _WITH_TYPE
+        ):
+            value = Call(build.name, args)
+    match value:
+        case Call(name=kind, args=(Persistent() as storage, int(offset), shape, strides, *rest)) if (
+            kind in _TENSORS
+        ):
+            key, dtype, _ = storage_size(storage)
+        case _:
+            kind = value.name if isinstance(value, Call) else "storage"
+            raise CheckpointError(
+                f"{where}: {name!r} is a pickled {limits.brief(kind)}, not a plain dense tensor, and code in "
+                "a checkpoint is never run. Save a state dict of plain tensors."
+            )
+    flags = rest[2:]
+    if kind.endswith("v3"):
+        dtype = flags.pop(0).name.removeprefix("torch.") if flags and isinstance(flags[0], Call) else "?"
+    if dtype not in ITEMSIZE:
+        raise CheckpointError(f"{where}: tensor {name!r} has the unsupported dtype {limits.brief(dtype)}.")
+    if flags and isinstance(flags[0], dict) and any(flags[0].values()):
+        raise CheckpointError(
+            f"{where}: tensor {name!r} is a lazily negated or conjugated view. "
+            "Call resolve_neg() and resolve_conj() on it before saving."
+        )
+    shape = limits.checked_shape(shape, name, where)
+    valid = isinstance(strides, tuple) and len(strides) == len(shape) and all(map(limits.is_size, strides))
+    if not valid or offset < 0:
+        raise CheckpointError(f"{where} is damaged: tensor {name!r} has invalid strides.")
+    return View(key, dtype, offset, shape, strides)

@@ -1,0 +1,1 @@
+"""Our zarr form of a checkpoint, as docs/store-format.md lays it down."""

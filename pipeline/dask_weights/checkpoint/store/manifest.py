@@ -1,0 +1,197 @@
+"""The manifest: the one file that makes a store whole, and all that a reader needs to plan a load."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import check_nesting, impostor, parse_object
+from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, digest
+from dask_weights.checkpoint.store.paths import TENSOR_PATH
+from dask_weights.checkpoint.store.tiling import Tiling
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError, IntegrityError
+
+MAGIC = b"DASKWGHT"
+VERSION = 1
+FEATURES: frozenset[str] = frozenset()  # what a later writer may require of a reader, and this one knows
+
+_PREFIX = struct.Struct("<8sQQQQ")  # magic, version, header bytes, objects, chunks
+_CHECKSUM_BYTES = 16
+_UPGRADE = "It was written by a newer dask-weights; upgrade to read it."
+
+
+class Entry(NamedTuple):
+    name: str
+    path: str
+    tiling: Tiling
+
+
+class SideFile(NamedTuple):
+    size: int
+    digest: str
+
+    @classmethod
+    def of(cls, data: bytes) -> SideFile:
+        return cls(len(data), digest(data).hex())
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """`object_sizes` and `chunks` run through the entries in order, and through each grid in C order."""
+
+    entries: Sequence[Entry]
+    config: Mapping[str, Any]
+    side_files: Mapping[str, SideFile]
+    object_sizes: np.ndarray
+    chunks: np.ndarray
+    checksum: str
+
+
+def encode_header(
+    entries: Sequence[Entry], config: Mapping[str, Any], side_files: Mapping[str, SideFile]
+) -> bytes:
+    tilings: dict[Tiling, int] = {}
+    tensors = [[name, path, tilings.setdefault(tiling, len(tilings))] for name, path, tiling in entries]
+    header = {
+        "requires": [],
+        # As text, since a config may hold NaN and the header is strict JSON.
+        "config": json.dumps(config),
+        "side_files": {name: file._asdict() for name, file in side_files.items()},
+        "tilings": [{**asdict(tiling), "codec": "raw"} for tiling in tilings],
+        "tensors": tensors,
+    }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def encode(header: bytes, object_sizes: Sequence[int], chunks: np.ndarray) -> bytes:
+    prefix = _PREFIX.pack(MAGIC, VERSION, len(header), len(object_sizes), len(chunks))
+    body = b"".join([prefix, header, np.array(object_sizes, "<u8").tobytes(), chunks.tobytes()])
+    return body + digest(body)
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    header_bytes, objects, chunks = _check_frame(data, where)
+    tables = _PREFIX.size + header_bytes
+    header = parse_object(data[_PREFIX.size : tables], f"The header of {where}")
+    if unknown := [name for name in _field(header, "requires", list, where) if str(name) not in FEATURES]:
+        raise CheckpointError(f"{where} requires the features {limits.brief(unknown)}. {_UPGRADE}")
+    config_text = _field(header, "config", str, where).encode(errors="replace")
+    config = parse_object(config_text, f"The config in {where}")
+    check_nesting(config, f"The config in {where}")
+    tilings = [_tiling(record, where) for record in _field(header, "tilings", list, where)]
+    records = _field(header, "tensors", list, where)
+    manifest = Manifest(
+        _entries(records, tilings, where),
+        config,
+        _side_files(_field(header, "side_files", dict, where), where),
+        np.frombuffer(data, "<u8", objects, tables),
+        np.frombuffer(data, CHUNK, chunks, tables + 8 * objects),
+        data[-_CHECKSUM_BYTES:].hex(),
+    )
+    _check_tables(manifest, tilings, np.array([record[2] for record in records], np.intp), where)
+    return manifest
+
+
+def _check_frame(data: bytes, where: str) -> tuple[int, int, int]:
+    if problem := impostor(data):
+        raise CheckpointError(f"{where} {problem}.")
+    if len(data) < _PREFIX.size or digest(memoryview(data)[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
+        raise IntegrityError(
+            f"{where} is damaged or truncated: it does not match its checksum. Copy the store again."
+        )
+    magic, version, header_bytes, objects, chunks = _PREFIX.unpack_from(data)
+    if magic != MAGIC:
+        raise _malformed(where, "it does not begin as a manifest does")
+    if version != VERSION:
+        raise CheckpointError(f"{where} has the format version {version}. {_UPGRADE}")
+    limits.check_count(chunks, limits.CHUNKS, "chunks", where)
+    if _PREFIX.size + header_bytes + 8 * objects + CHUNK.itemsize * chunks + _CHECKSUM_BYTES != len(data):
+        raise _malformed(where, "its parts do not add up to its size")
+    return header_bytes, objects, chunks
+
+
+def _tiling(record: Any, where: str) -> Tiling:
+    dtype, codec = _field(record, "dtype", str, where), _field(record, "codec", str, where)
+    if dtype not in ITEMSIZE or codec != "raw":
+        unknown = f"codec {limits.brief(codec)}" if dtype in ITEMSIZE else f"dtype {limits.brief(dtype)}"
+        raise CheckpointError(f"{where} uses the unknown {unknown}. {_UPGRADE}")
+    shape, chunk, block, order = (
+        limits.checked_shape(record.get(key), f"(a tiling's {key})", where)
+        for key in ("shape", "chunk_shape", "object_shape", "order")
+    )
+    if (
+        not len(shape) == len(chunk) == len(block)
+        or sorted(order) != list(range(len(shape)))
+        or any(not step or not size or size % step for size, step in zip(block, chunk, strict=True))
+        or math.prod(chunk) * ITEMSIZE[dtype] > CHUNK_BYTES
+        or math.prod(block) // math.prod(chunk) > limits.CHUNKS
+    ):
+        raise _malformed(where, f"the tiling of shape {list(shape)} is impossible")
+    return Tiling(dtype, shape, chunk, block, order)
+
+
+def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Entry]:
+    limits.check_count(len(records), limits.TENSORS, "tensors", where)
+    entries = []
+    for record in records:
+        if type(record) is not list or len(record) < 3:
+            raise _malformed(where, f"{limits.brief(record)} is not a tensor")
+        name, path, number = limits.checked_name(record[0], where), record[1], record[2]
+        if type(path) is not str or not TENSOR_PATH.fullmatch(path):
+            raise _malformed(where, f"tensor {name!r} lies at {limits.brief(path)}, outside the store")
+        if type(number) is not int or not 0 <= number < len(tilings):
+            raise _malformed(where, f"tensor {name!r} has no tiling")
+        entries.append(Entry(name, path, tilings[number]))
+    if len({entry.name for entry in entries}) < len(entries):
+        raise _malformed(where, "two tensors have one name")
+    return entries
+
+
+def _side_files(records: dict[str, Any], where: str) -> dict[str, SideFile]:
+    files = {}
+    for name, record in records.items():
+        if "/" in limits.checked_path(name, where):
+            raise _malformed(where, f"the side file {name!r} is not in the store's own folder")
+        files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
+    return files
+
+
+def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, where: str) -> None:
+    """Each chunk has its full length and lies inside an object of its own tensor."""
+    chunks, sizes = manifest.chunks, manifest.object_sizes
+    # Capped, so that no sum below can overflow.
+    facts = [
+        [min(n, limits.CHUNKS + 1) for n in (math.prod(t.grid), math.prod(t.object_grid), t.chunk_bytes)]
+        for t in tilings
+    ]
+    counts, objects, lengths = np.array(facts, np.int64).reshape(-1, 3)[used].T
+    if counts.sum() != len(chunks) or objects.sum() != len(sizes):
+        raise _malformed(where, "its tables do not have one row for each chunk and object")
+    owners = np.repeat(np.arange(len(used)), counts)
+    ends, numbers = np.cumsum(objects)[owners], chunks["object"].astype(np.int64)
+    good = (numbers >= ends - objects[owners]) & (numbers < ends)
+    if good.all():
+        room, offset, length = sizes[numbers], chunks["offset"], chunks["length"]
+        good = (length == lengths[owners]) & (offset <= room) & (offset + length <= room) & (room < 1 << 62)
+    if not good.all():
+        name = manifest.entries[owners[good.argmin()]].name
+        raise _malformed(where, f"a chunk of tensor {name!r} lies outside the tensor's objects")
+
+
+def _field(record: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(record, dict) or type(record.get(key)) is not kind:
+        raise _malformed(where, f"the field {key!r} is missing or of the wrong type")
+    return record[key]
+
+
+def _malformed(where: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"{where} is malformed: {cause}. Convert the checkpoint again.")

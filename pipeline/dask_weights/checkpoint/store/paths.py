@@ -1,0 +1,31 @@
+"""The names of the files and folders in a store."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from dask_weights.checkpoint.index import digest
+
+MANIFEST = "dask-weights.manifest"
+CLAIM = "dask-weights.claim"
+METADATA = "zarr.json"
+EXPORT_CLAIM = "dask-weights.exporting"  # marks a folder that `export` has not finished
+
+TENSOR_PATH = re.compile(r"[A-Za-z0-9_~-][A-Za-z0-9_~.-]{0,199}")
+
+# Zarr reserves a leading `__`, TensorStore a trailing `.__lock`, and Windows a trailing dot.
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\A\.|\A_(?=_)|\.\Z|\.(?=__lock\Z)")
+
+
+def tensor_paths(names: Iterable[str], side_files: Iterable[str]) -> list[str]:
+    """A folder for each tensor: its own name wherever that is safe on any storage, even a case-blind one."""
+    taken = {name.lower() for name in (MANIFEST, CLAIM, METADATA, *side_files)}
+    paths = []
+    for name in names:
+        path = _UNSAFE.sub(lambda match: "".join(f"~{byte:02X}" for byte in match[0].encode()), name)
+        if not 0 < len(path) <= 200 or path.lower() in taken:
+            path = f"{path[:160]}~~{digest(name.encode()).hex()}"
+        taken.add(path.lower())
+        paths.append(path)
+    return paths

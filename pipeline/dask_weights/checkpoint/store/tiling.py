@@ -1,0 +1,105 @@
+"""How one tensor is divided into objects, and each object into chunks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dask_weights.boxes import Box, Shape, extent
+from dask_weights.dtypes import ITEMSIZE
+
+OBJECT_BYTES = 256 << 20
+
+
+def grid_of(shape: Shape, block: Shape) -> Shape:
+    return tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`order` lists the dims as an object's chunks run through them, the outermost first."""
+
+    dtype: str
+    shape: Shape
+    chunk_shape: Shape
+    object_shape: Shape
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, dtype: str, shape: Shape, chunk_shape: Shape, outermost: tuple[int | None, ...] = ()
+    ) -> Tiling:
+        """Equal objects of at most OBJECT_BYTES.
+
+        They are bands of the leading dims whatever the cut, so that each is one run of a flat source.
+        """
+        order = tuple(dict.fromkeys([*(dim for dim in outermost if dim is not None), *range(len(shape))]))
+        if 0 in shape:
+            ones = (1,) * len(shape)
+            return cls(dtype, shape, ones, ones, order)
+        room = max(1, OBJECT_BYTES // (math.prod(chunk_shape) * ITEMSIZE[dtype]))
+        counts = list(grid_of(shape, chunk_shape))
+        for dim in range(len(shape)):
+            objects = -(-counts[dim] // max(1, room // math.prod(counts[dim + 1 :])))
+            counts[dim] = -(-counts[dim] // objects)
+        object_shape = tuple(count * step for count, step in zip(counts, chunk_shape, strict=True))
+        return cls(dtype, shape, chunk_shape, object_shape, order)
+
+    @cached_property
+    def grid(self) -> Shape:
+        return grid_of(self.shape, self.chunk_shape)
+
+    @cached_property
+    def object_grid(self) -> Shape:
+        return grid_of(self.shape, self.object_shape)
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * ITEMSIZE[self.dtype]
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.shape) and 0 not in self.shape
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The names of the objects in the tensor's folder."""
+        return [object_key(cell) for cell in self.cells()]
+
+    def cells(self) -> Iterator[Shape]:
+        """The objects' places in their grid, in C order."""
+        return itertools.product(*map(range, self.object_grid)) if 0 not in self.shape else iter(())
+
+    def object_box(self, cell: Shape) -> Box:
+        steps = zip(cell, self.object_shape, self.shape, strict=True)
+        return tuple([(at * step, min((at + 1) * step, size)) for at, step, size in steps])
+
+    def chunks_under(self, box: Box) -> Box:
+        """The part of the chunk grid that covers `box`."""
+        steps = zip(box, self.chunk_shape, strict=True)
+        return tuple([(start // step, -(-stop // step)) for (start, stop), step in steps])
+
+    def chunk_boxes(self, box: Box) -> Iterator[Box]:
+        """The chunks of a box that begins on the grid, without their padding, in stored order."""
+        spans = [
+            [(at, min(at + step, stop)) for at in range(start, stop, step)]
+            for (start, stop), step in zip(box, self.chunk_shape, strict=True)
+        ]
+        back = [self.order.index(dim) for dim in range(len(box))]
+        for spots in itertools.product(*[spans[dim] for dim in self.order]):
+            yield tuple([spots[position] for position in back])
+
+    def positions(self, cell: Shape) -> np.ndarray:
+        """For each chunk of an object, how many chunks lie before it there."""
+        counts = extent(self.chunks_under(self.object_box(cell)))
+        stored = np.arange(math.prod(counts)).reshape([counts[dim] for dim in self.order])
+        return stored.transpose([self.order.index(dim) for dim in range(len(counts))])
+
+
+def object_key(cell: Shape) -> str:
+    return ".".join(["c", *map(str, cell)])

@@ -1,0 +1,84 @@
+"""Checks on the index that a format plugin returns, so that its mistakes never become wrong weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.side_files import listed_side_files, read_config
+from dask_weights.checkpoint.store.tiling import grid_of
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import PluginError
+from dask_weights.storage.base import StoredObject
+
+
+def checked_index(checkpoint: object, plugin: str, folder: Folder) -> Checkpoint:
+    """A copy of plain records, with the versions, config and side files that the plugin left out."""
+    where = f"The format plugin {plugin!r}, opening {folder.label()},"
+    if not isinstance(checkpoint, Checkpoint):
+        raise PluginError(f"{where} returned a {type(checkpoint).__name__}, not a Checkpoint or None.")
+    limits.check_count(len(checkpoint.tensors), limits.TENSORS, "tensors", where)
+    objects = folder.each(lambda obj: _pinned(obj, folder, where), list(checkpoint.objects))
+    sizes = np.array([obj.size for obj in objects], np.uint64)
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        if type(tensor) is not StoredTensor or tensor.name != limits.checked_name(name, where):
+            raise PluginError(f"{where} gave tensor {name!r} no StoredTensor of that name.")
+        tensors[name] = replace(tensor, shape=limits.checked_shape(tensor.shape, name, where))
+        if fault := _fault(tensors[name], sizes):
+            raise PluginError(f"{where} gave tensor {name!r} {fault}.")
+    config = dict(checkpoint.config) or read_config(folder)
+    side_files = [limits.checked_path(name, where) for name in checkpoint.side_files]
+    if any("/" in name for name in side_files):
+        raise PluginError(f"{where} named side files in other folders: {limits.brief(side_files)}.")
+    outline = repr([(t.name, t.dtype, t.shape, t.object, t.offset) for t in tensors.values()])
+    return Checkpoint(
+        folder.location,
+        plugin,
+        tensors,
+        objects,
+        config,
+        tuple(side_files) or listed_side_files(folder, config),
+        tuple(checkpoint.notes),
+        checkpoint.fingerprint or digest(outline.encode()).hex(),
+    )
+
+
+def _pinned(obj: object, folder: Folder, where: str) -> StoredObject:
+    if not isinstance(obj, StoredObject):
+        raise PluginError(f"{where} listed {limits.brief(obj)}, which is not a StoredObject.")
+    limits.checked_path(obj.path, where)
+    found = obj if obj.size is not None else folder.stat(obj.path)
+    if found is None or found.size is None:
+        raise PluginError(f"{where} listed the object {obj.path!r}, which does not exist.")
+    return found
+
+
+def _fault(tensor: StoredTensor, sizes: np.ndarray) -> str | None:
+    if tensor.dtype not in ITEMSIZE:
+        return f"the unknown dtype {limits.brief(tensor.dtype)}"
+    if tensor.codec is not None:
+        return "a codec; a plugin's tensors must be raw little-endian bytes"
+    outside = "bytes that lie outside its objects"
+    if tensor.chunks is None:
+        if tensor.has_digests:
+            return "digests, but no chunks to hold them"
+        known = limits.is_size(tensor.object) and tensor.object < len(sizes) and limits.is_size(tensor.offset)
+        return None if known and tensor.offset + tensor.nbytes <= sizes[tensor.object] else outside
+    chunks, step = tensor.chunks, tensor.chunk_shape
+    if len(step) != len(tensor.shape) or not all(limits.is_size(size) and size for size in step):
+        return f"the impossible chunk shape {limits.brief(step)}"
+    if type(chunks) is not np.ndarray or chunks.dtype != CHUNK or chunks.shape != grid_of(tensor.shape, step):
+        return "a chunk table that is not an array of CHUNK rows shaped like its grid"
+    length = math.prod(step) * ITEMSIZE[tensor.dtype]
+    if length > CHUNK_BYTES or (chunks["length"] != length).any():
+        return "chunks that are not whole, or are longer than 1 MiB"
+    if (chunks["object"] >= len(sizes)).any():
+        return outside
+    room = sizes[chunks["object"]]
+    return outside if ((chunks["offset"] > room) | (chunks["offset"] + length > room)).any() else None

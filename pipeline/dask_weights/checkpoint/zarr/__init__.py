@@ -1,0 +1,1 @@
+"""Zarr stores that other programs wrote."""
