@@ -1,0 +1,122 @@
+"""A model family as tables of rules, and the search of a checkpoint's names in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from dask_weights.planning.patterns import Match, Patterns, is_number
+from dask_weights.planning.rules import RuleSource, Size
+
+Table = Mapping[str, RuleSource]
+Position = Literal["layer", "first", "last", "every"]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Numbered layers under `path`, with `rules` for the names inside one.
+
+    `first`, `last` and `every` have rules for full names, held by the stage with this stack's first
+    layer, its last layer, or any of its layers. They win over `rules`.
+    """
+
+    path: str
+    count: Size
+    rules: Table
+    first: Table = field(default_factory=dict)
+    last: Table = field(default_factory=dict)
+    every: Table = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A family, chosen by the config's `model_type`; by default that is its name.
+
+    `stacks` are in the order of the forward pass. `first`, `last` and `every` are as in a Stack, for the
+    model as a whole, except that an EMBEDDING in `first` goes to the start of every stack. A stored name
+    may begin with one of `prefixes` or with none. `defaults` are values, or functions of the config, for
+    keys that it omits. A config with a `text_config` is read there.
+    """
+
+    name: str
+    stacks: Sequence[Stack]
+    first: Table = field(default_factory=dict)
+    last: Table = field(default_factory=dict)
+    every: Table = field(default_factory=dict)
+    prefixes: Sequence[str] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    model_types: Sequence[str] = ()
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model_types, str) or isinstance(self.prefixes, str):
+            raise TypeError(f"model_types and prefixes of {self.name!r} must be lists of strings.")
+        if not self.stacks or not all(isinstance(stack, Stack) for stack in self.stacks):
+            raise TypeError(f"stacks of {self.name!r} must be a list of at least one dw.Stack.")
+        object.__setattr__(self, "model_types", tuple(self.model_types or (self.name,)))
+
+
+class Site(NamedTuple):
+    """Where a tensor stands in a model, and the rule found for it."""
+
+    position: Position
+    stack: int | None  # None for the model as a whole
+    number: int | None  # the layer's number within its stack
+    match: Match[RuleSource] | None
+
+
+# Where transformers puts a language model that is part of a larger one.
+_WRAPPERS = ("language_model.", "model.language_model.", "model.text_model.")
+
+
+def find_sites(family: Architecture, names: Iterable[str], wrapped: bool) -> dict[str, Site]:
+    """The site of each name that is in a layer or has a rule."""
+    prefixes = {"", *(prefix.rstrip(".") + "." for prefix in family.prefixes)}
+    if wrapped:
+        prefixes |= {wrapper + prefix for wrapper in _WRAPPERS for prefix in prefixes}
+    finder = _Finder(family)
+    ordered = sorted(prefixes, key=len, reverse=True)
+    sites = {}
+    for name in names:
+        for prefix in ordered:
+            if name.startswith(prefix) and (site := finder.find(name[len(prefix) :])):
+                sites[name] = site
+                break
+    return sites
+
+
+class _Finder:
+    def __init__(self, family: Architecture) -> None:
+        owners: list[tuple[int | None, Architecture | Stack]] = [(None, family), *enumerate(family.stacks)]
+        positions: tuple[Position, ...] = ("first", "last", "every")
+        self._outer = Patterns(
+            (pattern, (position, stack, rule))
+            for stack, owner in owners
+            for position in positions
+            for pattern, rule in getattr(owner, position).items()
+        )
+        self._paths = [stack.path + "." for stack in family.stacks]
+        self._inner = [Patterns(stack.rules.items()) for stack in family.stacks]
+        self._matches: dict[tuple[int, str], Match[RuleSource] | None] = {}
+
+    def find(self, name: str) -> Site | None:
+        layer = self._layer(name)
+        if outer := self._outer.match(name):
+            position, stack, rule = outer.value
+            match = Match(rule, outer.leaf, outer.expert)
+            return Site(position, layer[0], layer[1], match) if layer else Site(position, stack, None, match)
+        if not layer:
+            return None
+        stack, number, rest = layer
+        if (stack, rest) not in self._matches:
+            self._matches[stack, rest] = self._inner[stack].match(rest)
+        return Site("layer", stack, number, self._matches[stack, rest])
+
+    def _layer(self, name: str) -> tuple[int, int, str] | None:
+        for stack, path in enumerate(self._paths):
+            if name.startswith(path):
+                number, _, rest = name[len(path) :].partition(".")
+                if is_number(number):
+                    return stack, int(number), rest
+        return None

@@ -1,0 +1,152 @@
+"""From the options to each rank's slices: picks the strategy and the sizes, runs it and checks it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dask_weights import registry
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.config import DistributedConfig
+from dask_weights.dtypes import CASTABLE
+from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
+from dask_weights.planning.coverage import InvalidSlices, checked_slices
+from dask_weights.planning.description import Description, describe
+from dask_weights.planning.quantization import quantized_names
+from dask_weights.planning.roles import Role
+from dask_weights.planning.slices import Layout, Slices, TensorSlice
+from dask_weights.planning.stages import stage_layers
+from dask_weights.planning.strategy import AXES, Strategy
+
+__all__ = [
+    "Assignment",
+    "Description",
+    "assign",
+    "choose_layout",
+    "describe",
+    "run_strategy",
+    "target_dtypes",
+]
+
+MAX_RANKS = 65536
+
+
+@dataclass(frozen=True)
+class Assignment:
+    strategy: str
+    layout: Layout
+    family: str | None
+    slices: tuple[Slices, ...]  # by rank
+    layers: Mapping[str, int | None]
+    total_layers: int
+    notes: tuple[str, ...] = ()
+
+
+def choose_layout(
+    distributed: DistributedConfig, nodes: int | None, checkpoint: Checkpoint | None = None
+) -> tuple[str, Layout]:
+    """The strategy's name and the sizes. `nodes` is how many places there are; None without a cluster."""
+    sizes = {axis: size for axis in AXES if (size := getattr(distributed, axis)) is not None}
+    strategy = _choose_strategy(distributed.strategy, {axis for axis, size in sizes.items() if size > 1})
+    strategy.parse_options(distributed.strategy_options or {})
+    dp = distributed.dp
+    if not sizes:
+        axis = strategy.axes[0]
+        # Experts are spread over the replicas; the other axes divide each replica.
+        size = (dp or nodes or 1) if axis == "ep" else max(1, (nodes or 1) // (dp or 1))
+        if axis == "pp" and size > 1 and checkpoint is not None:
+            size = min(size, len(stage_layers(describe(checkpoint).roles.values())))
+        sizes = {axis: size}
+    tp, pp, ep = (sizes.get(axis, 1) for axis in AXES)
+    layout = Layout(tp=tp, pp=pp, ep=ep, dp=dp or max(1, ep // tp))
+    _check_layout(layout)
+    return strategy.name, layout
+
+
+def assign(
+    checkpoint: Checkpoint, distributed: DistributedConfig, strategy: str, layout: Layout, dtype: str | None
+) -> Assignment:
+    """Every rank's slices, checked to cover the checkpoint."""
+    dtypes = target_dtypes(checkpoint, dtype) if dtype else None
+    description = describe(checkpoint, distributed.tp_plan, dtypes)
+    slices = run_strategy(_named(strategy), description.roles, layout, distributed.strategy_options or {})
+    layers = {name: role.layer for name, role in description.roles.items()}
+    notes = (*description.notes, *map(str, registry.report().problems))
+    return Assignment(strategy, layout, description.family, slices, layers, description.total_layers, notes)
+
+
+def run_strategy(
+    strategy: Strategy, roles: Mapping[str, Role], layout: Layout, options: Mapping[str, object]
+) -> tuple[Slices, ...]:
+    _check_layout(layout)
+    parsed = strategy.parse_options(options)
+    try:
+        group = checked_slices(strategy.assign(tuple(roles.values()), layout, parsed), roles, layout)
+    except InvalidSlices as error:
+        raise PluginError(f"Strategy {strategy.name!r} {error}.") from None
+    except WeightsError:
+        raise
+    except Exception as error:
+        raise PluginError(f"Strategy {strategy.name!r} failed: {type(error).__name__}: {error}") from error
+    copies = [_on_rank(group[rank % len(group)], rank) for rank in range(len(group), layout.world_size)]
+    return (*map(Slices, group), *copies)
+
+
+def target_dtypes(checkpoint: Checkpoint, dtype: str | None) -> dict[str, str]:
+    """Each tensor's dtype in memory. A cast changes floating tensors, but no quantised weight or scale."""
+    kept = quantized_names(checkpoint.tensors) if dtype else set()
+    return {
+        name: dtype if dtype and tensor.dtype in CASTABLE and name not in kept else tensor.dtype
+        for name, tensor in checkpoint.tensors.items()
+    }
+
+
+def _on_rank(slices: Sequence[TensorSlice], rank: int) -> Slices:
+    return Slices(
+        [
+            TensorSlice(s.name, rank, s.dtype, s.stored_shape, s.shape, s.parts, s.add_after_reduce)
+            for s in slices
+        ]
+    )
+
+
+def _choose_strategy(name: str | None, axes: set[str]) -> Strategy:
+    able = [strategy for strategy in registry.strategies().values() if (axes or {"pp"}) <= set(strategy.axes)]
+    if name is None:
+        if not able:
+            raise PluginError(
+                f"No installed strategy uses {' and '.join(sorted(axes or {'pp'}))}.{_problems()}"
+            )
+        return min(able, key=lambda strategy: (not strategy.automatic, len(strategy.axes)))
+    strategy = _named(name)
+    if unused := axes - set(strategy.axes):
+        raise ConfigError(
+            f"Strategy {name!r} uses {' and '.join(strategy.axes)}, not {' or '.join(sorted(unused))}. "
+            f"Strategies for these sizes: {', '.join(other.name for other in able)}."
+        )
+    return strategy
+
+
+def _named(name: str) -> Strategy:
+    strategies = registry.strategies()
+    if name not in strategies:
+        raise ConfigError(
+            f"Unknown strategy {name!r}. Strategies: {', '.join(sorted(strategies))}.{_problems()}"
+        )
+    return strategies[name]
+
+
+def _problems() -> str:
+    return "".join(f"\n{problem}" for problem in registry.report().problems)
+
+
+def _check_layout(layout: Layout) -> None:
+    tp, ep, dp = layout.tp, layout.ep, layout.dp
+    if layout.world_size > MAX_RANKS:
+        raise PlanError(f"These sizes make {layout.world_size} ranks; the limit is {MAX_RANKS}.")
+    if tp % ep and (ep % tp or tp * dp % ep):
+        sizes = [n for n in range(1, tp * dp + 1) if tp % n == 0 or (n % tp == 0 and tp * dp % n == 0)]
+        raise PlanError(
+            f"Cannot lay out ep={ep} on tp={tp}, dp={dp}: ep must divide tp, or be a multiple of tp that "
+            f"divides tp * dp.\nValid ep for these sizes: {', '.join(map(str, sizes))}."
+        )

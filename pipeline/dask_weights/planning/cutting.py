@@ -1,0 +1,125 @@
+"""Applies a rule to one tensor: checks it against the config and the quantisation, and gives its cut."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dask_weights.checkpoint.index import StoredTensor
+from dask_weights.errors import PlanError
+from dask_weights.planning.cuts import Cut
+from dask_weights.planning.quantization import (
+    PackedWeight,
+    find_scheme,
+    is_packed,
+    is_scale,
+    method_of,
+    quantization_config,
+)
+from dask_weights.planning.rules import Rule, Settings
+
+Module = Mapping[str, StoredTensor]  # the tensors under one rule's name, by what follows it
+
+
+class Treatment(NamedTuple):
+    cut: Cut | None = None
+    add_after_reduce: bool = False
+    refusal: str | None = None
+    experts: int = 0
+
+
+class Cutter:
+    """A tensor that is not what its rule expects gets a refusal, which matters only under a tensor cut."""
+
+    def __init__(self, config: Mapping[str, Any], settings: Settings) -> None:
+        self._settings = settings
+        self._quantization = quantization_config(config)
+        self._method = None if self._quantization is None else method_of(self._quantization)
+        self._scheme = None if self._method is None else find_scheme(self._method)
+        self._known: dict[object, dict[str, Treatment]] = {}
+
+    def treat(self, rule: Rule, module: Module) -> dict[str, Treatment]:
+        """Layers repeat, so each kind of module is worked out once. The rule must outlive the cutter."""
+        key = (id(rule), *[(leaf, tensor.dtype, tensor.shape) for leaf, tensor in module.items()])
+        if key not in self._known:
+            self._known[key] = {leaf: self._treat(rule, leaf, module) for leaf in module}
+        return self._known[key]
+
+    def unmatched(self, tensor: StoredTensor, family: str) -> Treatment:
+        """A tensor inside a layer that no rule names."""
+        if is_scale(tensor.name.rpartition(".")[2]) and self._scheme and tensor.shape in ((), (1,)):
+            return Treatment()
+        return Treatment(refusal=f"no rule of the {family} family names it. Say how to cut it with tp_plan")
+
+    def _treat(self, rule: Rule, leaf: str, module: Module) -> Treatment:
+        experts = 0
+        try:
+            experts = self._experts(rule, module[leaf])
+            if rule.kind == "uncut":
+                raise PlanError(rule.reason)
+            if rule.kind == "whole":
+                return Treatment(None, rule.add_after_reduce, None, experts)
+            packed = self._packed(rule, module)
+            if leaf == "bias" and rule.kind == "input":
+                return Treatment(None, True, None, experts)
+            return Treatment(self._cut(rule, leaf, module[leaf], packed), False, None, experts)
+        except PlanError as error:
+            return Treatment(None, False, str(error), experts)
+
+    def _experts(self, rule: Rule, tensor: StoredTensor) -> int:
+        if rule.experts is None:
+            return 0
+        count = self._settings.size(rule.experts, "number of experts")
+        if rule.stacked and tensor.shape[:1] != (count,):
+            raise PlanError(f"its shape is {list(tensor.shape)}, but the config gives {count} experts")
+        return count
+
+    def _packed(self, rule: Rule, module: Module) -> PackedWeight | None:
+        if self._method and not self._scheme:
+            raise PlanError(
+                f"the checkpoint is quantised with {self._method!r}, which loads whole or by pipeline"
+            )
+        packed = None
+        if self._scheme and self._quantization and rule.kind != "along":
+            packed = self._scheme.read(self._quantization, module)
+        if packed and rule.transposed and "weight" in module:
+            raise PlanError(f"{self._method!r} weights that are stored [in, out] load whole or by pipeline")
+        if packed is None and any(
+            is_packed(leaf or "weight", t.dtype) or is_scale(leaf) for leaf, t in module.items()
+        ):
+            if self._method:
+                raise PlanError(f"it is quantised, but not in a form of {self._method!r} that can be cut")
+            raise PlanError("it looks quantised, but the config has no quantization_config to say how")
+        return packed
+
+    def _cut(self, rule: Rule, leaf: str, tensor: StoredTensor, packed: PackedWeight | None) -> Cut | None:
+        if packed and packed.knows(leaf):
+            return self._packed_cut(rule, leaf, tensor, packed)
+        if leaf not in ("", "weight", "bias") or (leaf == "bias" and rule.kind == "along"):
+            raise PlanError("its module's rule covers a weight and a bias, and this is neither")
+        if rule.kind == "along":
+            dim = rule.dim + len(tensor.shape) if rule.dim < 0 else rule.dim
+            fits = 0 <= dim < len(tensor.shape) and not (rule.stacked and dim == 0)
+        elif leaf == "bias" or (len(tensor.shape) == 1 and not leaf and rule.kind == "output"):
+            dim, fits = 0, len(tensor.shape) == 1
+        else:
+            dim, fits = int((rule.kind == "input") != rule.transposed), len(tensor.shape) == 2
+        if not fits or not tensor.shape[dim]:
+            raise PlanError(f"its shape {list(tensor.shape)} is not one that its rule describes")
+        return rule.cut(self._settings, dim, tensor.shape[dim])
+
+    def _packed_cut(self, rule: Rule, leaf: str, tensor: StoredTensor, packed: PackedWeight) -> Cut | None:
+        for side, features in ((packed.by_output, packed.outputs), (packed.by_input, packed.inputs)):
+            if (found := side.get(leaf)) and tensor.shape[found.dim : found.dim + 1] != (
+                found.length(features),
+            ):
+                raise PlanError(
+                    f"its shape {list(tensor.shape)} does not suit a {self._method!r} weight of "
+                    f"{packed.outputs} outputs and {packed.inputs} inputs with this quantization_config"
+                )
+        by_output = rule.kind == "output"
+        packing = (packed.by_output if by_output else packed.by_input).get(leaf)
+        if packing is None:
+            return None
+        cut = rule.cut(self._settings, packing.dim, packed.outputs if by_output else packed.inputs)
+        return cut._replace(packing=packing)

@@ -1,0 +1,100 @@
+"""The chunk grid of a store: one conversion that every layout reads with next to no waste."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from dask_weights.boxes import Shape
+from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.planning.cuts import Cut, Span
+from dask_weights.planning.description import describe
+from dask_weights.planning.divisibility import valid_tp
+
+LARGEST_ALIGNED_TP = 8
+# Bytes read over bytes kept: what a vocabulary's uneven edges may cost, and what edge padding may in a dim.
+_VOCABULARY_WASTE = 1.04
+_PADDING_WASTE = 1.005
+
+
+class Grid(NamedTuple):
+    chunk_shape: Shape
+    cut_dim: int | None = None
+    expert_dim: int | None = None
+
+
+def choose_grids(
+    checkpoint: Checkpoint, dtypes: Mapping[str, str], tp_plan: Mapping[str, str] | None = None
+) -> dict[str, Grid]:
+    """Chunks of at most 1 MiB whose edges are those of the cut for every valid `tp` up to 8."""
+    roles = describe(checkpoint, tp_plan).roles
+    # A refusal may be lifted later by a tp_plan, and experts are cut fewer ways than the rest under ep.
+    dense = tuple(valid_tp((r for r in roles.values() if r.cut and not r.experts), most=LARGEST_ALIGNED_TP))
+    every = tuple(range(1, LARGEST_ALIGNED_TP + 1))
+    return {
+        name: _grid(
+            role.shape, ITEMSIZE[dtypes[name]], role.cut, role.expert_dim, every if role.experts else dense
+        )
+        for name, role in roles.items()
+    }
+
+
+@lru_cache(maxsize=1024)
+def _grid(
+    shape: Shape, itemsize: int, cut: Cut | None, expert_dim: int | None, ways: tuple[int, ...]
+) -> Grid:
+    if not math.prod(shape):
+        return Grid((1,) * len(shape))
+    room = CHUNK_BYTES // itemsize
+    limits = [1 if dim == expert_dim else size for dim, size in enumerate(shape)]
+    if cut is None:
+        return Grid(_fill(limits, room), None, expert_dim)
+
+    spans = {span for n in ways if not cut.obstacle(n) for index in range(n) for span in cut.spans(index, n)}
+    limits[cut.dim] = 1
+    # Whole rows keep a chunk one run of the result, so the cut dim takes only the room that they leave.
+    most = max(1, room // math.prod(limits[cut.dim :]))
+    step = _vocabulary_step(spans, most) if cut.vocabulary else _aligned_step(spans, most)
+    chunk = list(_fill(limits, room // step))
+    chunk[cut.dim] = step
+    return Grid(tuple(chunk), cut.dim, expert_dim)
+
+
+def _aligned_step(spans: set[Span], most: int) -> int:
+    run = math.gcd(*[edge for span in spans for edge in span])
+    step = next(step for step in range(min(run, most), 0, -1) if run % step == 0)
+    # A run with no good divisor, such as a prime, stays in one piece and the other dims give way.
+    return run if step * 8 < min(run, most) and run <= 1024 * most and run <= 4096 else step
+
+
+def _vocabulary_step(spans: set[Span], most: int) -> int:
+    def suits(step: int) -> bool:
+        return all(
+            (-(-stop // step) - start // step) * step <= (stop - start) * _VOCABULARY_WASTE
+            for start, stop in spans
+        )
+
+    longest = math.ceil(min(stop - start for start, stop in spans) * _VOCABULARY_WASTE)
+    return next(step for step in range(min(most, longest), 0, -1) if suits(step))
+
+
+def _fill(sizes: Sequence[int], room: int) -> Shape:
+    """The largest block within `room` elements, whole in its last dims and even in the one that it splits."""
+    chunk = [1] * len(sizes)
+    for dim in reversed(range(len(sizes))):
+        chunk[dim] = _even_step(sizes[dim], max(1, room))
+        if chunk[dim] < sizes[dim]:
+            break
+        room //= chunk[dim]
+    return tuple(chunk)
+
+
+def _even_step(size: int, most: int) -> int:
+    fewest = -(-size // most)
+    for pieces in range(fewest, min(size, 2 * fewest, fewest + 4096) + 1):
+        if size % pieces == 0:
+            return size // pieces
+    return next(s for s in range(-(-size // fewest), 0, -1) if -(-size // s) * s <= size * _PADDING_WASTE)

@@ -1,0 +1,157 @@
+"""The words in which a family says how each module or parameter may be cut.
+
+A rule is given for a module (`self_attn.q_proj`) and covers its weight, its bias and, in a quantised
+checkpoint, their packed forms and scales. A rule may also be given for a bare parameter (`attn.sinks`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from dask_weights.errors import PlanError
+from dask_weights.planning.cuts import Block, Cut
+
+
+class Settings:
+    """A model's config over its family's defaults, read by attribute. A null counts as absent."""
+
+    def __init__(self, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self._config, self._defaults = config, defaults
+
+    def get(self, key: str, fallback: Any = None) -> Any:
+        value = self._config.get(key)
+        if value is None:
+            value = self._defaults.get(key)
+            value = value(self) if callable(value) else value
+        return fallback if value is None else value
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_"):
+            raise AttributeError(key)
+        value = self.get(key)
+        if value is None:
+            raise PlanError(f"the config has no {key}")
+        return value
+
+    def evaluate(self, function: Callable[[Settings], Any], what: str) -> Any:
+        """A family's function of the config, which may hold anything."""
+        try:
+            return function(self)
+        except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
+            raise PlanError(f"the config gives no usable {what} ({error})") from error
+
+    def size(self, size: Size, what: str) -> int:
+        if isinstance(size, str):
+            key = what = size
+            value = self.evaluate(lambda settings: getattr(settings, key), key)
+        else:
+            value = self.evaluate(size, what) if callable(size) else size
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise PlanError(f"the config's {what} is {value!r:.40}, not a positive whole number")
+        return value
+
+
+# A number, a config key, or a function of the config.
+Size = int | str | Callable[[Settings], int]
+
+
+@dataclass(frozen=True)
+class Units:
+    """`count` indivisible units of `width` features each. `repeat` lets ranks share one, as KV heads do."""
+
+    what: str
+    count: Size
+    width: Size = 1
+    repeat: bool = False
+
+    def block(self, settings: Settings) -> Block:
+        count = settings.size(self.count, f"number of {self.what}")
+        width = settings.size(self.width, f"size of {self.what}")
+        return Block(count * width, count, self.what, self.repeat)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Made by the functions and constants below."""
+
+    kind: Literal["whole", "output", "input", "along", "uncut"]
+    # Fused blocks in stored order; or a function of the dim's stored length, for a rule with no config.
+    units: tuple[Units, ...] | Callable[[int], tuple[Block, ...]] = ()
+    dim: int = 0
+    groups: Size = 1
+    transposed: bool = False
+    vocabulary: bool = False
+    tie: Literal["embedding", "head"] | None = None
+    add_after_reduce: bool = False
+    reason: str = ""
+    experts: Size | None = None
+    stacked: bool = False
+
+    def cut(self, settings: Settings, dim: int, features: int) -> Cut:
+        """The cut of a dim that has `features` features, which must be what the config says."""
+        if self.vocabulary:
+            return Cut(dim, (Block(features, features, "tokens"),), vocabulary=True)
+        blocks = (
+            self.units(features) if callable(self.units) else tuple(u.block(settings) for u in self.units)
+        )
+        cut = Cut(dim, blocks, settings.size(self.groups, "number of groups"))
+        if cut.features != features:
+            told = " + ".join(f"{b.units * cut.groups} {b.what} of {b.size // b.units}" for b in blocks)
+            raise PlanError(
+                f"its dim {dim} has {features} features, but the config gives {cut.features} ({told})"
+            )
+        return cut
+
+
+# A table's value: a rule, or a function of the config that picks one.
+RuleSource = Rule | Callable[[Settings], Rule]
+
+#: Whole on every rank, with every tensor below this name: a norm, a router, a vision tower.
+WHOLE = Rule("whole")
+#: A bare parameter that is whole on every rank and added once, after the reduce.
+AFTER_REDUCE = Rule("whole", add_after_reduce=True)
+#: The token embedding. If the config ties it and no head is stored, the last stage holds it too.
+EMBEDDING = Rule("output", vocabulary=True, tie="embedding")
+#: The output projection onto the vocabulary. If it is tied and stored alone, it serves as the embedding.
+HEAD = Rule("output", vocabulary=True, tie="head")
+
+
+def column(*units: Units, groups: Size = 1, transposed: bool = False) -> Rule:
+    """A linear module cut by output features, bias included. Several `units` are fused blocks.
+
+    With `groups`, the blocks describe one of that many groups, stored one after another.
+    `transposed` is a weight stored [in, out].
+    """
+    return Rule("output", units, groups=groups, transposed=transposed)
+
+
+def row(*units: Units, transposed: bool = False) -> Rule:
+    """A linear module cut by input features. Its bias is whole and added after the reduce."""
+    return Rule("input", units, transposed=transposed)
+
+
+def along(dim: int, *units: Units) -> Rule:
+    """A parameter, or a module's weight, cut along `dim` of its stored shape."""
+    return Rule("along", units, dim=dim)
+
+
+def vocabulary(dim: int = 0) -> Rule:
+    """A parameter or module that has one entry per token along `dim` and is tied to nothing."""
+    return Rule("along" if dim else "output", dim=dim, vocabulary=True)
+
+
+def uncut(reason: str) -> Rule:
+    """Known, but refused a tensor cut. `reason` ends the sentence "Cannot cut NAME 2 ways: ..."."""
+    return Rule("uncut", reason=reason)
+
+
+def expert(count: Size, rule: Rule) -> Rule:
+    """One of `count` routed experts. Its pattern has `<expert>` where the number stands."""
+    return replace(rule, experts=count)
+
+
+def stacked(count: Size, rule: Rule) -> Rule:
+    """All `count` routed experts along dim 0. `rule` is `along(dim, ...)` with the stored dim, or whole."""
+    return replace(rule, experts=count, stacked=True)

@@ -1,0 +1,45 @@
+"""Expert parallelism: routed experts form `ep` contiguous ranges; all else is cut as by tp and pp."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import dask_weights as dw
+
+
+def expert(
+    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any]
+) -> Iterator[dw.TensorSlice]:
+    pad_to = options["pad_vocab_to"]
+    dw.check_cuts(roles, layout, pad_to)
+    tp, ep = layout.tp, layout.ep
+    sharers = dw.expert_ways(tp, ep)
+
+    def share(role: dw.Role) -> float:
+        if role.experts:
+            return role.slice(0, 0, sharers).nbytes / ep
+        return role.slice(0, 0, tp, pad_to=pad_to).nbytes
+
+    stages = dw.split_stages(roles, layout, options["stages"], share)
+    for rank in range(layout.group_size):
+        replica, stage, tp_rank = layout.coordinates(rank)
+        # Each run of `sharers` neighbours holds one range, and cuts its experts among them.
+        own_range, part = divmod(replica * tp + tp_rank, sharers)
+        for role in stages[stage]:
+            if not role.experts:
+                yield role.slice(rank, tp_rank, tp, pad_to=pad_to)
+                continue
+            count = role.experts // ep
+            own = range(own_range * count, (own_range + 1) * count)
+            if role.expert is None or role.expert in own:
+                yield role.slice(rank, part, sharers, experts=own)
+
+
+@dw.hookimpl
+def weights_strategies() -> list[dw.Strategy]:
+    description = "Routed experts in contiguous ranges, alone or with tp and pp"
+    options = [dw.STAGES, dw.PAD_VOCAB]
+    return [
+        dw.Strategy("expert", ["ep", "tp", "pp"], expert, options, automatic=True, description=description)
+    ]

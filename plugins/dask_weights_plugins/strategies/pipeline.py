@@ -1,0 +1,22 @@
+"""Pipeline parallelism: each rank holds a contiguous range of whole layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import dask_weights as dw
+
+
+def pipeline(
+    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any]
+) -> Iterator[dw.TensorSlice]:
+    for stage, held in enumerate(dw.split_stages(roles, layout, options["stages"])):
+        for role in held:
+            yield role.slice(rank=stage)
+
+
+@dw.hookimpl
+def weights_strategies() -> list[dw.Strategy]:
+    description = "Contiguous ranges of whole layers"
+    return [dw.Strategy("pipeline", ["pp"], pipeline, [dw.STAGES], automatic=True, description=description)]
