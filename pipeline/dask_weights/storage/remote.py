@@ -61,7 +61,7 @@ def too_long(limit: int) -> Fault:
 
 
 def describe(location: Location, path: str, span: tuple[int, int] | None = None) -> str:
-    name = f"{location.label.rstrip('/')}/{path}"
+    name = f"{location.label.rstrip('/')}/{path}" if path else location.label
     return f"read {name}" if span is None else f"read bytes {span[0]}:{span[1]} of {name}"
 
 

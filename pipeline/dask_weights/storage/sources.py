@@ -9,14 +9,15 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
 from dask_weights.storage.general import FsspecTransport
 from dask_weights.storage.local import LocalStorage
-from dask_weights.storage.remote import RemoteStorage, Transport
+from dask_weights.storage.remote import RemoteStorage
 from dask_weights.storage.retries import request_deadline
 from dask_weights.storage.secrets import label_of, redact, remember_all
 
@@ -26,7 +27,7 @@ MIRROR_OPTIONS = "mirrors"  # the key of `storage_options` that holds each mirro
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)(?:://|::.*://)")
 _MOST_STORAGES = 16
 _storages: OrderedDict[tuple[Any, ...], Storage] = OrderedDict()
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def locate(
@@ -44,7 +45,14 @@ def locate(
     path, mark, rest = source.partition("#")[0].partition("?") if web else _first_link(source)
     folder, name = _split_file(path)
     url = folder + mark + rest
-    return Location(url, label_of(url), options), unquote(name) if name and web else name
+    location = Location(url, label_of(url), options)
+    if web:
+        _check_host(location)
+    if scheme == "hf" and not mark:
+        from dask_weights.storage.hub import pin
+
+        location = pin(location, policy)
+    return location, unquote(name) if name and web else name
 
 
 def connect(location: Location, policy: Policy, mirrors: Sequence[Mirror] = ()) -> Storage:
@@ -83,6 +91,15 @@ def _locate_path(source: str) -> tuple[Location, str | None]:
     return Location(folder, folder), name or None
 
 
+def _check_host(location: Location) -> None:
+    with suppress(ValueError):
+        parts = urlsplit(location.url)
+        if parts.hostname and parts.port != 0:
+            return
+    # Not shown: a password with a `/` in it is the usual cause, and could not be told from the path.
+    raise ConfigError("The URL has no valid host and port. Escape `/`, `?` and `#` in a password, as in %2F.")
+
+
 def _first_link(url: str) -> tuple[str, str, str]:
     match = re.search(r"::(?=[A-Za-z][\w+.-]*(://|::))", url)
     return (url[: match.start()], "::", url[match.end() :]) if match else (url, "", "")
@@ -104,7 +121,7 @@ def _connect(location: Location, policy: Policy, origin: str) -> Storage:
     with _lock:
         if key not in _storages:
             remember_all(location.url, location.options)
-            _storages[key] = RemoteStorage(location, policy, _transport(location, policy), origin)
+            _storages[key] = _open(location, policy, origin)
             if len(_storages) > _MOST_STORAGES:
                 _storages.popitem(last=False)
         _storages.move_to_end(key)
@@ -119,6 +136,22 @@ def _options_key(options: Mapping[str, Any]) -> bytes:
     return hashlib.sha256(text).digest()
 
 
-def _transport(location: Location, policy: Policy) -> Transport:
-    local = not scheme_of(location.url)
-    return FsspecTransport(lambda: filesystem(location), request_deadline(policy), local)
+def _open(location: Location, policy: Policy, origin: str) -> Storage:
+    """Each scheme's module is imported on use, so that a local load pays for none of them."""
+    scheme, deadline = scheme_of(location.url), request_deadline(policy)
+    chained = bool(_first_link(location.url)[1])
+    if scheme in ("http", "https") and not chained:
+        from dask_weights.storage.web import web_transport
+
+        return RemoteStorage(location, policy, web_transport(location, deadline, policy.fast_paths), origin)
+    if scheme in ("s3", "s3a") and not chained:
+        from dask_weights.storage.s3 import S3Transport
+
+        transport = S3Transport(location, filesystem, deadline, policy.fast_paths)
+        return RemoteStorage(location, policy, transport, origin)
+    if scheme == "hf" and not chained:
+        from dask_weights.storage.hub import HubStorage, snapshot
+
+        return HubStorage(location, policy, _connect(snapshot(location), policy, origin), origin)
+    general = FsspecTransport(lambda: filesystem(location), deadline, local=not scheme)
+    return RemoteStorage(location, policy, general, origin)

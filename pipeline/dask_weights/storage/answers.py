@@ -1,0 +1,136 @@
+"""What an HTTP answer means: the bytes that were asked for, or which fault."""
+
+from __future__ import annotations
+
+import re
+import time
+from abc import abstractmethod
+from contextlib import closing, suppress
+from email.utils import parsedate_to_datetime
+from typing import Protocol
+
+from dask_weights.errors import NotFoundError, StorageError
+from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
+from dask_weights.storage.remote import Stream, Transport, too_short
+from dask_weights.storage.retries import EXPIRED, SERVER, THROTTLED, TIMEOUT, Fault
+from dask_weights.tally import Tally
+
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
+_RETRIED_CODES = {"RequestTimeout": TIMEOUT, "ExpiredToken": EXPIRED, "TokenRefreshRequired": EXPIRED}
+
+
+class Answer(Stream, Protocol):
+    status: int
+    headers: dict[str, str]  # names in lower case
+
+
+class AnsweredTransport(Transport):
+    """A transport that speaks HTTP. Subclasses only send the request."""
+
+    advice = "Check the credentials in the URL or in storage_options"
+
+    @abstractmethod
+    def get(self, path: str, byte_range: str | None, tally: Tally) -> Answer:
+        """The final answer, whatever its status."""
+
+    def stat(self, path: str, tally: Tally) -> StoredObject:
+        # A GET, as a signed URL allows no HEAD, and a refused HEAD does not say why.
+        with closing(self.get(path, "bytes=0-0", tally)) as answer:
+            if answer.status == 416:
+                return StoredObject(path, _size(answer) or 0, self.version(answer))
+            if answer.status not in (200, 206):
+                raise self.refusal(answer, probing=True)
+            _check_encoding(answer)
+            if (size := _size(answer)) is None:
+                raise Fault("the server does not tell its size. Use a server that supports range requests")
+            answer.readinto(memoryview(bytearray(1)))  # which frees the connection for the next request
+            return StoredObject(path, size, self.version(answer))
+
+    def open(self, path: str, span: tuple[int, int] | None, tally: Tally) -> tuple[Stream, StoredObject]:
+        answer = self.get(path, span and f"bytes={span[0]}-{span[1] - 1}", tally)
+        try:
+            if answer.status not in (200, 206, 416):
+                raise self.refusal(answer, probing=span is None)
+            _check_span(answer, span)
+            _check_encoding(answer)
+            return answer, StoredObject(path, _size(answer), self.version(answer))
+        except BaseException:
+            answer.close()
+            raise
+
+    def version(self, answer: Answer) -> str | None:
+        tag = answer.headers.get("etag", "").removeprefix("W/").strip('"')
+        return tag or answer.headers.get("last-modified")
+
+    def hides_absence(self, code: str) -> bool:
+        """Whether a 403 with this error code may only mean that there is no such object."""
+        return code == "AccessDenied"
+
+    def refusal(self, answer: Answer, probing: bool) -> Fault:
+        status, code = answer.status, _error_code(answer)
+        reason = f"the server answered {status} {code}".rstrip()
+        lasting = status < 500 or status in (501, 505)
+        if cause := _RETRIED.get(status) or _RETRIED_CODES.get(code) or (None if lasting else SERVER):
+            return Fault(reason, cause, wait=_retry_after(answer.headers.get("retry-after", "0")))
+        if status in (404, 410):
+            return Fault(f"it does not exist ({reason})", kind=NotFoundError)
+        if status == 403 and probing and self.hides_absence(code):
+            return Fault(f"it is absent or not allowed ({reason}). {self.advice}", kind=AbsentOrDeniedError)
+        return Fault(f"{reason}. {self.advice}" if status in (401, 403) else reason, kind=StorageError)
+
+
+def _size(answer: Answer) -> int | None:
+    if answer.status == 200:
+        text = answer.headers.get("content-length", "")
+    else:
+        text = answer.headers.get("content-range", "").rpartition("/")[2]
+    return int(text) if text.isdecimal() else None
+
+
+def _check_span(answer: Answer, span: tuple[int, int] | None) -> None:
+    if answer.status == 200:
+        # The start of the whole object serves as well; the rest is left unread.
+        if span and span[0]:
+            raise Fault(
+                "the server ignores range requests. Use one that supports them, or download the checkpoint"
+            )
+        return
+    if span is None:
+        raise Fault(f"the server answered {answer.status} to a request for the whole object")
+    if answer.status == 416:
+        size = _size(answer)
+        raise too_short(size) if size is not None else Fault("it ends before that range, so it is truncated")
+    match = _CONTENT_RANGE.fullmatch(answer.headers.get("content-range", ""))
+    if not match or not match[1] or int(match[1]) != span[0] or int(match[2]) >= span[1]:
+        raise Fault(f"the server sent another range ({answer.headers.get('content-range')!r})")
+    if answer.headers.get("content-length") not in (None, str(int(match[2]) + 1 - span[0])):
+        raise Fault("the server's Content-Length does not fit its Content-Range")
+
+
+def _check_encoding(answer: Answer) -> None:
+    # Some S3 servers repeat "aws-chunked" from the upload; it says nothing about this answer.
+    if (encoding := answer.headers.get("content-encoding", "").lower()) not in (
+        "",
+        "identity",
+        "aws-chunked",
+    ):
+        raise Fault(f"the server sends it with Content-Encoding {encoding!r}. Store it uncompressed")
+
+
+def _error_code(answer: Answer) -> str:
+    """S3's or the hub's name for the error. The rest of the body may quote credentials, so it is dropped."""
+    body, count = bytearray(4096), 0
+    with suppress(Exception):
+        while count < len(body) and (more := answer.readinto(memoryview(body)[count:])):
+            count += more
+    match = re.search(rb"<Code>(\w{1,64})</Code>", body)
+    return match[1].decode() if match else re.sub(r"\W", "", answer.headers.get("x-error-code", ""))[:64]
+
+
+def _retry_after(text: str) -> float:
+    with suppress(ValueError):
+        return max(0.0, float(text))
+    with suppress(ValueError, TypeError, OverflowError):
+        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    return 0.0

@@ -1,0 +1,228 @@
+"""`hf://`: one commit of a Hugging Face repository, from the hub's local cache or else by ranges."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import urllib.request
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from dask_weights.errors import ConfigError, NotFoundError, StorageError
+from dask_weights.storage.answers import Answer
+from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject
+from dask_weights.storage.remote import RemoteStorage, check_path
+from dask_weights.storage.retries import CONNECTION, TIMEOUT, TransientError, request_deadline
+from dask_weights.storage.secrets import label_of, remember
+from dask_weights.storage.web import WebTransport, choose_client
+from dask_weights.tally import Tally
+
+OFFLINE = "offline"  # a storage option, which planning also sets when it cannot reach the hub
+METADATA_LIMIT = 64 << 20
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_NAME = r"\w[\w.-]*"
+_URL = re.compile(
+    rf"hf://(?:(?P<kind>model|dataset|space)s/)?(?P<name>{_NAME}(?:/{_NAME})?)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<folder>.*))?",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+class Repository(NamedTuple):
+    kind: str
+    name: str
+    revision: str
+    folder: str
+
+    @classmethod
+    def parse(cls, url: str) -> Repository:
+        match = _URL.fullmatch(url)
+        if not match or ".." in unquote(url).replace("@", "/").split("/"):
+            raise ConfigError(f"{label_of(url)} does not have the form hf://org/name[@revision][/path].")
+        folder = (match["folder"] or "").strip("/")
+        return cls(match["kind"] or "model", match["name"], unquote(match["revision"] or "main"), folder)
+
+    @property
+    def web_name(self) -> str:
+        return self.name if self.kind == "model" else f"{self.kind}s/{self.name}"
+
+    @property
+    def url(self) -> str:
+        return f"hf://{self.web_name}@{self.revision}/{self.folder}".rstrip("/")
+
+    @property
+    def cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, "--".join([f"{self.kind}s", *self.name.split("/")])).absolute()
+
+
+class _HubTransport(WebTransport):
+    advice = (
+        "The repository does not exist, or it is private or gated. Check its name, accept its terms, "
+        "and set HF_TOKEN on every node or pass storage_options={'token': ...}"
+    )
+    remembers_targets = True
+
+    def version(self, answer: Answer) -> str | None:
+        # A commit never changes, while the servers behind the hub each have their own ETags.
+        return None
+
+    def hides_absence(self, code: str) -> bool:
+        return False
+
+
+class _ApiTransport(_HubTransport):
+    remembers_targets = False
+
+
+def pin(location: Location, policy: Policy) -> Location:
+    """The same folder at the commit that its revision names now."""
+    from huggingface_hub import constants
+
+    repository = Repository.parse(location.url)
+    commit, options = _cached_commit(repository), dict(location.options)
+    if options.get(OFFLINE) or constants.HF_HUB_OFFLINE:
+        current = None
+    else:
+        current = _current_commit(repository, location, policy, has_copy=commit is not None)
+    if current is None:
+        if commit is None:
+            raise NotFoundError(
+                f"{location.label} is not in the hub's local cache, and offline mode is on. "
+                "Download it first, or unset HF_HUB_OFFLINE."
+            )
+        options[OFFLINE] = True
+    url = repository._replace(revision=current or commit or "").url
+    return Location(url, url, options)
+
+
+def _cached_commit(repository: Repository) -> str | None:
+    reference = repository.cache / "refs" / repository.revision.lstrip("/")
+    commit = reference.read_text().strip() if reference.is_file() else repository.revision
+    return (
+        commit if _COMMIT.fullmatch(commit) and (repository.cache / "snapshots" / commit).is_dir() else None
+    )
+
+
+def _current_commit(repository: Repository, location: Location, policy: Policy, has_copy: bool) -> str | None:
+    """None if the hub is out of reach and the cache can stand in."""
+    if has_copy:
+        brief = dataclasses.replace(policy, retries=min(policy.retries, 2), timeout=min(policy.timeout, 12))
+        try:
+            return _current_commit(repository, location, brief, has_copy=False)
+        except TransientError as error:
+            if error.cause in (CONNECTION, TIMEOUT):
+                return None
+    commit = str(_describe(repository, location, policy).get("sha"))
+    if not _COMMIT.fullmatch(commit):
+        raise StorageError(f"The hub names no commit for {location.label}. Check HF_ENDPOINT.")
+    return commit
+
+
+def _describe(repository: Repository, location: Location, policy: Policy) -> dict[str, Any]:
+    """The hub's record of a revision: its commit, and its files with their hashes."""
+    path = f"api/{repository.kind}s/{repository.name}/revision/{quote(repository.revision, safe='')}"
+    transport = _transport(_ApiTransport, f"{path}?blobs=true", location.options, policy)
+    try:
+        record = json.loads(RemoteStorage(location, policy, transport).read("", METADATA_LIMIT))
+    except NotFoundError:
+        raise NotFoundError(
+            f"The hub has no repository {repository.name} with a revision {repository.revision!r}. "
+            "Check the name; a private repository needs HF_TOKEN."
+        ) from None
+    except ValueError:
+        record = None
+    if not isinstance(record, dict):
+        raise StorageError(f"The answer about {location.label} does not come from a hub. Check HF_ENDPOINT.")
+    return record
+
+
+def _transport(
+    kind: type[WebTransport], path: str, options: Mapping[str, Any], policy: Policy
+) -> WebTransport:
+    from huggingface_hub import constants, get_token
+
+    token = options.get("token")
+    if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
+        token = get_token()
+    remember(token or None)
+    proxied = {"http", "https"} & urllib.request.getproxies().keys()
+    route = {"client_kwargs": {"trust_env": True}} if proxied else {}
+    client = choose_client(route, request_deadline(policy), policy.fast_paths)
+    endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
+    return kind(f"{endpoint}/{path}", client, {"Authorization": f"Bearer {token}"} if token else {})
+
+
+class HubStorage(Storage):
+    """Objects have the commit as their version, so nodes with and without a cached copy agree."""
+
+    def __init__(self, location: Location, policy: Policy, cached: Storage, origin: str = SOURCE) -> None:
+        self.location, self._policy, self._cached = location, policy, cached
+        self._repository = repository = Repository.parse(location.url)
+        root = f"{repository.web_name}/resolve/{repository.revision}/{quote(repository.folder)}".rstrip("/")
+        transport = _transport(_HubTransport, root, location.options, policy)
+        self._remote = RemoteStorage(location, policy, transport, origin)
+        self._files: dict[str, str | None] | None = None
+
+    def is_local(self, path: str) -> bool:
+        check_path(self.location, path)
+        return os.path.isfile(f"{self._cached.location.url}/{path}")
+
+    def stat(self, path: str) -> StoredObject:
+        return self._holder(path).stat(path)._replace(version=self._repository.revision)
+
+    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+        return self._holder(path).read(path, limit, tally)
+
+    def listdir(self, path: str = "") -> list[str] | None:
+        if self.location.options.get(OFFLINE):
+            return self._cached.listdir(path)
+        prefix = f"{path.rstrip('/')}/" if path else ""
+        below = [name.removeprefix(prefix) for name in self._hashes() if name.startswith(prefix)]
+        if not below:
+            raise NotFoundError(f"Cannot read {self.location.label}/{path}: it does not exist.")
+        return sorted({"".join(name.partition("/")[:2]) for name in below})
+
+    def content_hash(self, path: str) -> str | None:
+        return None if self.location.options.get(OFFLINE) else self._hashes().get(path)
+
+    def open_range(
+        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+    ) -> Body:
+        return self._holder(obj.path).open_range(obj._replace(version=None), start, stop, tally)
+
+    def gather(
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+    ) -> None:
+        self._holder(obj.path).gather(obj._replace(version=None), start, run, stride, into, tally)
+
+    def _holder(self, path: str) -> Storage:
+        return self._cached if self.is_local(path) or self.location.options.get(OFFLINE) else self._remote
+
+    def _hashes(self) -> dict[str, str | None]:
+        if self._files is None:
+            prefix = f"{self._repository.folder}/".lstrip("/")
+            self._files = {
+                file["rfilename"].removeprefix(prefix): _sha256(file)
+                for file in _describe(self._repository, self.location, self._policy).get("siblings", ())
+                if file["rfilename"].startswith(prefix)
+            }
+        return self._files
+
+
+def snapshot(location: Location) -> Location:
+    """Where the hub's local cache on this node keeps the folder."""
+    repository = Repository.parse(location.url)
+    folder = str(repository.cache / "snapshots" / repository.revision / repository.folder)
+    return Location(folder, folder)
+
+
+def _sha256(file: Mapping[str, Any]) -> str | None:
+    value = (file.get("lfs") or {}).get("sha256")
+    return f"sha256:{value}" if value else None

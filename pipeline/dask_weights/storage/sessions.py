@@ -1,0 +1,95 @@
+"""The plain HTTP client: the session of fsspec's own filesystem, with every option that it was given."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+from dask_weights.storage.answers import Answer
+from dask_weights.storage.general import await_result
+from dask_weights.storage.sockets import LEAST_PROGRESS, tls_context
+from dask_weights.tally import Tally
+
+T = TypeVar("T")
+
+# Options that say how to reach a host and not who we are. Only they follow a redirect to another one.
+_ROUTE = {"ssl", "verify_ssl", "proxy", "proxy_auth", "proxy_headers", "trust_env"}
+
+
+def call(loop: Any, work: Coroutine[Any, Any, T], deadline: float, tally: Tally) -> T:
+    return await_result(asyncio.run_coroutine_threadsafe(work, loop), deadline, tally)
+
+
+class LoopAnswer:
+    """An answer whose body arrives on fsspec's event loop."""
+
+    def __init__(
+        self,
+        status: int,
+        headers: Mapping[str, str],
+        body: tuple[Callable[[int], Coroutine[Any, Any, bytes]], Callable[[], object]] | None,
+        loop: Any,
+        deadline: float,
+        tally: Tally,
+    ) -> None:
+        self.status = status
+        self.headers = {name.lower(): value for name, value in headers.items()}
+        self._body, self._loop, self._deadline, self._tally = body, loop, deadline, tally
+
+    def readinto(self, view: memoryview) -> int:
+        # The loop never touches `view`: it could go on writing after a timeout.
+        data = call(self._loop, self._read(len(view)), self._deadline, self._tally)
+        view[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        body, self._body = self._body, None
+        if body:
+            self._loop.call_soon_threadsafe(body[1])
+
+    async def _read(self, most: int) -> bytes:
+        data = b""
+        while self._body and len(data) < min(most, LEAST_PROGRESS):
+            if not (more := await self._body[0](most - len(data))):
+                break
+            data += more
+        return data
+
+
+class SessionClient:
+    def __init__(self, options: Mapping[str, Any], deadline: float) -> None:
+        from fsspec.implementations.http import HTTPFileSystem, get_client
+
+        route = {name: value for name, value in options.items() if name in _ROUTE}
+        route["client_kwargs"] = {
+            k: v for k, v in (options.get("client_kwargs") or {}).items() if k in _ROUTE
+        }
+        self._own, self._foreign = HTTPFileSystem(**options), HTTPFileSystem(**route)
+        if self._foreign.kwargs.keys() - _ROUTE or self._foreign.client_kwargs.keys() - _ROUTE:
+            # fsspec's configuration files have added options of their own.
+            self._foreign = HTTPFileSystem(**route, skip_instance_cache=True)
+            self._foreign.kwargs = {k: v for k, v in self._foreign.kwargs.items() if k in _ROUTE}
+            self._foreign.get_client = get_client
+        self._deadline = deadline
+
+    def get(self, url: str, headers: Mapping[str, str], tally: Tally, foreign: bool = False) -> Answer:
+        """One GET; a redirect is returned, not followed."""
+        fs = self._foreign if foreign else self._own
+        response = call(fs.loop, _request(fs, url, headers), self._deadline, tally)
+        body = response.content.read, response.close
+        return LoopAnswer(response.status, response.headers, body, fs.loop, self._deadline, tally)
+
+
+async def _request(fs: Any, url: str, headers: Mapping[str, str]) -> Any:
+    import aiohttp
+    import yarl
+
+    # aiohttp's default limit of five minutes for a whole answer would cut a slow but steady one.
+    options = {"timeout": aiohttp.ClientTimeout(), **fs.kwargs}
+    options |= {"headers": headers, "allow_redirects": False, "auto_decompress": False}
+    options["raise_for_status"] = False
+    if isinstance(options.get("ssl"), str):
+        options["ssl"] = tls_context(options["ssl"])
+    session = await fs.set_session()
+    return await session.get(yarl.URL(url, encoded=True), **options)
