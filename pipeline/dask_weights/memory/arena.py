@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dask_weights.config import Tuning
+from dask_weights.errors import ConfigError
 from dask_weights.memory.base import Arena
+from dask_weights.memory.cuda_arena import CudaArena
 from dask_weights.memory.geometry import slice_starts
 from dask_weights.memory.host import HostArena
+from dask_weights.memory.shared import SharedCudaArena, SharedHostArena
 from dask_weights.planning.slices import Slices
 
 __all__ = ["Arena", "allocate", "arena_bytes"]
@@ -18,4 +21,8 @@ def arena_bytes(slices: Slices) -> int:
 
 def allocate(slices: Slices, device: str, tuning: Tuning, *, gpu: int = 0, shared: bool = False) -> Arena:
     """An arena on `device`, "cpu" or "cuda". Other processes can attach to a `shared` one."""
-    return HostArena(slices, tuning)
+    if device == "cpu":
+        return (SharedHostArena if shared else HostArena)(slices, tuning)
+    if device == "cuda":
+        return (SharedCudaArena if shared else CudaArena)(slices, tuning, gpu)
+    raise ConfigError(f"An arena's device must be 'cuda' or 'cpu', not {device!r}.")

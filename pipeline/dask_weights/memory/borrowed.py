@@ -3,43 +3,148 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
-from dask_weights.boxes import selection
+from dask_weights.boxes import Shape, extent
 from dask_weights.config import Tuning
+from dask_weights.dtypes import DTYPES
+from dask_weights.errors import ConfigError
+from dask_weights.memory.cuda import DeviceTensor, device_array, device_dtype, import_cupy
+from dask_weights.memory.cuda_writer import Uploads
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.scratch import ScratchPool
-from dask_weights.planning.slices import Slices
+from dask_weights.planning.slices import Slices, TensorSlice
 from dask_weights.tally import Tally
 
 
 class Borrowed(Destination):
-    device = "cpu"
+    """NumPy, CuPy or torch tensors, one per slice, with any strides and on any mix of devices.
+
+    All are checked before any is written. Padding is zeroed at once.
+    """
 
     def __init__(self, slices: Slices, arrays: Sequence[Any], tuning: Tuning) -> None:
         self.slices = slices if isinstance(slices, Slices) else Slices(slices)
-        self._arrays = [array if isinstance(array, np.ndarray) else from_torch(array) for array in arrays]
+        self._owners = list(arrays)
+        self._targets = [_target(*pair) for pair in zip(self.slices, self._owners, strict=True)]
+        gpus = sorted({target.gpu for target in self._targets if isinstance(target, DeviceTensor)})
+        self.device = "cuda" if gpus else "cpu"
+        self._uploads = Uploads(gpus, tuning.staging_bytes) if gpus else None
         self._pool = ScratchPool(tuning.staging_bytes)
-        for piece, array in zip(self.slices, self._arrays, strict=True):
-            for box in uncovered(piece):
-                array[selection(box)] = np.zeros((), array.dtype)
+        self._zero_padding()
 
     @contextmanager
     def writer(self, tally: Tally) -> Iterator[Writer]:
-        writer = HostWriter(self.array, self._pool, tally)
-        try:
+        target = self._targets.__getitem__
+        with ExitStack() as stack:
+            writer: Writer = stack.enter_context(closing(HostWriter(target, self._pool, tally)))
+            if self._uploads is not None:
+                device = stack.enter_context(self._uploads.writer(target, tally))
+                writer = _EitherWriter(self._targets, writer, device)
             yield writer
-        finally:
-            writer.close()
 
     def array(self, index: int) -> Any:
-        return self._arrays[index]
+        target, owner = self._targets[index], self._owners[index]
+        if isinstance(target, np.ndarray):
+            return target
+        if not _is_torch(owner):
+            return owner
+        last = sum((size - 1) * stride for size, stride in zip(target.shape, target.strides, strict=True))
+        span = 0 if 0 in target.shape else last + DTYPES[target.dtype].itemsize
+        memory = import_cupy().cuda.UnownedMemory(target.address, span, owner, target.gpu)
+        return device_array(memory, 0, target.shape, target.dtype, target.strides)
 
     def finish(self) -> None:
         self._pool.clear()
+        if self._uploads is not None:
+            self._uploads.finish()
+
+    def _zero_padding(self) -> None:
+        gaps = [(index, box) for index, piece in enumerate(self.slices) for box in uncovered(piece)]
+        if not gaps:
+            return
+        with self.writer(Tally()) as writer:
+            for index, box in gaps:
+                zeros = np.broadcast_to(np.zeros((), DTYPES[self.slices[index].dtype]), extent(box))
+                writer.place(index, tuple(start for start, _ in box), zeros)
+        self.finish()
+
+
+class _EitherWriter(Writer):
+    """Sends each slice to the writer of its device."""
+
+    def __init__(self, targets: Sequence[Any], host: Writer, device: Writer) -> None:
+        self._targets = targets
+        self._host = host
+        self._device = device
+
+    def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:
+        return self._writer(index).window(index, offset, shape)
+
+    def scratch(self, nbytes: int) -> np.ndarray:
+        return self._device.scratch(nbytes)
+
+    def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
+        self._writer(index).place(index, offset, values)
+
+    def _writer(self, index: int) -> Writer:
+        return self._host if isinstance(self._targets[index], np.ndarray) else self._device
+
+
+def _target(piece: TensorSlice, array: Any) -> Any:
+    """The host array or the DeviceTensor to write a slice into."""
+    target: Any
+    if not (_is_torch(array) or isinstance(array, np.ndarray) or _is_cupy(array)):
+        raise _refusal(piece, f"it is a {type(array).__name__}", "Pass a NumPy, CuPy or torch tensor")
+    dtype = str(array.dtype).removeprefix("torch.")
+    if tuple(array.shape) != piece.shape or dtype not in (piece.dtype, device_dtype(piece.dtype).name):
+        cause = f"it is {dtype} {list(array.shape)}"
+        raise _refusal(piece, cause, f"This rank's slice is {piece.dtype} {list(piece.shape)}")
+    if _is_torch(array):
+        target = _torch_target(piece, array)
+    elif not isinstance(array, np.ndarray):
+        target = DeviceTensor(array.data.device_id, array.data.ptr, piece.shape, array.strides, piece.dtype)
+    elif array.flags.writeable:
+        target = np.asarray(array).view(DTYPES[piece.dtype])
+    else:
+        raise _refusal(piece, "it is read-only", "Pass a writable array")
+    if 0 not in piece.shape and _overlaps(piece.shape, target.strides, DTYPES[piece.dtype].itemsize):
+        raise _refusal(piece, "its elements share memory, as after expand()", "Pass a contiguous tensor")
+    return target
+
+
+def _torch_target(piece: TensorSlice, tensor: Any) -> np.ndarray | DeviceTensor:
+    if tensor.device.type not in ("cpu", "cuda") or str(tensor.layout) != "torch.strided":
+        cause = f"it is a {tensor.layout} tensor on device {tensor.device.type}"
+        raise _refusal(piece, cause, "Pass a dense tensor on the CPU or a CUDA device")
+    if tensor.device.type == "cpu":
+        return from_torch(tensor).view(DTYPES[piece.dtype])
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    return DeviceTensor(tensor.device.index, tensor.data_ptr(), piece.shape, strides, piece.dtype)
+
+
+def _overlaps(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    reach = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _is_torch(array: Any) -> bool:
+    return hasattr(array, "data_ptr")
+
+
+def _is_cupy(array: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "cupy" for kind in type(array).__mro__)
+
+
+def _refusal(piece: TensorSlice, cause: str, fix: str) -> ConfigError:
+    return ConfigError(f"Cannot load {piece.name} into the tensor given for it: {cause}. {fix}.")

@@ -15,6 +15,6 @@ def copy_values(target: np.ndarray, values: np.ndarray) -> None:
         np.copyto(target.view(plain), values.view(plain))
         return
     with np.errstate(all="ignore"):
-        if values.itemsize == 8 and target.itemsize == 2:
+        if values.dtype.kind == "f" and values.itemsize == 8 and target.itemsize == 2:
             values = values.astype(np.float32)  # torch rounds twice
         np.copyto(target, values, casting="unsafe")

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
+from dask_weights.memory.cuda import cuda_errors, import_cupy
+from dask_weights.memory.driver import Gpu, list_gpus
 
-class Gpu(NamedTuple):
-    index: int  # type: ignore[assignment]
-    uuid: str
-    name: str
-    free: int
-    total: int
+__all__ = ["Gpu", "current_gpu", "host_memory_available", "visible_gpus"]
 
 
 def visible_gpus() -> list[Gpu]:
-    return []
+    """Empty without CuPy or a driver. It neither imports CuPy nor opens a context."""
+    return list_gpus() if importlib.util.find_spec("cupy") else []
 
 
 def current_gpu() -> int:
-    return 0
+    """The index of this thread's GPU, as `torch.cuda.set_device` or CuPy chose it."""
+    with cuda_errors("Cannot find the current GPU"):
+        return import_cupy().cuda.runtime.getDevice()
 
 
 def host_memory_available() -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from dask_weights.dtypes import DTYPES, dtype_name
 from dask_weights.errors import ConfigError
+from dask_weights.memory.cuda import on_gpu
+from dask_weights.memory.pages import Writable
 
 # torch takes neither bfloat16 nor float8 from NumPy, so those cross as integers of the same size.
 _CARRIERS = {1: "uint8", 2: "int16"}
@@ -20,12 +21,15 @@ def to_torch(array: Any, dtype: str) -> Any:
     real = getattr(torch, dtype, None)
     if real is None:
         raise ConfigError(f"torch {torch.__version__} has no dtype {dtype}. Upgrade torch.")
+    if any(stride < 0 for stride in array.strides):
+        raise ConfigError("torch cannot view an array with negative strides. Copy it first.")
     plain = array.view(_carrier(dtype))
-    if not isinstance(array, np.ndarray):
+    if isinstance(plain, np.ndarray):
+        # torch has no read-only tensors, and warns of such arrays. An attached shard is mapped
+        # copy-on-write, so a write through torch reaches no other process.
+        return torch.from_numpy(plain if plain.flags.writeable else np.asarray(Writable(plain))).view(real)
+    with on_gpu(array.data.device_id, "Cannot hand a tensor to torch"):
         return torch.from_dlpack(plain).view(real)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(plain).view(real)
 
 
 def from_torch(tensor: Any) -> np.ndarray:

@@ -36,7 +36,7 @@ class HostArena(Arena):
 
     @contextmanager
     def writer(self, tally: Tally) -> Iterator[Writer]:
-        writer = HostWriter(self.array, self._pool, tally)
+        writer = self._new_writer(tally)
         try:
             yield writer
         finally:
@@ -64,6 +64,9 @@ class HostArena(Arena):
     def release(self) -> None:
         self._bytes = None
         self._pool.clear()
+
+    def _new_writer(self, tally: Tally) -> HostWriter:
+        return HostWriter(self.array, self._pool, tally)
 
     def _reserve(self) -> np.ndarray:
         return private_pages(self.nbytes)

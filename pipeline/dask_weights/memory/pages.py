@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import mmap
+import os
+from ctypes import c_int, c_long, c_size_t, c_void_p
 
 import numpy as np
 from dask.utils import format_bytes
@@ -12,25 +16,72 @@ from dask_weights.errors import DeviceError
 
 HUGE_PAGE = 2 << 20
 
+# Linux's values on x86-64 and arm64, which the mmap module does not name.
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+
 
 def private_pages(nbytes: int) -> np.ndarray:
     """Zeroed, page-aligned bytes that take memory only once written, and go with their last view."""
+    pages, mapping, start = _reserve(nbytes, mmap.PROT_READ | mmap.PROT_WRITE)
+    if nbytes >= HUGE_PAGE:
+        # Only Linux has the advice, and a kernel may be built without it.
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return pages
+
+
+def file_pages(descriptor: int, nbytes: int, *, attached: bool) -> np.ndarray:
+    """The start of a file, at an address where its huge pages can be mapped as such.
+
+    An `attached` mapping is read-only for NumPy and copy-on-write beneath. The mapping keeps the open
+    file, and so its lock, until the last view has gone.
+    """
+    # Python's mmap cannot choose an address, so the file is laid over a reservation that Python unmaps.
+    pages, _, _ = _reserve(nbytes, mmap.PROT_READ)
+    flags = _MAP_FIXED | (mmap.MAP_PRIVATE | _MAP_NORESERVE if attached else mmap.MAP_SHARED)
+    address, both = pages.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc().mmap(address, max(nbytes, 1), both, flags, descriptor, 0) != address:
+        raise no_memory(nbytes, OSError(os.strerror(ctypes.get_errno())))
+    return pages if attached else np.asarray(Writable(pages))
+
+
+def make_huge(address: int) -> None:
+    """Back the 2 MiB of a shared file at `address` with one page, keeping what is there.
+
+    Most kernels ignore MADV_HUGEPAGE on shared memory, but since 6.1 they collapse it on request if
+    any of it is present. Where they refuse, the pages simply stay small.
+    """
+    if not _libc().madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE):
+        _libc().madvise(address, HUGE_PAGE, _MADV_COLLAPSE)
+
+
+class Writable:
+    """For `np.asarray`: an array's memory without its read-only flag."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def _reserve(nbytes: int, protection: int) -> tuple[np.ndarray, mmap.mmap, int]:
     slack = HUGE_PAGE if nbytes >= HUGE_PAGE else 0
     try:
-        mapping = mmap.mmap(-1, max(nbytes + slack, 1), flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, max(nbytes + slack, 1), flags=mmap.MAP_PRIVATE, prot=protection)
     except (OSError, OverflowError) as error:
         raise no_memory(nbytes, error) from error
     everything = np.frombuffer(mapping, np.uint8)
     start = -everything.ctypes.data % HUGE_PAGE if slack else 0
-    if slack:
-        ask_for_huge_pages(mapping, start, nbytes)
-    return everything[start : start + nbytes]
+    return everything[start : start + nbytes], mapping, start
 
 
-def ask_for_huge_pages(mapping: mmap.mmap, start: int, nbytes: int) -> None:
-    # Only Linux has the advice, and a kernel may be built without it.
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = c_void_p
+    libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+    libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+    return libc
 
 
 def no_memory(nbytes: int, error: Exception) -> DeviceError:

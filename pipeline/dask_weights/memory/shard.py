@@ -70,7 +70,7 @@ class Shard(Mapping[str, Any]):
         return iter(self.slices.positions)
 
     def __len__(self) -> int:
-        return len(self.slices)
+        return len(self.slices.positions)
 
     # A Mapping compares its values, which arrays refuse.
     __eq__ = object.__eq__

@@ -1,0 +1,93 @@
+"""A shard that another process on this host holds, seen without a copy."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dask_weights.dtypes import DTYPES
+from dask_weights.errors import DeviceError, ModelStateError
+from dask_weights.memory.cuda import device_array, import_cupy, on_gpu
+from dask_weights.memory.destination import Destination
+from dask_weights.memory.driver import list_gpus
+from dask_weights.memory.geometry import slice_starts
+from dask_weights.memory.pages import file_pages
+from dask_weights.memory.shard import Shard
+from dask_weights.memory.shared_file import Lease
+from dask_weights.planning.slices import Slices
+from dask_weights.tally import Tally
+
+
+def attach(handle: Mapping[str, Any]) -> Shard:
+    """The shard that `Arena.publish` gave `handle` for. It stays attached until its last array has gone."""
+    lease = Lease(handle)
+    try:
+        if lease.header["device"] == "cpu":
+            memory = file_pages(lease.file.fileno(), handle["listing"], attached=True)
+        else:
+            memory = _device_memory(lease, in_this_process=handle["pid"] == os.getpid())
+    except BaseException:
+        lease.file.close()  # a traceback must not count as an attacher
+        raise
+    return Shard(_Attached(lease, memory), lease.header["rank"], lease.layout(), lease.header["config"])
+
+
+class _Attached(Destination):
+    def __init__(self, lease: Lease, memory: Any) -> None:
+        self.device = lease.header["device"]
+        self._lease = lease
+        self._memory = memory
+
+    @cached_property
+    def slices(self) -> Slices:  # type: ignore[override]
+        return self._lease.slices()
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return slice_starts(self.slices)[0]
+
+    def array(self, index: int) -> Any:
+        piece, start = self.slices[index], self._starts[index]
+        if self.device == "cuda":
+            return device_array(self._memory, start, piece.shape, piece.dtype)
+        return np.ndarray(piece.shape, DTYPES[piece.dtype], self._memory, start)
+
+    def writer(self, tally: Tally) -> NoReturn:
+        raise ModelStateError("An attached shard is read-only. Reload the model where it was loaded.")
+
+
+class _Opened:
+    """What CuPy keeps alive for as long as any array over the attached memory."""
+
+
+def _device_memory(lease: Lease, in_this_process: bool) -> Any:
+    cupy, ipc, rank = import_cupy(), lease.header["ipc"], lease.header["rank"]
+    gpu = next((gpu.index for gpu in list_gpus() if gpu.uuid == ipc["uuid"]), None)
+    if gpu is None:
+        raise DeviceError(
+            f"Cannot attach to rank {rank}: its GPU is not visible to this process. "
+            f"Add {ipc['uuid']} to CUDA_VISIBLE_DEVICES."
+        )
+    with on_gpu(gpu, f"Cannot attach to rank {rank} by CUDA IPC") as runtime:
+        # CUDA refuses a handle in the process that made it, where the address itself is good.
+        address = (
+            ipc["address"] if in_this_process else runtime.ipcOpenMemHandle(bytes.fromhex(ipc["handle"]))
+        )
+    opened = _Opened()
+    weakref.finalize(opened, _detach, lease, gpu, None if in_this_process else address).atexit = False
+    return cupy.cuda.UnownedMemory(address, ipc["size"], opened, gpu)
+
+
+def _detach(lease: Lease, gpu: int, address: int | None) -> None:
+    try:
+        with on_gpu(gpu, "Cannot detach") as runtime:
+            runtime.deviceSynchronize()  # kernels may still be reading
+            if address is not None:
+                runtime.ipcCloseMemHandle(address)
+    finally:
+        lease.file.close()

@@ -1,0 +1,86 @@
+"""Any strided box as the 1-D and 2-D copies that CUDA offers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+
+MAX_PITCH = 2**31 - 1  # cudaDeviceProp.memPitch
+
+
+class Copy(NamedTuple):
+    """The arguments of `cudaMemcpy2D`, in its order."""
+
+    target: int
+    target_pitch: int
+    source: int
+    source_pitch: int
+    width: int
+    height: int
+
+
+def in_target_order(address: int, strides: Shape, values: np.ndarray) -> tuple[int, Shape, np.ndarray]:
+    """The same placement with the target's strides positive and falling, and no dims of size 1.
+
+    Staged in this order, a transposed target is filled by rows and not element by element.
+    """
+    if 1 in values.shape:
+        strides = tuple([stride for stride, size in zip(strides, values.shape, strict=True) if size != 1])
+        values = values.squeeze()
+    for dim, stride in enumerate(strides):
+        if stride < 0:
+            address += stride * (values.shape[dim] - 1)
+            values = np.flip(values, dim)
+    order = sorted(range(values.ndim), key=lambda dim: -abs(strides[dim]))
+    return address, tuple([abs(strides[dim]) for dim in order]), values.transpose(order)
+
+
+def pieces(
+    address: int, strides: Shape, values: np.ndarray, most: int
+) -> Iterator[tuple[int, Shape, np.ndarray]]:
+    """A placement cut into placements of at most `most` elements."""
+    if values.size <= most:
+        yield address, strides, values
+        return
+    rows = most // math.prod(values.shape[1:])
+    for start in range(0, len(values), max(rows, 1)):
+        if rows:
+            yield address + start * strides[0], strides, values[start : start + rows]
+        else:
+            yield from pieces(address + start * strides[0], strides[1:], values[start], most)
+
+
+def copies(
+    target: int, target_strides: Shape, source: int, source_strides: Shape, shape: Shape, itemsize: int
+) -> Iterator[Copy]:
+    dims = _merged(shape, target_strides, source_strides)
+    width = itemsize
+    if dims and dims[-1][1:] == (itemsize, itemsize):
+        width *= dims.pop()[0]
+    # One more dim can be the rows of a 2-D copy. The longest leaves the fewest calls.
+    rows = (1, width, width)
+    if fitting := [dim for dim in dims if width <= min(dim[1:]) and max(dim[1:]) <= MAX_PITCH]:
+        rows = max(fitting)
+        dims.remove(rows)
+    steps = [[(at * to, at * of) for at in range(size)] for size, to, of in dims]
+    for step in itertools.product(*steps):
+        to, of = sum([to for to, _ in step]), sum([of for _, of in step])
+        yield Copy(target + to, rows[1], source + of, rows[2], width, rows[0])
+
+
+def _merged(shape: Shape, target_strides: Shape, source_strides: Shape) -> list[tuple[int, int, int]]:
+    """(size, target stride, source stride), with dims joined where both sides run on."""
+    dims: list[tuple[int, int, int]] = []
+    for size, to, of in zip(shape, target_strides, source_strides, strict=True):
+        if size == 1:
+            continue
+        if dims and dims[-1][1:] == (size * to, size * of):
+            size *= dims.pop()[0]
+        dims.append((size, to, of))
+    return dims

@@ -1,0 +1,92 @@
+"""Reaching CuPy, choosing the GPU, and describing device memory. CuPy is imported on first use."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.dtypes import DTYPES, ITEMSIZE
+from dask_weights.errors import DeviceError
+from dask_weights.memory.driver import has_context
+
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_NO_GPU = (35, 100)  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+
+
+class DeviceTensor(NamedTuple):
+    """Where a slice is on a GPU."""
+
+    gpu: int
+    address: int
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: str
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            "Loading onto a GPU needs CuPy: pip install 'dask-weights[cuda12]', or [cuda13]."
+        ) from error
+    return cupy
+
+
+@contextmanager
+def cuda_errors(what: str) -> Iterator[None]:
+    """Turn CUDA's errors into ours."""
+    try:
+        yield
+    except import_cupy().cuda.runtime.CUDARuntimeError as error:
+        raise failure(what, error) from error
+
+
+def failure(what: str, error: Any) -> DeviceError:
+    fix = "Check the GPU with nvidia-smi; after a fault, CUDA works again only in a new process."
+    if error.status in _NO_GPU:
+        fix = "This process sees no usable GPU. Check the driver, or use device='cpu'."
+    elif error.status == OUT_OF_MEMORY:
+        fix = "Free some memory."
+    return DeviceError(f"{what}: {error} (CUDA error {error.status}). {fix}")
+
+
+@contextmanager
+def on_gpu(gpu: int, what: str) -> Iterator[Any]:
+    """Make `gpu` this thread's device for a while, and give CuPy's runtime module."""
+    runtime = import_cupy().cuda.runtime
+    with cuda_errors(f"{what} on GPU {gpu}"):
+        before = runtime.getDevice()
+        runtime.setDevice(gpu)
+        try:
+            yield runtime
+        finally:
+            # A new thread starts on GPU 0, and going back there would open a context on it.
+            # `cupy.cuda.Device` does just that, for every rank of a host.
+            on_main = threading.current_thread() is threading.main_thread()
+            if runtime.getDevice() != before and (on_main or has_context(before)):
+                runtime.setDevice(before)
+
+
+def device_dtype(dtype: str) -> np.dtype[Any]:
+    """CuPy has no float8, so those values are bytes on a GPU."""
+    return DTYPES["uint8" if dtype.startswith("float8") else dtype]
+
+
+def device_array(memory: Any, start: int, shape: Shape, dtype: str, strides: Shape | None = None) -> Any:
+    """A CuPy array over `memory`, which it keeps alive."""
+    cupy = import_cupy()
+    return cupy.ndarray(shape, device_dtype(dtype), cupy.cuda.MemoryPointer(memory, start), strides)
+
+
+def c_strides(shape: Shape, dtype: str) -> Shape:
+    strides, stride = [], ITEMSIZE[dtype]
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(reversed(strides))

@@ -1,0 +1,105 @@
+"""The arena in a GPU's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_weights.config import Tuning
+from dask_weights.errors import DeviceError
+from dask_weights.memory.base import Arena, flat_bytes, released
+from dask_weights.memory.cuda import OUT_OF_MEMORY, DeviceTensor, c_strides, device_array, import_cupy, on_gpu
+from dask_weights.memory.cuda_writer import Uploads
+from dask_weights.memory.destination import Writer
+from dask_weights.memory.geometry import uncovered
+from dask_weights.planning.slices import Slices
+from dask_weights.tally import Tally
+
+# The driver packs smaller allocations into one block, all of which an IPC handle would expose.
+BLOCK = 2 << 20
+
+
+class CudaArena(Arena):
+    """One `cudaMalloc`, outside CuPy's pool: freeing it gives the memory back to the driver."""
+
+    device = "cuda"
+
+    def __init__(self, slices: Slices, tuning: Tuning, gpu: int) -> None:
+        super().__init__(slices)
+        self.gpu = gpu
+        self._uploads = Uploads([gpu], tuning.staging_bytes)
+        with on_gpu(gpu, f"Cannot allocate {format_bytes(self.nbytes)}") as runtime:
+            self._memory = self._reserve(runtime)
+            self._zero_padding(runtime)
+
+    @contextmanager
+    def writer(self, tally: Tally) -> Iterator[Writer]:
+        memory = self._held()  # stays allocated while copies are under way, even if released meanwhile
+        try:
+            with self._uploads.writer(self._locator(), tally) as writer:
+                yield writer
+        finally:
+            del memory
+
+    def array(self, index: int) -> Any:
+        piece = self.slices[index]
+        return device_array(self._held(), self.starts[index], piece.shape, piece.dtype)
+
+    def read_bytes(self, start: int, stop: int) -> np.ndarray:
+        self._check_range(start, stop)
+        memory, copy = self._held(), np.empty(stop - start, np.uint8)
+        with on_gpu(self.gpu, f"Cannot read {len(copy)} bytes") as runtime:
+            runtime.memcpy(copy.ctypes.data, memory.ptr + start, len(copy), runtime.memcpyDeviceToHost)
+        return copy
+
+    def write_bytes(self, start: int, data: Any) -> None:
+        memory, values = self._held(), flat_bytes(data)
+        self._check_range(start, start + len(values))
+        with self._uploads.writer(self._locator(), Tally()) as writer:
+            writer.send(DeviceTensor(self.gpu, memory.ptr, (self.nbytes,), (1,), "uint8"), (start,), values)
+
+    def finish(self) -> None:
+        self._uploads.finish()
+
+    def release(self) -> None:
+        self._memory = None
+        self._uploads.finish()
+
+    def _locator(self) -> Callable[[int], DeviceTensor]:
+        base = self._held().ptr
+
+        def locate(index: int) -> DeviceTensor:
+            piece = self.slices[index]
+            strides = c_strides(piece.shape, piece.dtype)
+            return DeviceTensor(self.gpu, base + self.starts[index], piece.shape, strides, piece.dtype)
+
+        return locate
+
+    def _reserve(self, runtime: Any) -> Any:
+        try:
+            return import_cupy().cuda.Memory(max(BLOCK, self.nbytes + -self.nbytes % BLOCK))
+        except runtime.CUDARuntimeError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            free, total = runtime.memGetInfo()
+            raise DeviceError(
+                f"Cannot allocate {format_bytes(self.nbytes)} on GPU {self.gpu}: {format_bytes(free)} of "
+                f"{format_bytes(total)} is free. Use more ranks or a smaller dtype, or free the GPU."
+            ) from error
+
+    def _zero_padding(self, runtime: Any) -> None:
+        stream = import_cupy().cuda.Stream(non_blocking=True)
+        for start, piece in zip(self.starts, self.slices, strict=True):
+            if uncovered(piece):
+                runtime.memsetAsync(self._memory.ptr + start, 0, piece.nbytes, stream.ptr)
+        stream.synchronize()
+
+    def _held(self) -> Any:
+        memory = self._memory
+        if memory is None:
+            raise released()
+        return memory

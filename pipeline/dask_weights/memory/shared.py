@@ -1,0 +1,117 @@
+"""Arenas that other processes on the host can attach to."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.config import Tuning
+from dask_weights.memory.base import flat_bytes
+from dask_weights.memory.cuda import on_gpu
+from dask_weights.memory.cuda_arena import CudaArena
+from dask_weights.memory.driver import list_gpus
+from dask_weights.memory.host import HostArena
+from dask_weights.memory.host_writer import HostWriter
+from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
+from dask_weights.memory.scratch import ScratchPool
+from dask_weights.memory.shared_file import SharedFile
+from dask_weights.planning.slices import Layout, Slices
+from dask_weights.tally import Tally
+
+
+class SharedHostArena(HostArena):
+    """Attachers map the same pages, which the kernel keeps for them whatever happens to us."""
+
+    def publish(self, rank: int, layout: Layout, config: Mapping[str, Any] | None) -> dict[str, Any]:
+        self._held()
+        return self._file.publish(self.slices, rank, layout, config, device="cpu")
+
+    def withdraw(self) -> None:
+        self._file.withdraw()
+
+    def write_bytes(self, start: int, data: Any) -> None:
+        values = flat_bytes(data)
+        self._check_range(start, start + len(values))
+        self._prepare(start, start + len(values))
+        super().write_bytes(start, values)
+
+    def release(self) -> None:
+        super().release()
+        self._close()
+
+    def _reserve(self) -> np.ndarray:
+        self._file = SharedFile(self.nbytes)
+        self._close = _closer(self, self._file)
+        self._prepared = bytearray(self.nbytes // HUGE_PAGE)
+        return file_pages(self._file.file.fileno(), self.nbytes, attached=False)
+
+    def _new_writer(self, tally: Tally) -> HostWriter:
+        return _PreparingWriter(self, self._pool, tally)
+
+    def _prepare(self, start: int, stop: int) -> None:
+        """Ask for a huge page wherever that range is the first to write."""
+        for page in range(start // HUGE_PAGE, min(-(-stop // HUGE_PAGE), len(self._prepared))):
+            if not self._prepared[page]:
+                self._prepared[page] = True
+                memory = self._held()
+                make_huge(memory.ctypes.data + page * HUGE_PAGE)
+
+
+class _PreparingWriter(HostWriter):
+    def __init__(self, arena: SharedHostArena, pool: ScratchPool, tally: Tally) -> None:
+        super().__init__(arena.array, pool, tally)
+        self._arena = arena
+
+    def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:
+        window = super().window(index, offset, shape)
+        if window is not None:
+            self._prepare(index, offset, shape)
+        return window
+
+    def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
+        if index != self._index:
+            self._turn_to(index)
+        self._prepare(index, offset, values.shape)
+        super().place(index, offset, values)
+
+    def _prepare(self, index: int, offset: Shape, shape: Shape) -> None:
+        first = last = self._arena.starts[index]
+        for at, size, stride in zip(offset, shape, self._target.strides, strict=True):
+            first += at * stride
+            last += (at + size - 1) * stride
+        self._arena._prepare(max(first, 0), last + 1)
+
+
+class SharedCudaArena(CudaArena):
+    """CUDA does not count attachers, so we free the memory only after the last one's lock has gone."""
+
+    def __init__(self, slices: Slices, tuning: Tuning, gpu: int) -> None:
+        super().__init__(slices, tuning, gpu)
+        with on_gpu(gpu, "Cannot share memory by CUDA IPC") as runtime:
+            self._ipc = runtime.ipcGetMemHandle(self._memory.ptr)
+        self._uuid = list_gpus()[gpu].uuid
+        self._file = SharedFile(0)
+        self._close = _closer(self, self._file, keep=self._memory)
+
+    def publish(self, rank: int, layout: Layout, config: Mapping[str, Any] | None) -> dict[str, Any]:
+        memory = self._held()
+        ipc = {"handle": self._ipc.hex(), "uuid": self._uuid, "address": memory.ptr, "size": memory.size}
+        return self._file.publish(self.slices, rank, layout, config, device="cuda", ipc=ipc)
+
+    def withdraw(self) -> None:
+        self._file.withdraw()
+
+    def release(self) -> None:
+        super().release()
+        self._close()
+
+
+def _closer(arena: object, file: SharedFile, keep: object = None) -> Callable[[], Any]:
+    """Closes the file when called, or else when the arena is collected."""
+    closer = weakref.finalize(arena, file.close, keep)
+    closer.atexit = False
+    return closer

@@ -1,0 +1,136 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from dask_weights.config import Tuning
+from dask_weights.errors import ConfigError
+from dask_weights.memory.borrowed import Borrowed
+from dask_weights.memory.devices import visible_gpus
+from dask_weights.planning.slices import Part, Slices, TensorSlice
+from dask_weights.tally import Tally
+from tests.support.arenas import bits, filled, noise, slices_of
+
+VIEWS = {
+    "whole": lambda array: array,
+    "transposed": lambda array: array.T,
+    "narrowed": lambda array: array[1:3, 2:5, 1:7],
+    "stepped": lambda array: array[::2, 1, ::3],
+    "reversed": lambda array: array[::-1, :, ::-2],
+    "scalar": lambda array: array[1, 2, 3, ...],
+    "empty": lambda array: array[:0],
+}
+
+
+def on(device, array):
+    if device == "cpu":
+        return array.copy()
+    import cupy
+
+    return cupy.asarray(array)
+
+
+@pytest.mark.parametrize("staging", [64, 1 << 16])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_strided_view_is_filled_and_nothing_around_it(device, view, staging):
+    expected = noise("int16", (4, 6, 8), seed=9)
+    whole = on(device, expected)
+    slices = slices_of(("int16", view(expected).shape))
+    view(expected)[...] = filled(Borrowed(slices, [view(whole)], Tuning(staging_bytes=staging)))["t0"]
+    assert bits(whole) == bits(expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32"])
+def test_torch_parameters_are_filled_in_place(dtype):
+    whole = torch.nn.Parameter(torch.zeros(6, 4, dtype=getattr(torch, dtype)))
+    values = filled(Borrowed(slices_of((dtype, (4, 6))), [whole.T], Tuning()))
+    assert whole.detach().view(torch.uint8).numpy().tobytes() == bits(values["t0"].T)
+
+
+def test_only_contiguous_tensors_are_read_straight_into():
+    plain, transposed = np.zeros((2, 3), np.uint8), np.zeros((3, 2), np.uint8).T
+    borrowed = Borrowed(slices_of(*[("uint8", (2, 3))] * 2), [plain, transposed], Tuning())
+    with borrowed.writer(Tally()) as writer:
+        writer.window(0, (1, 0), (1, 3))[:] = b"\1\2\3"
+        assert writer.window(1, (1, 0), (1, 3)) is None
+    assert plain.tolist() == [[0, 0, 0], [1, 2, 3]]
+
+
+def test_padding_is_zeroed_and_the_rest_left_for_the_load(device):
+    parts = (Part(((0, 2), (0, 2)), (0, 0)), Part(((2, 3), (0, 2)), (2, 1)))
+    array = on(device, np.ones((4, 3), np.int8))
+    Borrowed(Slices([TensorSlice("t", 0, "int8", (3, 2), (4, 3), parts)]), [array], Tuning())
+    assert bits(array) == bits(np.int8([[1, 1, 0], [1, 1, 0], [0, 1, 1], [0, 0, 0]]))
+
+
+def test_devices_may_be_mixed(gpus):
+    import cupy
+
+    arrays = [np.zeros(50, np.uint8)]
+    for gpu in gpus:
+        with cupy.cuda.Device(gpu.index):
+            arrays.append(cupy.zeros(50, np.uint8))
+    borrowed = Borrowed(slices_of(*[("float8_e5m2", (50,))] * len(arrays)), arrays, Tuning())
+    values = noise("float8_e5m2", (50,))
+    with borrowed.writer(Tally()) as writer:
+        scratch = writer.scratch(50).view(values.dtype)
+        scratch[:] = values
+        for index in range(len(arrays)):
+            writer.place(index, (0,), scratch)
+    assert [bits(array) for array in arrays] == [bits(values)] * len(arrays)
+    assert cupy.cuda.runtime.getDevice() == 0
+
+
+def test_the_callers_pending_work_does_not_overwrite_the_weights(gpus):
+    import cupy
+
+    array, stream = cupy.zeros(4096, np.uint8), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.runtime.memsetAsync(array.data.ptr, 7, 4096, stream.ptr)
+    values = filled(Borrowed(slices_of(("uint8", (4096,))), [array], Tuning()))
+    stream.synchronize()
+    assert bits(array) == bits(values["t0"])
+
+
+def test_a_torch_cuda_tensor_is_written_by_its_address_and_strides(double):
+    import cupy
+
+    with cupy.cuda.Device(1):
+        memory = cupy.zeros((6, 4), np.int16)
+    like = torch.empty(6, 4, dtype=torch.bfloat16).T
+    # torch without CUDA cannot make the real thing, which the next test uses.
+    names = ("dtype", "shape", "layout", "stride", "element_size")
+    tensor = SimpleNamespace(**{name: getattr(like, name) for name in names})
+    tensor.device, tensor.data_ptr = torch.device("cuda:1"), lambda: memory.data.ptr
+    borrowed = Borrowed(slices_of(("bfloat16", (4, 6))), [tensor], Tuning())
+    values = filled(borrowed)["t0"]
+    assert bits(memory) == bits(values.T)
+    assert bits(borrowed.array(0)) == bits(values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_real_torch_cuda_tensors_are_filled_in_place(dtype):
+    if not (visible_gpus() and torch.cuda.is_available()):
+        pytest.skip("needs an NVIDIA GPU, CuPy and a CUDA build of torch")
+    whole = torch.zeros(6, 4, dtype=getattr(torch, dtype), device="cuda")
+    values = filled(Borrowed(slices_of((dtype, (4, 6))), [whole.T], Tuning()))
+    assert whole.view(torch.uint8).cpu().numpy().tobytes() == bits(values["t0"].T)
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (np.zeros((3, 2), np.float32), r"it is float32 \[3, 2\]. This rank's slice is float32 \[2, 3\]"),
+        (torch.zeros(2, 3, dtype=torch.int32), "it is int32"),
+        (np.zeros((2, 3), ">f4"), "it is >f4"),
+        (np.frombuffer(bytes(24), np.float32).reshape(2, 3), "it is read-only"),
+        (torch.zeros(3).expand(2, 3), "share memory"),
+        (torch.empty(2, 3, device="meta"), "on device meta"),
+        (torch.zeros(2, 3).to_sparse(), "sparse"),
+        ([[0.0] * 3] * 2, "it is a list"),
+    ],
+)
+def test_a_tensor_that_cannot_hold_its_slice_is_refused(array, cause):
+    with pytest.raises(ConfigError, match=f"Cannot load t0 .*{cause}"):
+        Borrowed(slices_of(("float32", (2, 3))), [array], Tuning())

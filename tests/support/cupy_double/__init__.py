@@ -1,0 +1,98 @@
+"""A test double of CuPy and of the NVIDIA driver, for machines without a GPU.
+
+    def test_something(gpus):        # `from tests.support.cupy_double import gpus`
+        import cupy                  # only inside the test
+
+The `gpus` fixture runs a test twice: on the double, and on real CuPy under `pytest -m gpu`. The `double`
+fixture, or `with cupy_double(gpus=2, memory=64 << 20) as double:`, gives the double alone. It holds in this
+process and, through the environment, in every Python process started meanwhile, so start workers inside it.
+Make and read device arrays with `cupy.asarray(host)` and `array.get()`.
+
+The double is as unkind as CUDA is allowed to be. A copy runs only when something waits for it. Device memory
+starts as garbage, becomes garbage when freed, and its addresses mean nothing to the host. Bounds, pitches,
+argument types and the current device are checked. It has only the calls that we use, and a test holds their
+signatures to the real ones. It runs no kernels, and its DLPack export gives torch a CPU tensor.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import runpy
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from dask_weights.memory.devices import visible_gpus
+
+SITE = Path(__file__).parent / "site"
+
+
+@dataclass
+class Double:
+    """What the processes that share the double's GPUs are doing. GPUs count as on the host."""
+
+    folder: Path
+    uuids: list[str]
+
+    @property
+    def here(self):
+        """This process's counters and switches: see `cuda_machine.Machine`."""
+        return sys.modules["cuda_machine"].machine
+
+    def used(self, gpu=0):
+        return self.here.used(gpu)
+
+    def contexts(self, pid=None):
+        """The GPUs on which a process has opened a context."""
+        return sorted(
+            int(path.name.split("-")[1]) for path in self.folder.glob(f"context-*-{pid or os.getpid()}")
+        )
+
+
+@contextlib.contextmanager
+def cupy_double(gpus=2, memory=256 << 20, visible=None, nvml=True):
+    hidden = _unimport()
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        # Each has a zero byte, at which CuPy's own report of a UUID stops.
+        uuids = [f"GPU-5e00c0de-0000-4000-8000-{gpu + 1:012x}" for gpu in range(gpus)]
+        patch.setenv(
+            "CUPY_DOUBLE", json.dumps({"folder": folder, "uuids": uuids, "memory": memory, "nvml": nvml})
+        )
+        patch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
+        patch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+        if visible is None:
+            patch.delenv("CUDA_VISIBLE_DEVICES")
+        patch.syspath_prepend(SITE)
+        patch.setattr("ctypes.CDLL", importlib.import_module("ctypes").CDLL)  # so that it is put back
+        runpy.run_path(str(SITE / "sitecustomize.py"))
+        try:
+            yield Double(Path(folder), uuids)
+        finally:
+            gc.collect(1)
+            _unimport()
+            sys.modules.update(hidden)
+
+
+def _unimport():
+    names = [
+        name for name in sys.modules if name.partition(".")[0] in ("cupy", "cuda_machine", "cuda_driver")
+    ]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@pytest.fixture
+def double():
+    with cupy_double() as machine:
+        yield machine
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def gpus(request):
+    """The visible GPUs: two of the double's, or the real ones."""
+    with cupy_double() if request.param == "double" else contextlib.nullcontext():
+        yield visible_gpus() or pytest.skip("needs an NVIDIA GPU and CuPy")

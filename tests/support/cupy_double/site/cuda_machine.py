@@ -1,0 +1,152 @@
+"""The double's hardware. Device allocations are files, so processes share the GPUs' memory."""
+
+import collections
+import contextlib
+import itertools
+import json
+import mmap
+import os
+import threading
+
+GARBAGE, FREED = 0xA5, 0xDD
+STATUS = {
+    1: "cudaErrorInvalidValue: invalid argument",
+    2: "cudaErrorMemoryAllocation: out of memory",
+    12: "cudaErrorInvalidPitchValue: invalid pitch argument",
+    100: "cudaErrorNoDevice: no CUDA-capable device is detected",
+    101: "cudaErrorInvalidDevice: invalid device ordinal",
+    201: "cudaErrorDeviceUninitialized: invalid device context",
+    400: "cudaErrorInvalidResourceHandle: invalid resource handle",
+    700: "cudaErrorIllegalAddress: an illegal memory access was encountered",
+}
+
+Block = collections.namedtuple("Block", "data device path")  # `device` is None for pinned host memory
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(STATUS[status])
+        self.status = status
+
+    def __reduce__(self):
+        return type(self), (self.status,)
+
+
+class Queue:
+    """A stream's work, which runs only when something waits for it."""
+
+    def __init__(self, device):
+        self.device = device
+        self.work = collections.deque()
+        self.done = 0
+
+    @property
+    def issued(self):
+        return self.done + len(self.work)
+
+    def run(self, until):
+        with machine.lock:
+            machine.check("synchronize")
+            while self.done < until:
+                self.done += 1
+                self.work.popleft()()
+
+
+class Machine:
+    def __init__(self, folder, uuids, memory, nvml):
+        self.folder, self.uuids, self.memory, self.has_nvml = folder, uuids, memory, nvml
+        self.lock = threading.RLock()
+        self.thread = threading.local()
+        self.blocks = {}  # by address
+        self.queues = {}  # by stream pointer
+        self.contexts = set()
+        self.numbers = itertools.count(16)
+        self.calls = collections.Counter()
+        self.failures = {}  # call -> the status that it fails with
+        self.pinned = self.peak_pinned = 0
+        self._visible = None
+
+    @property
+    def visible(self):
+        """The host's GPUs in this process's order. As in CUDA, the variable is read once, on first use."""
+        if self._visible is None:
+            listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(self.uuids)).split(",")
+            known = {key: gpu for gpu, uuid in enumerate(self.uuids) for key in (uuid, str(gpu))}
+            self._visible = [known[key] for key in itertools.takewhile(known.__contains__, listed)]
+        return self._visible
+
+    @property
+    def device(self):
+        if not self.visible:
+            raise CUDARuntimeError(100)
+        return getattr(self.thread, "device", 0)
+
+    def check(self, call):
+        self.calls[call] += 1
+        if call in self.failures:
+            raise CUDARuntimeError(self.failures[call])
+
+    def enter(self, call):
+        """Begin a call that needs a context on the current device, and return that device."""
+        device = self.device
+        self.check(call)
+        if device not in self.contexts:
+            self.contexts.add(device)
+            open(f"{self.folder}/context-{self.visible[device]}-{os.getpid()}", "w").close()
+        return device
+
+    def used(self, gpu):
+        total = 0
+        for name in os.listdir(self.folder):
+            kind, on, pid, *rest = name.split("-")
+            if kind == "memory" and int(on) == gpu and os.path.exists(f"/proc/{pid}/exe"):
+                total += int(rest[1])
+        return total
+
+    def malloc(self, size):
+        device = self.enter("malloc")
+        gpu = self.visible[device]
+        with self.lock:
+            if self.used(gpu) + size > self.memory:
+                raise CUDARuntimeError(2)
+            name = f"memory-{gpu}-{os.getpid()}-{next(self.numbers)}-{size}"
+            with open(f"{self.folder}/{name}", "wb") as file:
+                file.write(bytes([GARBAGE]) * size)
+        return self.map(name, device)
+
+    def map(self, name, device):
+        with open(f"{self.folder}/{name}", "r+b") as file:
+            data = mmap.mmap(file.fileno(), 0)
+        address = (1 << 60) + (next(self.numbers) << 36)  # no host can read there
+        self.blocks[address] = Block(data, device, name)
+        return address
+
+    def free(self, address):
+        block = self.blocks.pop(address)
+        block.data[:] = bytes([FREED]) * len(block.data)
+        if block.device is None:
+            with self.lock:
+                self.pinned -= len(block.data)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self.folder}/{block.path}")
+
+    def find(self, address, nbytes, on_device):
+        """(block, offset) of a range, which must lie within one allocation of that kind."""
+        for start, block in self.blocks.copy().items():
+            if (
+                start <= address <= start + len(block.data) - nbytes
+                and (block.device is not None) == on_device
+            ):
+                return block, address - start
+        raise CUDARuntimeError(1)
+
+    def queue(self, stream):
+        device = self.device
+        queue = self.queues.setdefault((0, device), Queue(device)) if stream == 0 else self.queues.get(stream)
+        if queue is None or queue.device != device:
+            raise CUDARuntimeError(400)
+        return queue
+
+
+machine = Machine(**json.loads(os.environ["CUPY_DOUBLE"]))
