@@ -31,6 +31,7 @@ _LOAD_DEFAULTS: dict[str, Any] = {
     "total_layers": 0,
     "planning_seconds": 0.0,
     "summary": "",
+    "origins": {},  # "source", "mirror-1", ... -> where that copy is
 }
 _RANK_DEFAULTS: dict[str, Any] = {
     "host": "",
@@ -50,11 +51,11 @@ def labelled(counts: Mapping[str, float], prefix: str) -> dict[str, float]:
 
 
 class _Rank:
-    def __init__(self, planned: Mapping[str, Any]) -> None:
-        self.planned = _RANK_DEFAULTS | dict(planned)
+    def __init__(self, planned: Mapping[str, Any], worker: str | None) -> None:
+        self.planned = _RANK_DEFAULTS | dict(planned) | {"worker": worker}
         self.counts: dict[str, float] = {}  # traffic: never reset
         self.timeline = Timeline()
-        self.succeeded = self.failed = 0
+        self.succeeded = self.failed = self.moves = 0
         self.began: float | None = None  # on the load's clock
         self.heard = 0.0
         self._earlier_seconds = 0.0
@@ -70,8 +71,9 @@ class _Rank:
     def ran(self, start: float, stop: float) -> None:
         self._start, self._stop = min(self._start, start), max(self._stop, stop)
 
-    def restart(self, node: str, host: str, now: float) -> None:
-        self.planned |= {"node": node, "host": host}
+    def restart(self, node: str, host: str, worker: str | None, now: float) -> None:
+        self.planned |= {"node": node, "host": host, "worker": worker}
+        self.moves += 1
         self._earlier_seconds, self._start, self._stop = self.seconds, math.inf, -math.inf
         self.placed, self.layers, self.heard = 0, {}, now
         self.timeline.add(now, 0)
@@ -97,6 +99,7 @@ class _Rank:
             "counts": dict(self.counts),
             "succeeded": self.succeeded,
             "failed": self.failed,
+            "moves": self.moves,
             "seconds": self.seconds,
             "began": self.began,
             "heard": self.heard,
@@ -107,16 +110,23 @@ class _Rank:
 class LoadRecord:
     """Not thread-safe: the scheduler calls it on its event loop, and a local load under its own lock."""
 
-    def __init__(self, description: Mapping[str, Any], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        description: Mapping[str, Any],
+        worker_name: Callable[[str], str | None] = lambda node: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.description = _LOAD_DEFAULTS | {k: v for k, v in description.items() if k != "ranks"}
         self.load: str = description["load"]
         self.state = "loading"  # then "done" or "failed"
         self.error: str | None = None
         self.activity = 0
-        self._ranks = {rank["rank"]: _Rank(rank) for rank in description["ranks"]}
+        self._ranks = {rank["rank"]: _Rank(rank, worker_name(rank["node"])) for rank in description["ranks"]}
+        self._worker_name = worker_name
+        self._timeline, self._placed = Timeline(), 0  # all ranks together; a move takes nothing back
+        self._sums: dict[str, Any] | None = None  # kept until something changes, as most loads have ended
         self._task_seconds: dict[str, list[float]] = {}
         self._incidents: deque[dict[str, Any]] = deque(maxlen=MAX_INCIDENTS)
-        self._moves = 0
         self._clock, self._zero, self._started = clock, clock(), time.time()
         self._ended: float | None = None
 
@@ -131,6 +141,7 @@ class LoadRecord:
         rank, counts, task = self._ranks[event["rank"]], event["counts"], event.get("task")
         here, now, before = event["node"] == rank.planned["node"], self.seconds, rank.placed
         rank.count(counts, here)
+        self._sums = None
         arrived = any(map(counts.get, _ARRIVALS))
         if arrived or task:
             self.activity += 1
@@ -143,6 +154,8 @@ class LoadRecord:
                 rank.heard = now
             if rank.placed != before:
                 rank.timeline.add(now, rank.placed)
+                self._placed += rank.placed - before
+                self._timeline.add(now, self._placed)
 
     def _end_task(self, rank: _Rank, node: str, task: Mapping[str, Any], here: bool) -> None:
         if here:
@@ -158,8 +171,8 @@ class LoadRecord:
         """The rank starts again on another node."""
         moved = self._ranks[rank]
         self._note("move", moved, moved.planned["node"], f"Moved to {node}: {reason}")
-        moved.restart(node, host, self.seconds)
-        self._moves += 1
+        moved.restart(node, host, self._worker_name(node), self.seconds)
+        self._sums = None
 
     def end(self, error: str | None = None) -> None:
         """The first call decides. Reports that come later still count as traffic."""
@@ -174,22 +187,25 @@ class LoadRecord:
 
     def totals(self) -> dict[str, Any]:
         """The part of the snapshot whose size does not grow with the ranks."""
+        if self._sums is None:
+            self._sums = self._add_up()
+        state = {"state": self.state, "error": self.error, "started": self._started, "seconds": self.seconds}
+        return self.description | state | self._sums | {"counts": dict(self._sums["counts"])}
+
+    def _add_up(self) -> dict[str, Any]:
         ranks = self._ranks.values()
         counts: dict[str, float] = {}
         for rank in ranks:
             for key, amount in rank.counts.items():
                 counts[key] = counts.get(key, 0) + amount
-        return self.description | {
-            "state": self.state,
-            "error": self.error,
-            "started": self._started,
-            "seconds": self.seconds,
+        return {
+            "world_size": len(ranks),
             "placed_bytes": sum(rank.placed for rank in ranks),
             "bytes_kept": sum(rank.planned["bytes_kept"] for rank in ranks),
             "succeeded": sum(rank.succeeded for rank in ranks),
             "failed": sum(rank.failed for rank in ranks),
             "task_seconds": sum(map(sum, self._task_seconds.values()), 0.0),
-            "moves": self._moves,
+            "moves": sum(rank.moves for rank in ranks),
             "counts": counts,
         }
 
@@ -199,6 +215,7 @@ class LoadRecord:
             "ranks": [rank.snapshot() for rank in self._ranks.values()],
             "node_task_seconds": {node: list(seconds) for node, seconds in self._task_seconds.items()},
             "incidents": list(self._incidents),
+            "timeline": list(self._timeline.points),
         }
 
 

@@ -61,11 +61,12 @@ class DistributedStats:
     def rows(self) -> list[tuple[str, str]]:
         """(label, value) pairs for people, leaving out what did not happen."""
         placed = f"{byte_size(self.bytes_placed)} in {duration(self.seconds)}"
+        read = f"{byte_size(self.bytes_transferred)} in {counted(self.requests, 'request')}"
         hits = f"{self.cache_hit_rate():.0%} of {counted(self.cache_hits + self.cache_misses, 'chunk')}"
         origins = ", ".join(f"{name} {byte_size(n)}" for name, n in self.bytes_by_origin.items())
         rows = {
             "Placed": f"{placed} ({byte_size(self.throughput())}/s)",
-            "Read from storage": f"{byte_size(self.bytes_transferred)} in {counted(self.requests, 'request')}",
+            "Read from storage": read,
             "By origin": set(self.bytes_by_origin) - {"source"} and origins,
             "From the cache": self.cache_hits + self.cache_misses
             and f"{byte_size(self.bytes_from_cache)} ({hits})",

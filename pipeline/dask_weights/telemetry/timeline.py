@@ -11,7 +11,7 @@ Points = Sequence[Sequence[float]]  # (seconds since the load began, bytes place
 
 
 class Timeline:
-    """The newest point is always exact. Older ones thin out as the load goes on."""
+    """Keeps the last point of each step of time, and doubles the step as the load goes on."""
 
     def __init__(self) -> None:
         self.points: list[tuple[float, int]] = [(0.0, 0)]
@@ -19,12 +19,12 @@ class Timeline:
 
     def add(self, at: float, placed: int) -> None:
         points = self.points
-        if len(points) > 1 and points[-1][0] - points[-2][0] < self._step:
+        if len(points) > 1 and points[-1][0] // self._step == at // self._step:
             points.pop()
-        points.append((round(at, 4), placed))
-        if len(points) > MAX_POINTS:
-            self._step = 2 * at / MAX_POINTS
-            points[1:-1] = points[2:-1:2]
+        points.append((at, placed))
+        while len(points) > MAX_POINTS:
+            self._step *= 2
+            points[1:] = {point[0] // self._step: point for point in points[1:]}.values()
 
 
 def placed_at(points: Points, at: float) -> float:

@@ -1,0 +1,59 @@
+// Small building blocks. Data reaches the page only as text nodes and attributes, never as markup.
+
+function h(spec, attributes, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  for (const [name, value] of Object.entries(attributes || {})) {
+    if (name === "style") Object.assign(element.style, value);
+    else element.setAttribute(name, value);
+  }
+  element.append(...children.flat().filter((child) => child !== null && child !== undefined && child !== false));
+  return element;
+}
+
+function byteSize(bytes) {
+  if (bytes < 1000) return `${Math.round(bytes)} B`;
+  const units = ["KiB", "MiB", "GiB", "TiB"];
+  let unit = -1;
+  do {
+    bytes /= 1024;
+    unit += 1;
+  } while (bytes >= 999.5 && unit < units.length - 1);
+  return `${bytes.toFixed(bytes < 9.995 ? 2 : bytes < 99.95 ? 1 : 0)} ${units[unit]}`;
+}
+
+function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 59.95) return `${seconds.toFixed(1)} s`;
+  const minutes = Math.floor(Math.round(seconds) / 60);
+  if (minutes < 60) return `${minutes} min ${Math.round(seconds) % 60} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+const speed = (rate) => `${byteSize(rate)}/s`;
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
+const share = (part, whole) => (whole ? Math.min(1, part / whole) : 0);
+const percent = (part, whole) => `${Math.floor(100 * share(part, whole))}%`;
+const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+// A bar of [class, amount, tooltip] segments, out of `whole`.
+function bar(segments, whole) {
+  const parts = segments.map(([kind, amount, title]) =>
+    h(`i.${kind}`, { style: { width: `${100 * share(amount, whole)}%` }, title: title || "" }),
+  );
+  return h("div.bar", null, parts);
+}
+
+const pill = (state) => h(`span.pill.${state}`, null, state);
+const swatch = (kind) => h(`i.swatch.${kind}`);
+
+// Swaps a part's content, unless that would change nothing or drop text that someone has selected.
+function fill(part, ...children) {
+  const next = part.cloneNode(false);
+  next.append(...h("div", null, ...children).childNodes);
+  const selection = getSelection();
+  if (next.isEqualNode(part) || (!selection.isCollapsed && part.contains(selection.anchorNode))) return;
+  part.replaceChildren(...next.childNodes);
+}

@@ -1,0 +1,151 @@
+// One load in full. The frame is built once, so that scroll positions survive an update.
+
+function loadView(root, { report }) {
+  const parts = {
+    heading: h("header"),
+    diagnosis: h("p.diagnosis", { id: "diagnosis" }),
+    tiles: h("div.tiles"),
+    map: h("canvas", { id: "map", role: "img", "aria-label": "Layers placed on each rank" }),
+    throughput: h("canvas", { id: "throughput", role: "img", "aria-label": "Throughput over time" }),
+    timeline: h("canvas", { id: "timeline", role: "img", "aria-label": "Each rank's throughput over time" }),
+    nodes: h("tbody", { id: "nodes" }),
+    origins: h("div", { id: "origins" }),
+    phases: h("div", { id: "phases" }),
+    incidents: h("div.scroll", { id: "incidents" }),
+  };
+  const card = (kind, name, note, ...content) =>
+    h(`section.card.${kind}`, null, h("h2", null, name, h("small", null, note)), h("div", null, ...content));
+  const columns = ["Node", "Ranks", "Placed", "Throughput", "Phases", "Memory", "Retries", "Failed"];
+  const nodes = h("table.nodes", null, h("thead", null, h("tr", null, columns.map((name) => h("th", null, name)))), parts.nodes);
+  const incidents = card("", "Failures and moves", "newest first", parts.incidents);
+  const sections = [
+    parts.heading,
+    parts.diagnosis,
+    parts.tiles,
+    h("div.row", null,
+      card("wide", "Layers by rank", "a cell fills as its slices land", parts.map),
+      card("", "Throughput", "bytes placed, stacked by node", parts.throughput)),
+    report && card("", "Timeline per rank", "from its start to its last byte; darker is faster", parts.timeline),
+    card("", "Nodes", "slowest first", h("div.scroll", null, nodes)),
+    h("div.row", null,
+      card("", "Where the bytes came from", "", parts.origins),
+      card("", "Phases", "seconds summed over reader threads", parts.phases)),
+    incidents,
+  ];
+  root.replaceChildren(...sections.filter(Boolean));
+
+  return (load) => {
+    root.dataset.load = load.load;
+    root.dataset.state = load.state;
+    parts.diagnosis.className = `diagnosis ${load.diagnosis.level}`;
+    incidents.hidden = !load.incidents.length;
+    fill(parts.heading, heading(load, report));
+    fill(parts.diagnosis, load.diagnosis.sentence);
+    fill(parts.tiles, tiles(load));
+    fill(parts.nodes, nodeRows(load));
+    fill(parts.origins, origins(load));
+    fill(parts.phases, phases(load.stats.phase_seconds));
+    fill(parts.incidents, load.incidents.map(incident).reverse());
+    drawMap(parts.map, load);
+    drawThroughput(parts.throughput, load, Math.max(180, parts.map.clientHeight));
+    if (report) drawTimeline(parts.timeline, load);
+  };
+}
+
+function heading(load, report) {
+  const tags = [load.kind !== "load" && load.kind, load.layout, ...load.tags, load.stats.verified ? "verified" : "unverified"];
+  const link = { href: `weights/report.html?load=${encodeURIComponent(load.load)}`, download: "load-report.html" };
+  return [
+    h("h1", null, load.title),
+    pill(load.state),
+    ...tags.filter(Boolean).map((tag) => h("span.tag", null, tag)),
+    h("span.source", { title: load.source }, load.source),
+    !report && h("a", link, "Save report"),
+  ];
+}
+
+// A figure, with its exact value for the tooltip and for programs.
+const exact = (name, value, text) => h("span", { "data-stat": name, "data-value": value, title: value.toLocaleString("en") }, text);
+
+function tiles(load) {
+  const { stats } = load;
+  const live = load.state === "loading";
+  const tile = (kind, name, value, ...note) =>
+    h(`div.tile.${kind}`, null, h("h2", null, name), h("b", null, value), h("small", null, ...note));
+  const causes = Object.entries(stats.retries_by_cause);
+  const retries = sum(causes.map(([, n]) => n));
+  const slowest = load.ranks.find((rank) => rank.rank === load.slowest);
+  const placed = tile("", "Placed", percent(load.placed_bytes, load.bytes_kept),
+    exact("bytes_placed", stats.bytes_placed, byteSize(stats.bytes_placed)), ` of ${byteSize(load.bytes_kept)}`);
+  placed.append(bar([[load.state, load.placed_bytes]], load.bytes_kept));
+  return [
+    placed,
+    tile("", live ? "Throughput" : "Mean throughput", speed(load.rate), `over ${counted(load.nodes.length, "node")}`),
+    live
+      ? tile("", "Time left", load.seconds_left === null ? "unknown" : duration(load.seconds_left), `${duration(load.seconds)} so far`)
+      : tile("", "Took", duration(load.seconds), `after ${duration(stats.planning_seconds)} of planning`),
+    tile(load.diagnosis.blamed.includes(load.slowest) ? "alarm" : "", "Slowest rank", slowest ? `${slowest.rank}` : "none yet",
+      slowest && h("span", { id: "slowest", title: slowest.node }, slowest.node)),
+    tile(retries ? "caution" : "", "Retries", exact("retries", retries, `${retries}`),
+      retries ? causes.map(([cause, n]) => `${n} ${cause}`).join(", ") : `in ${counted(stats.requests, "request")}`),
+    tile(stats.failed_loads ? "alarm" : "", "Failed tasks", exact("failed_loads", stats.failed_loads, `${stats.failed_loads}`),
+      exact("successful_loads", stats.successful_loads, `${stats.successful_loads}`), ` of ${load.tasks} succeeded`),
+  ];
+}
+
+function nodeRows(load) {
+  const fastest = largest(load.nodes.map((node) => node.rate));
+  const gauge = (graphic, text) => h("td", null, h("div.gauge", null, graphic, h("span", null, text)));
+  const count = (n, kind) => h(`td.${n ? kind : "quiet"}`, null, `${n}`);
+  return load.nodes.map((node, index) => {
+    const kind = isBlamed(load, node) ? "failed" : "loading";
+    const spent = Object.entries(node.phases);
+    const seconds = sum(spent.map(([, s]) => s));
+    const main = spent.reduce((a, b) => (b[1] > a[1] ? b : a), ["", 0]);
+    const memory = [["memory", node.placed_bytes, "placed"], ["reserved", node.bytes_kept - node.placed_bytes, "still to come"]];
+    return h(`tr.${kind === "failed" ? "blamed" : ""}`, null,
+      h("td.name", { title: node.node },
+        h("i.swatch", { style: { background: bandColour(load, index) } }),
+        node.worker && h("b", null, node.worker, " "), node.node),
+      h("td.name", null, node.ranks.join(", ")),
+      gauge(bar([[kind, node.placed_bytes]], node.bytes_kept), percent(node.placed_bytes, node.bytes_kept)),
+      gauge(bar([[kind, node.rate]], fastest), speed(node.rate)),
+      gauge(bar(spent.map(([phase, s]) => [phase, s, `${phase} ${duration(s)}`]), seconds), seconds ? `${main[0]} ${Math.round((100 * main[1]) / seconds)}%` : ""),
+      gauge(bar(memory, node.capacity ?? node.bytes_kept),
+        `${byteSize(node.bytes_kept)}${node.capacity ? ` of ${byteSize(node.capacity)}` : ""} ${node.device}`),
+      count(node.retries, "caution"),
+      count(node.failed, "alarm"));
+  });
+}
+
+const legend = (entries) =>
+  h("div.legend", null, entries.map(({ kind, name, value, note, title, quiet }) =>
+    h(`div.${quiet ? "quiet" : ""}`, { title: title || "" }, h("span", null, swatch(kind), name), h("b", null, value), h("small", null, note))));
+
+function origins(load) {
+  const { stats } = load;
+  const total = sum(load.origins.map((origin) => origin.bytes));
+  const entries = load.origins.map(({ kind, name, bytes, rate, where }) => (
+    { kind, name, value: byteSize(bytes), note: rate === null ? "" : `${speed(rate)} a reader`, title: where, quiet: !bytes }));
+  const size = (name) => exact(name, stats[name], byteSize(stats[name]));
+  const chunks = (name) => exact(name, stats[name], stats[name].toLocaleString("en"));
+  return [
+    bar(load.origins.map(({ kind, bytes, name }) => [kind, bytes, name]), total),
+    legend(entries),
+    h("p.note", null, size("bytes_transferred"), " read from storage, ", size("bytes_verified"), " verified; cache: ",
+      chunks("cache_hits"), " hits, ", chunks("cache_misses"), " misses"),
+  ];
+}
+
+function phases(phaseSeconds) {
+  const spent = Object.entries(phaseSeconds);
+  const total = sum(spent.map(([, seconds]) => seconds));
+  return [
+    bar(spent.map(([phase, seconds]) => [phase, seconds, phase]), total),
+    legend(spent.map(([phase, seconds]) => (
+      { kind: phase, name: phase, value: duration(seconds), note: `${((100 * seconds) / total).toFixed(1)}%` }))),
+  ];
+}
+
+const incident = ({ kind, at, rank, node, message }) =>
+  h("p.incident", null, h(`b.${kind === "move" ? "caution" : "alarm"}`, null, `${duration(at)}, rank ${rank} on ${node}`), " ", message);

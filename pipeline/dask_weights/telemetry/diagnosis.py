@@ -1,0 +1,185 @@
+"""One plain sentence on what limits a load: which node, which source and which phase."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from dask_weights import tally
+from dask_weights.telemetry.pace import Pace, paces
+from dask_weights.telemetry.record import Snapshot, labelled
+from dask_weights.telemetry.statistics import phase_seconds
+from dask_weights.text import byte_size, counted, duration, printable
+
+LAG = 1.5  # a rank stands out when it takes this many times as long as the median of the others,
+MIN_LAG = 0.5  # and this many seconds longer: below that, scheduling noise decides
+
+_DOING = {
+    "peer": "receiving from peers",
+    "upload": "uploading to the GPU",
+    "decode": "decompressing",
+    "verify": "verifying digests",
+    "cast": "casting",
+    "place": "copying into place",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sentence: str
+    level: str = "fine"  # or "slow", "failed"
+    blamed: tuple[int, ...] = ()  # ranks, worst first
+
+
+def diagnose(snapshot: Snapshot) -> str:
+    """The sentence, safe to print on a terminal."""
+    return examine(snapshot, paces(snapshot)).sentence
+
+
+def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
+    if snapshot["state"] == "failed":
+        cause = " ".join(snapshot["error"].split())
+        text = f"The {snapshot['kind']} failed after {duration(snapshot['seconds'])}: {cause}"
+        failed = tuple(pace.rank["rank"] for pace in ranked if pace.rank["failed"])
+        return Diagnosis(printable(text), "failed", failed)
+    if slow := [pace for pace in ranked if pace.stalled]:
+        text = _stalled(snapshot, slow, len(ranked))
+    elif slow := _stragglers(snapshot, ranked):
+        text = _straggling(snapshot, slow, ranked[len(slow) :])
+    else:
+        text = _even(snapshot, ranked)
+    blamed = tuple(pace.rank["rank"] for pace in slow)
+    return Diagnosis(printable(text + "."), "slow" if slow else "fine", blamed)
+
+
+def node_label(rank: dict[str, Any]) -> str:
+    return f"worker {rank['worker']} ({rank['node']})" if rank["worker"] else rank["node"]
+
+
+def _who(pace: Pace) -> str:
+    return f"{pace.rank['rank']} on {node_label(pace.rank)}"
+
+
+def _stragglers(snapshot: Snapshot, ranked: list[Pace]) -> list[Pace]:
+    if len(ranked) < 2 or snapshot["seconds"] < MIN_LAG:
+        return []
+    usual = median(pace.finish for pace in ranked[1:])
+    if ranked[0].finish <= usual * LAG:  # most ranks may be slow, as when one of two hosts is
+        usual = ranked[-1 - (len(ranked) - 1) // 4].finish
+    return [pace for pace in ranked if pace.finish > max(usual * LAG, usual + MIN_LAG)]
+
+
+def _stalled(snapshot: Snapshot, stalled: list[Pace], total: int) -> str:
+    worst = stalled[0]
+    if len(stalled) == total > 1:
+        quiet = duration(min(pace.silence for pace in stalled))
+        source = _origin(snapshot, "source")
+        return f"No rank has received a byte from {source} for {quiet}{_retries(snapshot['counts'])}"
+    text = f"Rank {_who(worst)} has received nothing for {duration(worst.silence)}"
+    if worst.rank["began"] is None:
+        text += " and has not reported a start, so its worker may be busy or paused"
+    return text + _retries(worst.rank["counts"]) + _company(stalled, "have stalled")
+
+
+def _straggling(snapshot: Snapshot, slow: list[Pace], others: list[Pace]) -> str:
+    worst, rank, live = slow[0], slow[0].rank, snapshot["state"] == "loading"
+    text = f"Rank {_who(worst)} {'is' if live else 'was'} the slowest"
+    usual_rate = median(pace.rate for pace in others)
+    usual_bytes = median(pace.rank["bytes_kept"] for pace in others)
+    began = snapshot["seconds"] if rank["began"] is None else rank["began"]
+    late = began - median(pace.rank["began"] or 0.0 for pace in others)
+    lag = worst.finish - median(pace.finish for pace in others)
+    if rank["moves"]:
+        text += ": it had to start again after moving there"
+    elif not rank["placed_bytes"] and not phase_seconds(rank["counts"]):
+        text += ": it has placed nothing yet"
+    elif late > lag / 2:
+        text += f": it started {duration(late)} after the others, so its worker was probably busy"
+    elif worst.rate * LAG > usual_rate and rank["bytes_kept"] > usual_bytes:
+        text += f": it holds {byte_size(rank['bytes_kept'])} against {byte_size(usual_bytes)} for the others"
+    else:
+        text += f", at {byte_size(worst.rate)}/s against {byte_size(usual_rate)}/s for the others"
+        if phase := _phase_to_blame(rank, [pace.rank for pace in others]):
+            text += f": {_time_spent(snapshot, rank['counts'], phase, 'its')}"
+    return text + _retries(rank["counts"]) + _company(slow, "fell behind")
+
+
+def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
+    counts, live = snapshot["counts"], snapshot["state"] == "loading"
+    phases = phase_seconds(counts)
+    if live and not snapshot["placed_bytes"]:
+        return f"Waiting for the first bytes from {_origin(snapshot, 'source')}{_retries(counts)}"
+    if not phases:
+        unchanged = counts.get(tally.REUSED_BYTES, 0)
+        return (
+            f"Nothing had to be read: {byte_size(unchanged)} were unchanged"
+            if unchanged
+            else "Nothing was read"
+        )
+    spent = _time_spent(snapshot, counts, max(phases, key=phases.__getitem__), "the")
+    if len(ranked) == 1:
+        text = f"Rank {_who(ranked[0])} {'loads' if live else 'loaded'} at {byte_size(ranked[0].rate)}/s"
+    else:
+        text = f"No rank {'stands' if live else 'stood'} out, with rank {_who(ranked[0])} last"
+    text += f": {spent}{_retries(counts)}"
+    if not live and snapshot["planning_seconds"] > snapshot["seconds"]:
+        text += f"; planning took longer than loading, {duration(snapshot['planning_seconds'])}"
+    return text
+
+
+def _phase_to_blame(rank: dict[str, Any], others: list[dict[str, Any]]) -> str | None:
+    """Where it loses most time per byte against the others, which need not be where it spends most."""
+    own, placed = phase_seconds(rank["counts"]), sum(other["placed_bytes"] for other in others)
+
+    def excess(phase: str) -> float:
+        theirs = sum(other["counts"].get(tally.SECONDS + phase, 0) for other in others)
+        return own[phase] - theirs * rank["placed_bytes"] / max(placed, 1)
+
+    return max(own, key=excess, default=None)
+
+
+def _time_spent(snapshot: Snapshot, counts: dict[str, float], phase: str, whose: str) -> str:
+    phases = phase_seconds(counts)
+    doing = _reading(snapshot, counts) if phase == "read" else _DOING[phase]
+    verb = "goes" if snapshot["state"] == "loading" else "went"
+    return f"{phases[phase] / sum(phases.values()):.0%} of {whose} time {verb} to {doing}"
+
+
+def _reading(snapshot: Snapshot, counts: dict[str, float]) -> str:
+    if counts.get(tally.CACHE_BYTES, 0) and not counts.get(tally.SOURCE_BYTES, 0):
+        return "reading from the cache"
+    seconds = {name: s for name, s in labelled(counts, tally.ORIGIN_SECONDS).items() if s}
+    rates = {name: counts.get(tally.ORIGIN_BYTES + name, 0) / s for name, s in seconds.items()}
+    longest = max(seconds, key=seconds.__getitem__, default="source")
+    text = f"reading from {_origin(snapshot, longest)}"
+    if len(rates) > 1:
+        worst, best = min(rates, key=rates.__getitem__), max(rates, key=rates.__getitem__)
+        if rates[worst] * 2 < rates[best]:
+            which = ", which" if worst == longest else f", while {_origin(snapshot, worst)}"
+            text += f"{which} gives a reader {byte_size(rates[worst])}/s"
+            text += f" against {byte_size(rates[best])}/s from {'the source' if best == 'source' else best}"
+    return text
+
+
+def _origin(snapshot: Snapshot, name: str) -> str:
+    if name == "source":
+        return snapshot["source"] or "the source"
+    return f"{name} ({snapshot['origins'][name]})" if name in snapshot["origins"] else name
+
+
+def _retries(counts: dict[str, float]) -> str:
+    causes = Counter({cause: int(n) for cause, n in labelled(counts, tally.RETRY).items() if n})
+    if not causes:
+        return ""
+    cause = ("mostly " if len(causes) > 1 else "") + causes.most_common(1)[0][0]
+    return f", with {counted(causes.total(), 'retry', 'retries')} ({cause})"
+
+
+def _company(slow: list[Pace], state: str) -> str:
+    if len(slow) == 1:
+        return ""
+    hosts = {pace.rank["host"] for pace in slow}
+    where = f", all on host {min(hosts)}" if len(hosts) == 1 and min(hosts) else ""
+    return f"; {len(slow)} ranks {state}{where}"

@@ -1,0 +1,57 @@
+"""One load as a page that needs no server: the dashboard's drawing code with the data inside."""
+
+from __future__ import annotations
+
+import json
+from importlib.resources import files
+
+from dask_weights.telemetry.overview import overview
+from dask_weights.telemetry.record import Snapshot
+from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.text import html_table, html_text
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+def styles() -> str:
+    return f"<style>{_asset('weights.css')}</style>"
+
+
+def scripts(main: str) -> str:
+    """The drawing code, and then `main`, which starts it."""
+    sources = "\n".join(map(_asset, ("elements.js", "charts.js", "load.js", main)))
+    return f'<script>"use strict";\n{sources}</script>'
+
+
+def render_report(snapshot: Snapshot) -> str:
+    view = overview(snapshot, timelines=True)
+    data = json.dumps(view).replace("<", "\\u003c")  # so that no name can end the script element
+    plan = "\n".join(map(html_text, snapshot["summary"].splitlines()))
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>Load report: {html_text(view["title"])}</title>
+{styles()}
+</head>
+<body class="weights report">
+<main id="load">
+<h1>{html_text(view["title"])}</h1>
+<p class="diagnosis">{html_text(view["diagnosis"]["sentence"])}</p>
+<p>The timeline per rank and the other charts need JavaScript.</p>
+</main>
+<div class="row">
+<section class="card wide"><h2>Plan</h2><pre id="plan">{plan}</pre></section>
+<section class="card"><h2>Statistics</h2>{html_table((), distributed_stats(snapshot).rows())}</section>
+</div>
+<script type="application/json" id="data">{data}</script>
+{scripts("report.js")}
+</body>
+</html>
+"""
