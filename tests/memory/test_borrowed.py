@@ -92,6 +92,17 @@ def test_the_callers_pending_work_does_not_overwrite_the_weights(gpus):
     assert bits(array) == bits(values["t0"])
 
 
+def test_fills_at_the_same_time_share_one_bound_on_staging(double):
+    import cupy
+
+    slices, tuning = slices_of(("uint8", (9000,))), Tuning(staging_bytes=1024)
+    fills = [Borrowed(slices, [cupy.empty(9000, np.uint8)], tuning) for _ in range(3)]
+    assert all(bits(filled(fill)["t0"]) == bits(fill.array(0)) for fill in fills)
+    for fill in fills:
+        fill.finish()
+    assert (double.here.peak_pinned, double.here.pinned) == (1024, 0)
+
+
 def test_a_torch_cuda_tensor_is_written_by_its_address_and_strides(double):
     import cupy
 

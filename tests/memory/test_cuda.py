@@ -119,8 +119,11 @@ def test_reader_threads_work_on_the_ranks_gpu_and_leave_the_others_alone(double)
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         arena = first.submit(rows_arena, gpu=1).result()
         assert second.submit(stream_rows, arena).result() == bits(ROWS)
-    assert double.contexts() == [1]
     assert (double.used(0), double.used(1)) == (0, 2 * MiB)
+    with ThreadPoolExecutor(1) as third:
+        third.submit(arena.release).result()
+    assert double.used(1) == double.here.pinned == 0
+    assert double.contexts() == [1]
 
 
 def test_the_callers_current_gpu_is_left_as_it_was(gpus):

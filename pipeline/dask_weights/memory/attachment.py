@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dask_weights.dtypes import DTYPES
 from dask_weights.errors import DeviceError, ModelStateError
-from dask_weights.memory.cuda import device_array, import_cupy, on_gpu
+from dask_weights.memory.cuda import device_array, device_memory, on_gpu
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.driver import list_gpus
 from dask_weights.memory.geometry import slice_starts
@@ -30,7 +30,7 @@ def attach(handle: Mapping[str, Any]) -> Shard:
         if lease.header["device"] == "cpu":
             memory = file_pages(lease.file.fileno(), handle["listing"], attached=True)
         else:
-            memory = _device_memory(lease, in_this_process=handle["pid"] == os.getpid())
+            memory = _open_on_gpu(lease, in_this_process=handle["pid"] == os.getpid())
     except BaseException:
         lease.file.close()  # a traceback must not count as an attacher
         raise
@@ -61,12 +61,8 @@ class _Attached(Destination):
         raise ModelStateError("An attached shard is read-only. Reload the model where it was loaded.")
 
 
-class _Opened:
-    """What CuPy keeps alive for as long as any array over the attached memory."""
-
-
-def _device_memory(lease: Lease, in_this_process: bool) -> Any:
-    cupy, ipc, rank = import_cupy(), lease.header["ipc"], lease.header["rank"]
+def _open_on_gpu(lease: Lease, in_this_process: bool) -> Any:
+    ipc, rank = lease.header["ipc"], lease.header["rank"]
     gpu = next((gpu.index for gpu in list_gpus() if gpu.uuid == ipc["uuid"]), None)
     if gpu is None:
         raise DeviceError(
@@ -78,14 +74,13 @@ def _device_memory(lease: Lease, in_this_process: bool) -> Any:
         address = (
             ipc["address"] if in_this_process else runtime.ipcOpenMemHandle(bytes.fromhex(ipc["handle"]))
         )
-    opened = _Opened()
-    weakref.finalize(opened, _detach, lease, gpu, None if in_this_process else address).atexit = False
-    return cupy.cuda.UnownedMemory(address, ipc["size"], opened, gpu)
+    detach = partial(_detach, lease, gpu, None if in_this_process else address)
+    return device_memory(gpu, address, ipc["size"], detach)
 
 
 def _detach(lease: Lease, gpu: int, address: int | None) -> None:
     try:
-        with on_gpu(gpu, "Cannot detach") as runtime:
+        with suppress(DeviceError), on_gpu(gpu, "Cannot detach") as runtime:
             runtime.deviceSynchronize()  # kernels may still be reading
             if address is not None:
                 runtime.ipcCloseMemHandle(address)

@@ -19,6 +19,7 @@ from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.scratch import ScratchPool
+from dask_weights.memory.staging import common_ring
 from dask_weights.planning.slices import Slices, TensorSlice
 from dask_weights.tally import Tally
 
@@ -35,7 +36,8 @@ class Borrowed(Destination):
         self._targets = [_target(*pair) for pair in zip(self.slices, self._owners, strict=True)]
         gpus = sorted({target.gpu for target in self._targets if isinstance(target, DeviceTensor)})
         self.device = "cuda" if gpus else "cpu"
-        self._uploads = Uploads(gpus, tuning.staging_bytes) if gpus else None
+        # A caller who streams tensors has several of these at once, and pinning memory is slow.
+        self._uploads = Uploads(gpus, tuning.staging_bytes, common_ring) if gpus else None
         self._pool = ScratchPool(tuning.staging_bytes)
         self._zero_padding()
 

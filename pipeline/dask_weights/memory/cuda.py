@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -71,6 +72,17 @@ def on_gpu(gpu: int, what: str) -> Iterator[Any]:
             on_main = threading.current_thread() is threading.main_thread()
             if runtime.getDevice() != before and (on_main or has_context(before)):
                 runtime.setDevice(before)
+
+
+def device_memory(gpu: int, address: int, size: int, dispose: Callable[[], None]) -> Any:
+    """CuPy's view of memory that it did not allocate. `dispose` runs once no array refers to it."""
+    owner = _Owner()
+    weakref.finalize(owner, dispose).atexit = False
+    return import_cupy().cuda.UnownedMemory(address, size, owner, gpu)
+
+
+class _Owner:
+    """What CuPy keeps alive for as long as any array over the memory."""
 
 
 def device_dtype(dtype: str) -> np.dtype[Any]:

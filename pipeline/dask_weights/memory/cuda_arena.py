@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ from dask.utils import format_bytes
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError
 from dask_weights.memory.base import Arena, flat_bytes, released
-from dask_weights.memory.cuda import OUT_OF_MEMORY, DeviceTensor, c_strides, device_array, import_cupy, on_gpu
+from dask_weights.memory.cuda import (
+    OUT_OF_MEMORY,
+    DeviceTensor,
+    c_strides,
+    device_array,
+    device_memory,
+    import_cupy,
+    on_gpu,
+)
 from dask_weights.memory.cuda_writer import Uploads
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import uncovered
@@ -80,8 +89,9 @@ class CudaArena(Arena):
         return locate
 
     def _reserve(self, runtime: Any) -> Any:
+        size = max(BLOCK, self.nbytes + -self.nbytes % BLOCK)
         try:
-            return import_cupy().cuda.Memory(max(BLOCK, self.nbytes + -self.nbytes % BLOCK))
+            address = runtime.malloc(size)
         except runtime.CUDARuntimeError as error:
             if error.status != OUT_OF_MEMORY:
                 raise
@@ -90,6 +100,7 @@ class CudaArena(Arena):
                 f"Cannot allocate {format_bytes(self.nbytes)} on GPU {self.gpu}: {format_bytes(free)} of "
                 f"{format_bytes(total)} is free. Use more ranks or a smaller dtype, or free the GPU."
             ) from error
+        return device_memory(self.gpu, address, size, partial(_free, self.gpu, address))
 
     def _zero_padding(self, runtime: Any) -> None:
         stream = import_cupy().cuda.Stream(non_blocking=True)
@@ -103,3 +114,9 @@ class CudaArena(Arena):
         if memory is None:
             raise released()
         return memory
+
+
+def _free(gpu: int, address: int) -> None:
+    # The last view may go in any thread, and `cudaFree` opens a context on the thread's current GPU.
+    with suppress(DeviceError), on_gpu(gpu, "Cannot free memory") as runtime:
+        runtime.free(address)

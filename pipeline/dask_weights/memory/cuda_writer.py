@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from dask_weights.boxes import Shape
 from dask_weights.dtypes import DTYPES
+from dask_weights.errors import DeviceError
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.copies import copies, in_target_order, pieces
 from dask_weights.memory.cuda import DeviceTensor, cuda_errors, failure, import_cupy, on_gpu
@@ -29,9 +31,11 @@ Locate = Callable[[int], DeviceTensor]
 class Uploads:
     """The staging that one destination's writers share, from the first writer of a load to `finish`."""
 
-    def __init__(self, gpus: Sequence[int], staging_bytes: int) -> None:
+    def __init__(
+        self, gpus: Sequence[int], staging_bytes: int, ring: Callable[[int], StagingRing] = StagingRing
+    ) -> None:
         self._gpus = gpus
-        self._limit = staging_bytes
+        self._new_ring = partial(ring, staging_bytes)
         self._pool = ScratchPool(staging_bytes)
         self._ring: StagingRing | None = None
         self._lock = threading.Lock()
@@ -46,6 +50,10 @@ class Uploads:
                 writer.close()
 
     def finish(self) -> None:
+        if self._ring is not None:
+            # Freeing would open a context on the thread's current GPU. A failed GPU is no reason to keep it.
+            with suppress(DeviceError), on_gpu(self._gpus[0], "Cannot free staging"):
+                self._ring = None
         self._ring = None
         self._pool.clear()
 
@@ -57,7 +65,7 @@ class Uploads:
                 for gpu in self._gpus:
                     with on_gpu(gpu, "Earlier work failed") as runtime:
                         runtime.deviceSynchronize()
-                ring = self._ring = StagingRing(self._limit)
+                ring = self._ring = self._new_ring()
             return ring
 
 

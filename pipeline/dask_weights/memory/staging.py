@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from typing import Any
 
@@ -93,3 +94,13 @@ class StagingRing:
             self._returned.append(buffer)
             self._lendable += lent
             self._changed.notify()
+
+
+_common: weakref.WeakValueDictionary[int, StagingRing] = weakref.WeakValueDictionary()
+_common_lock = threading.Lock()
+
+
+def common_ring(limit: int) -> StagingRing:
+    """One ring for everyone in this process who asks, for as long as any of them holds it."""
+    with _common_lock:
+        return _common.setdefault(limit, StagingRing(limit))

@@ -1,5 +1,6 @@
 """The double of `cupy.cuda`."""
 
+import contextlib
 import ctypes
 import mmap
 
@@ -66,9 +67,11 @@ class PinnedMemory:
             machine.pinned += size
             machine.peak_pinned = max(machine.peak_pinned, machine.pinned)
 
-    def __del__(self, free=machine.free):
+    def __del__(self, machine=machine):
         if self.ptr:
-            free(self.ptr)
+            machine.free(self.ptr)
+            with contextlib.suppress(FileNotFoundError):  # the double has been switched off
+                machine.enter("freeHost")
 
 
 def PinnedMemoryPointer(mem, offset):

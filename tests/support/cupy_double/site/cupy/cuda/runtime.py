@@ -35,6 +35,18 @@ def deviceSynchronize():
             queue.run(queue.issued)
 
 
+def malloc(size):
+    _unsigned(size)
+    return machine.malloc(size)
+
+
+def free(ptr):
+    machine.enter("free")
+    if ptr not in machine.blocks:  # it may be a straggler from an earlier test's double
+        raise CUDARuntimeError(1)
+    machine.free(ptr)
+
+
 def memGetInfo():
     gpu = machine.visible[machine.enter("memGetInfo")]
     return machine.memory - machine.used(gpu), machine.memory
