@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
@@ -34,7 +32,7 @@ def index_of(manifest: Manifest, location: Location) -> Checkpoint:
     paths: list[str] = []
     start = 0
     for name, path, tiling in manifest.entries:
-        stop = start + math.prod(tiling.grid)
+        stop = start + tiling.chunk_count
         chunks = manifest.chunks[start:stop].reshape(tiling.grid)
         tensors[name] = StoredTensor(name, tiling.dtype, tiling.shape, 0, 0, tiling.chunk_shape, chunks, True)
         for key in tiling.keys:

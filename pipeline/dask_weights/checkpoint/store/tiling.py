@@ -59,6 +59,10 @@ class Tiling:
         return grid_of(self.shape, self.object_shape)
 
     @cached_property
+    def chunk_count(self) -> int:
+        return math.prod(self.grid)
+
+    @cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * ITEMSIZE[self.dtype]
 

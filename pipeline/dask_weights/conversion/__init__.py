@@ -1,0 +1,1 @@
+"""Writing stores and safetensors files: sources, destinations, claims and the tasks between them."""

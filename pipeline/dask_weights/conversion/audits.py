@@ -1,0 +1,125 @@
+"""The tasks of `verify`. Each returns what is damaged; storage that merely fails is an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_weights.boxes import Shape, extent, selection, whole
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import parse_object
+from dask_weights.checkpoint.index import digest
+from dask_weights.checkpoint.store.manifest import Manifest, SideFile
+from dask_weights.checkpoint.store.metadata import array_metadata, group_metadata
+from dask_weights.checkpoint.store.paths import METADATA
+from dask_weights.checkpoint.store.trailer import trailer, trailer_span
+from dask_weights.conversion.jobs import holding
+from dask_weights.conversion.objects import Item
+from dask_weights.conversion.sources import Source, piece_limit, runs
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.storage.base import Location, Policy, Storage
+from dask_weights.storage.sources import connect
+from dask_weights.tally import Tally
+
+_REQUEST_BYTES = 16 << 20
+
+
+class Problem(NamedTuple):
+    tensor: str | None  # None for a file of the store as a whole
+    path: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.path}{'' if self.tensor is None else f' (tensor {self.tensor!r})'} {self.cause}"
+
+
+def audit_objects(
+    items: Sequence[tuple[Item, np.ndarray]], location: Location, policy: Policy, tally: Tally
+) -> list[Problem]:
+    """Each item comes with its rows of the chunk table."""
+    storage, problems = connect(location, policy), []
+    for item, rows in items:
+        name, path = item.entry.name, f"{item.entry.path}/{METADATA}"
+        if item.is_first:
+            problems += _problems(name, path, _document_fault, storage, path, [array_metadata(item.entry)])
+        if item.cell is not None:
+            problems += _problems(name, item.path, _object_fault, storage, item, item.cell, rows, tally)
+    return problems
+
+
+def audit_files(manifest: Manifest, storage: Storage) -> list[Problem]:
+    groups = (group_metadata(manifest.entries, consolidated) for consolidated in (False, True))
+    problems = _problems(None, METADATA, _document_fault, storage, METADATA, groups)
+    for name, expected in manifest.side_files.items():
+        problems += _problems(None, name, _side_file_fault, storage, name, expected)
+    return problems
+
+
+def audit_tensors(source: Source, tally: Tally) -> list[Problem]:
+    """For checkpoints without digests, where all that can be known is that every value can be read."""
+    problems, checkpoint = [], source.checkpoint
+    for name, tensor in checkpoint.tensors.items():
+        limit = piece_limit(checkpoint, name, tensor.dtype)
+        try:
+            with holding(min(limit, tensor.nbytes)):
+                for box in runs(checkpoint.tensors, name, tensor.dtype, limit):
+                    tally.check()
+                    source.read(name, box, tensor.dtype, Tally())  # a failed read stops its tally
+        except CheckpointError as error:
+            problems.append(Problem(name, checkpoint.location.label, f"cannot be read: {error}"))
+    return problems
+
+
+def _problems(tensor: str | None, path: str, check: Callable[..., str | None], *args: Any) -> list[Problem]:
+    try:
+        cause = check(*args)
+    except NotFoundError:
+        cause = "is missing"
+    return [Problem(tensor, path, cause)] if cause else []
+
+
+def _document_fault(storage: Storage, path: str, acceptable: Any) -> str | None:
+    try:
+        document = parse_object(storage.read(path, limits.INDEX_BYTES), path)
+    except CheckpointError:
+        return "is not valid JSON, so zarr cannot read it"
+    return None if document in acceptable else "does not agree with the manifest, so zarr would misread it"
+
+
+def _side_file_fault(storage: Storage, path: str, expected: SideFile) -> str | None:
+    found = SideFile.of(storage.read(path, limits.SIDE_FILE_BYTES))
+    return None if found == expected else "does not match its digest"
+
+
+def _object_fault(storage: Storage, item: Item, cell: Shape, rows: np.ndarray, tally: Tally) -> str | None:
+    tiling, obj = item.entry.tiling, storage.stat(item.path)
+    end, size = trailer_span(tiling, cell)
+    if obj.size != size:
+        return f"has {obj.size or 0:,} bytes, not {size:,}"
+    rows = rows.transpose(tiling.order).reshape(-1)
+    if (rows["offset"] != np.arange(len(rows)) * tiling.chunk_bytes).any():
+        return "does not have its chunks where the manifest says"
+    digests, boxes = rows["digest"].tobytes(), tiling.chunk_boxes(tiling.object_box(cell))
+    chunk, tail = np.empty((*tiling.chunk_shape, ITEMSIZE[tiling.dtype]), np.uint8), bytearray(size - end)
+    step, bad = max(1, _REQUEST_BYTES // chunk.nbytes), 0
+    for first in range(0, len(rows), step):
+        last = min(first + step, len(rows))
+        stop = size if last == len(rows) else last * chunk.nbytes
+        with storage.open_range(obj, first * chunk.nbytes, stop, tally) as body:
+            for number in range(first, last):
+                body.readinto(chunk.reshape(-1).data)
+                bad += not _matches(chunk, extent(next(boxes)), digests[16 * number : 16 * number + 16])
+            if stop > end:
+                body.readinto(memoryview(tail))
+    if bad:
+        return f"has {bad:,} of {len(rows):,} chunks that do not match their digests"
+    return None if tail == trailer(tiling, cell, digests) else "has a damaged shard index"
+
+
+def _matches(chunk: np.ndarray, shape: Shape, expected: bytes) -> bool:
+    values = np.ascontiguousarray(chunk[selection(whole(shape))])
+    zero_padding = values.size == chunk.size or np.count_nonzero(values) == np.count_nonzero(chunk)
+    return zero_padding and digest(values.reshape(-1).data) == expected

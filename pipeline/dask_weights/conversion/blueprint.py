@@ -1,0 +1,166 @@
+"""Everything about a new store that is decided before a weight is read."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.documents import check_nesting, parse_object
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.formats import open_folder
+from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
+from dask_weights.checkpoint.side_files import CONFIG
+from dask_weights.checkpoint.store.manifest import Entry, SideFile, encode_header
+from dask_weights.checkpoint.store.paths import tensor_paths
+from dask_weights.checkpoint.store.reader import read_manifest
+from dask_weights.checkpoint.store.tiling import Tiling
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.conversion.sources import Source, read_side_files
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import ConfigError
+from dask_weights.planning.assignment import target_dtypes
+from dask_weights.planning.grid import choose_grids
+from dask_weights.text import counted
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What `like=` lends to a new version."""
+
+    checkpoint: Checkpoint
+    side_files: dict[str, bytes]
+    tilings: dict[str, Tiling]
+
+    @classmethod
+    def open(cls, loading: WeightLoadingConfig) -> Earlier:
+        folder = Folder(loading)
+        checkpoint, manifest = open_folder(folder, converting=True), read_manifest(folder)
+        tilings = {entry.name: entry.tiling for entry in manifest.entries} if manifest else {}
+        return cls(checkpoint, read_side_files(folder, checkpoint), tilings)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    entries: list[Entry]
+    side_files: dict[str, bytes]
+    header: bytes
+    notes: list[str]
+
+
+def draw_up(
+    source: Source,
+    dtype: str | None,
+    config: dict[str, Any] | None,
+    earlier: Earlier | None,
+    tp_plan: Mapping[str, str] | None,
+) -> Blueprint:
+    checkpoint, files = source.checkpoint, source.side_files()
+    if earlier is not None:
+        files = earlier.side_files | files
+        checkpoint = replace(checkpoint, config=checkpoint.config or earlier.checkpoint.config)
+    if config is not None:
+        checkpoint = replace(checkpoint, config=config)
+    dtypes = target_dtypes(checkpoint, dtype)
+    if config is not None or (checkpoint.config and CONFIG not in files):
+        files[CONFIG] = _config_file(checkpoint.config)
+    checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))
+
+    tilings, notes = _tilings(checkpoint, dtypes, earlier, tp_plan)
+    paths = tensor_paths(tilings, files)
+    entries = [Entry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
+    chunks = sum(tiling.chunk_count for tiling in tilings.values())
+    limits.check_count(chunks, limits.CHUNKS, "chunks", f"A store of {checkpoint.location.label}")
+    header = encode_header(
+        entries, checkpoint.config, {name: SideFile.of(files[name]) for name in sorted(files)}
+    )
+    if not checkpoint.config:
+        notes.append("There is no config, so the chunks suit no cut in particular. Pass config= or like=.")
+    return Blueprint(entries, files, header, [*checkpoint.notes, *notes])
+
+
+def given_config(config: Any, loading: WeightLoadingConfig) -> dict[str, Any]:
+    """`config=` as plain JSON: from a mapping, a transformers config, or a config.json or its folder."""
+    if isinstance(config, str | os.PathLike):
+        folder = Folder(replace(loading, source=config))
+        path = folder.file or CONFIG
+        document = parse_object(folder.storage.read(path, limits.CONFIG_BYTES), folder.label(path))
+    elif hasattr(config, "to_json_string"):
+        document = json.loads(config.to_json_string())
+    elif isinstance(config, Mapping):
+        try:
+            document = json.loads(json.dumps(dict(config), default=_plain))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ConfigError(f"config cannot be written as JSON: {error}.") from None
+    else:
+        raise ConfigError("config must be a mapping, a transformers config or the path of a config.json.")
+    check_nesting(document, "config")
+    return document
+
+
+def follow_dtype(config: Mapping[str, Any], files: dict[str, bytes], dtype: str | None) -> Mapping[str, Any]:
+    """The config after a cast; config.json among `files` changes with it."""
+    if dtype is None:
+        return config
+    if CONFIG in files:
+        # The file is changed by itself, since `config` may hold a quantiser's settings as well.
+        document = parse_object(files[CONFIG], CONFIG)
+        if (changed := _with_dtype(document, dtype)) != document:
+            files[CONFIG] = _config_file(changed)
+    return _with_dtype(config, dtype)
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    changed = dict(config)
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and isinstance(value, str):
+            changed[key] = dtype
+        elif isinstance(value, dict) and key != "quantization_config":
+            changed[key] = _with_dtype(value, dtype)
+    return changed
+
+
+def _tilings(
+    checkpoint: Checkpoint, dtypes: Mapping[str, str], earlier: Earlier | None, tp_plan: Any
+) -> tuple[dict[str, Tiling], list[str]]:
+    reused = {}
+    for name, old in earlier.tilings.items() if earlier else ():
+        if name in checkpoint.tensors and checkpoint.tensors[name].shape == old.shape:
+            fits = old.chunk_bytes // ITEMSIZE[old.dtype] * ITEMSIZE[dtypes[name]] <= CHUNK_BYTES
+            if old.dtype == dtypes[name]:
+                reused[name] = old
+            elif fits:
+                reused[name] = Tiling.of(dtypes[name], old.shape, old.chunk_shape, old.order)
+    fresh = len(checkpoint.tensors) - len(reused)
+    grids = choose_grids(checkpoint, dtypes, tp_plan) if fresh else {}
+    tilings, alike = {}, {}  # equal tilings are one object, so what they work out is worked out once
+    for name, tensor in checkpoint.tensors.items():
+        if name not in reused and (key := (dtypes[name], tensor.shape, grids[name])) not in alike:
+            chunk_shape, cut_dim, expert_dim = grids[name]
+            alike[key] = Tiling.of(dtypes[name], tensor.shape, chunk_shape, (expert_dim, cut_dim))
+        tilings[name] = reused[name] if name in reused else alike[key]
+    old = earlier.tilings if earlier else {}
+    unlike = [name for name, tiling in tilings.items() if old and tiling != old.get(name)]
+    if not unlike:
+        return tilings, []
+    return tilings, [
+        f"{counted(len(unlike), 'tensor')} (such as {unlike[0]!r}) cannot be laid out as in the earlier store: "
+        "the name, shape or dtype is new. A reload reads such tensors whole."
+    ]
+
+
+def _config_file(config: Mapping[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__name__ == "dtype" or type(value).__module__ == "numpy.dtypes":
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

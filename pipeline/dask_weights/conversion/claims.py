@@ -1,0 +1,72 @@
+"""Who may write to a store's folder.
+
+A claim names everything that decides the store's bytes. Converts with equal claims therefore write equal
+files, each in one step, and cannot harm each other; any other convert is turned away.
+"""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+
+from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
+from dask_weights.conversion.targets import Target
+from dask_weights.errors import CheckpointError, StorageError
+
+_LIMIT = 1 << 20
+_DIFFERENCES = {
+    "source": "another source",
+    "version": "another version of the source",
+    "dtype": "another dtype",
+    "layout": "other options",
+}
+
+
+def claim_of(source: str, version: str, dtype: str | None, layout: str) -> bytes:
+    """`source` is a label, which holds no secret; `version` and `layout` are digests."""
+    return json.dumps({"source": source, "version": version, "dtype": dtype, "layout": layout}).encode()
+
+
+def check_available(target: Target) -> bool:
+    """Whether the folder is claimed already. It is refused if it is finished or someone else's."""
+    names = target.names()
+    if MANIFEST in names:
+        raise CheckpointError(
+            f"{target.label} is a finished store, and those never change. Give a new version a new place."
+        )
+    if names and CLAIM not in names:
+        raise CheckpointError(
+            f"{target.label} is not empty: it holds {names[0]!r}. Convert to a new or empty folder."
+        )
+    return bool(names)
+
+
+def take(target: Target, claim: bytes) -> bool:
+    """Claim the folder, and return whether this resumes an earlier convert."""
+    resumed = check_available(target)
+    if not resumed:
+        target.put(CLAIM, claim, exclusive=True)
+    found = target.get(CLAIM, _LIMIT)
+    if found != claim:
+        raise CheckpointError(
+            f"{target.label} is claimed by an unfinished convert with {_difference(found, claim)}. "
+            "Convert to another place, or delete it if that convert is no longer running."
+        )
+    return resumed
+
+
+def check_held(target: Target, claim: bytes) -> None:
+    if target.get(CLAIM, _LIMIT) != claim:
+        raise StorageError(
+            f"This convert's claim is not in {target.label}. Either the folder was deleted or replaced, or "
+            "it is not the same folder on every worker: convert to a bucket or a shared filesystem."
+        )
+
+
+def _difference(found: bytes | None, claim: bytes) -> str:
+    ours = json.loads(claim)
+    with suppress(ValueError, TypeError, KeyError, StopIteration, RecursionError):
+        theirs = json.loads(found or b"")
+        key = next(key for key in _DIFFERENCES if theirs[key] != ours[key])
+        return _DIFFERENCES[key] + (f" ({theirs[key]!r})" if key in ("source", "dtype") else "")
+    return "a claim that cannot be read"

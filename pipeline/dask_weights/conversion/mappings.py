@@ -1,0 +1,125 @@
+"""A mapping of arrays, or a torch state dict, as the source of a convert."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from dask_weights.boxes import Box, selection
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.index import Checkpoint, StoredTensor
+from dask_weights.conversion.sources import PIECE_BYTES, runs
+from dask_weights.dtypes import DTYPES, as_bytes
+from dask_weights.errors import ConfigError
+from dask_weights.memory.casting import copy_values
+from dask_weights.memory.handover import from_torch
+from dask_weights.storage.base import Location
+from dask_weights.tally import Tally
+
+LABEL = "arrays in memory"
+
+
+class MappingSource:
+    """NumPy, CuPy or torch values, copied to the host one piece at a time."""
+
+    def __init__(self, values: Mapping[Any, Any], known: Collection[str] | None = None) -> None:
+        """A second name for one array is left out if `known`, an earlier version's names, lacks it."""
+        limits.check_count(len(values), limits.TENSORS, "tensors", "The mapping")
+        self._arrays = {
+            limits.checked_name(name, "The mapping"): _array(name, value) for name, value in values.items()
+        }
+        if not self._arrays:
+            raise ConfigError("The mapping holds no tensors.")
+        notes = self._drop_aliases(known) if known else []
+        tensors = {name: _describe(name, array) for name, array in self._arrays.items()}
+        self.checkpoint = Checkpoint(Location("", LABEL), "mapping", tensors, (), notes=notes)
+
+    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+        values = _on_host(self._arrays[name][selection(box)])
+        if values.dtype == DTYPES[dtype]:
+            return values
+        cast = np.empty(values.shape, DTYPES[dtype])
+        copy_values(cast, values)
+        return cast
+
+    def only(self, names: Collection[str]) -> MappingSource:
+        return self
+
+    def version(self) -> str:
+        """Memory has no version but its contents."""
+        state, tensors = xxhash.xxh3_128(), self.checkpoint.tensors
+        for name, tensor in tensors.items():
+            for box in runs(tensors, name, tensor.dtype, PIECE_BYTES):
+                state.update(as_bytes(np.ascontiguousarray(self.read(name, box, tensor.dtype, Tally()))))
+        return state.hexdigest()
+
+    def side_files(self) -> dict[str, bytes]:
+        return {}
+
+    def _drop_aliases(self, known: Collection[str]) -> list[str]:
+        kept = {_identity(array): name for name, array in self._arrays.items() if name in known}
+        notes = []
+        for name, array in list(self._arrays.items()):
+            if name not in known and 0 not in array.shape and _identity(array) in kept:
+                del self._arrays[name]
+                notes.append(f"Left out {name!r}, as in the earlier store: it is {kept[_identity(array)]!r}.")
+        return notes
+
+
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _array(name: str, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if _is_torch(value):
+        return _plain_tensor(name, value)
+    if type(value).__module__.startswith("cupy"):
+        return value
+    if hasattr(value, "__array__") and hasattr(value, "shape"):
+        # A lazy array, such as Dask's or zarr's, is read piece by piece.
+        return value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
+    advice = f" Pass the {name!r} entry itself." if isinstance(value, Mapping) else " Leave it out."
+    raise ConfigError(f"{name!r} is a {type(value).__name__}, not an array or a tensor.{advice}")
+
+
+def _plain_tensor(name: str, tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if hasattr(tensor, "full_tensor"):
+        problem = "a DTensor, of which this process has only a part. Gather it with full_tensor()"
+    elif tensor.is_meta:
+        problem = "on the meta device, so it has no values"
+    elif tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+        problem = "a quantised, nested or sparse tensor. Pass plain dense tensors"
+    elif type(tensor.detach()) is not torch.Tensor:
+        problem = f"a {type(tensor).__name__}, whose values may not be its bytes. Pass plain tensors"
+    else:
+        return tensor.detach()
+    raise ConfigError(f"{name!r} is {problem}.")
+
+
+def _describe(name: str, array: Any) -> StoredTensor:
+    dtype = str(array.dtype).removeprefix("torch.") if _is_torch(array) else array.dtype.name
+    if dtype not in DTYPES:
+        raise ConfigError(f"{name!r} has the dtype {dtype}, which a store cannot hold.")
+    return StoredTensor(name, dtype, limits.checked_shape(tuple(map(int, array.shape)), name, "The mapping"))
+
+
+def _on_host(piece: Any) -> np.ndarray:
+    if _is_torch(piece):
+        return from_torch(piece.resolve_conj().resolve_neg().cpu())
+    values = piece.get() if type(piece).__module__.startswith("cupy") else np.asarray(piece)
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
+def _identity(array: Any) -> object:
+    if _is_torch(array):
+        return array.device, array.data_ptr(), array.dtype, tuple(array.shape), array.stride()
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data, array.dtype, array.shape, array.strides
+    return id(array)

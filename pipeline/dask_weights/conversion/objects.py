@@ -1,0 +1,162 @@
+"""The task of a convert: read boxes of the source and write them as a store's objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_weights.boxes import Box, Shape, extent, selection, whole, with_dim
+from dask_weights.checkpoint.folder import read_range
+from dask_weights.checkpoint.index import digest
+from dask_weights.checkpoint.store.manifest import Entry
+from dask_weights.checkpoint.store.metadata import array_metadata, encoded
+from dask_weights.checkpoint.store.paths import METADATA
+from dask_weights.checkpoint.store.tiling import Tiling, object_key
+from dask_weights.checkpoint.store.trailer import digests_in, trailer, trailer_span
+from dask_weights.conversion.claims import check_held
+from dask_weights.conversion.jobs import holding
+from dask_weights.conversion.sources import Source, box_bytes, piece_limit
+from dask_weights.conversion.targets import Target, Write, open_target
+from dask_weights.dtypes import as_bytes
+from dask_weights.errors import NotFoundError
+from dask_weights.memory.casting import copy_values
+from dask_weights.storage.base import Location, Policy
+from dask_weights.tally import Tally
+
+_CHECK_CLAIM_BYTES = 8 << 20
+
+
+class Item(NamedTuple):
+    """One object of a tensor. An empty tensor has none, and its `cell` is None."""
+
+    entry: Entry
+    cell: Shape | None
+
+    @property
+    def nbytes(self) -> int:
+        tiling = self.entry.tiling
+        return 0 if self.cell is None else box_bytes(tiling.object_box(self.cell), tiling.dtype)
+
+    @property
+    def is_first(self) -> bool:
+        return not any(self.cell or ())
+
+    @property
+    def path(self) -> str:
+        return f"{self.entry.path}/{object_key(self.cell or ())}"
+
+
+class Written(NamedTuple):
+    digests: bytes  # in stored order
+    reused: bool
+
+
+def items_of(entries: Sequence[Entry]) -> Iterator[Item]:
+    for entry in entries:
+        yield from [Item(entry, cell) for cell in entry.tiling.cells()] or [Item(entry, None)]
+
+
+def write_objects(
+    source: Source,
+    items: Sequence[Item],
+    location: Location,
+    policy: Policy,
+    claim: bytes,
+    resumed: bool,
+    tally: Tally,
+) -> list[Written]:
+    target = open_target(location, policy)
+    check_held(target, claim)
+    results = []
+    for item in items:
+        tally.check()
+        if item.is_first:
+            path = f"{item.entry.path}/{METADATA}"
+            put_anew(target, path, encoded(array_metadata(item.entry)), resumed)
+        if item.cell is None:
+            results.append(Written(b"", False))
+        elif not item.entry.tiling.is_sharded:
+            data = source.read(item.entry.name, (), item.entry.tiling.dtype, tally).tobytes()
+            results.append(Written(digest(data), put_anew(target, item.path, data, resumed)))
+        elif resumed and (digests := _finished(target, item, item.cell, tally)):
+            results.append(Written(digests, True))
+        else:
+            results.append(Written(_write(source, item, item.cell, target, claim, tally), False))
+    return results
+
+
+def put_anew(target: Target, path: str, data: bytes, resumed: bool) -> bool:
+    """Write a small file, and return whether an earlier convert had done so already."""
+    if resumed and (found := target.get(path, len(data) + (1 << 20))) is not None:
+        if found == data:
+            return True
+        target.remove(path)
+    target.put(path, data)
+    return False
+
+
+def _finished(target: Target, item: Item, cell: Shape, tally: Tally) -> bytes | None:
+    """The digests of an object that an earlier convert wrote. One that was damaged since is removed."""
+    try:
+        obj = target.storage.stat(item.path)
+    except NotFoundError:
+        return None
+    start, size = trailer_span(item.entry.tiling, cell)
+    if obj.size == size:
+        # No version: another convert with this claim may put the same bytes there again meanwhile.
+        found = read_range(target.storage, obj._replace(version=None), start, size, tally)
+        if digests := digests_in(item.entry.tiling, cell, bytes(found)):
+            return digests
+    target.remove(item.path)
+    return None
+
+
+def _write(source: Source, item: Item, cell: Shape, target: Target, claim: bytes, tally: Tally) -> bytes:
+    name, _, tiling = item.entry
+    bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
+    memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
+    digests = b""
+    with holding(memory), target.writing(item.path) as write:
+        for band in bands:
+            tally.check()
+            digests += _write_chunks(source.read(name, band, tiling.dtype, tally), tiling, write, tally)
+        write(trailer(tiling, cell, digests))
+        if item.nbytes >= _CHECK_CLAIM_BYTES:  # it took long enough for the folder to change hands
+            check_held(target, claim)
+    return digests
+
+
+def _bands(tiling: Tiling, box: Box, limit: int) -> list[Box]:
+    """Runs of whole chunks that follow each other both in the object and in the source.
+
+    An object that is laid out by columns is read in one piece, or each source row would be read many times.
+    """
+    counts = extent(tiling.chunks_under(box))
+    dim = next((dim for dim in tiling.order if counts[dim] > 1), 0)
+    if any(count > 1 for count in counts[:dim]):
+        return [box]
+    (start, stop), step = box[dim], tiling.chunk_shape[dim]
+    step *= max(1, limit // box_bytes(with_dim(box, dim, 0, step), tiling.dtype))
+    return [with_dim(box, dim, at, min(at + step, stop)) for at in range(start, stop, step)]
+
+
+def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, tally: Tally) -> bytes:
+    digests = []
+    buffer = np.empty(tiling.chunk_shape, values.dtype)
+    for box in tiling.chunk_boxes(whole(values.shape)):
+        tally.check()
+        chunk = values[selection(box)]
+        if chunk.shape != tiling.chunk_shape:
+            stored = np.zeros(tiling.chunk_shape, values.dtype)
+            copy_values(stored[selection(whole(chunk.shape))], chunk)
+            chunk = np.ascontiguousarray(chunk)
+        elif chunk.flags.c_contiguous:
+            stored = chunk
+        else:
+            copy_values(buffer, chunk)
+            stored = chunk = buffer
+        digests.append(digest(as_bytes(chunk)))
+        write(as_bytes(stored))
+    return b"".join(digests)

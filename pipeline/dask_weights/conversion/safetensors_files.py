@@ -1,0 +1,84 @@
+"""Writing safetensors files, a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.safetensors import DTYPE_NAMES
+from dask_weights.conversion.jobs import holding
+from dask_weights.conversion.sources import Source, piece_limit, runs
+from dask_weights.conversion.targets import Target
+from dask_weights.dtypes import ITEMSIZE, as_bytes
+from dask_weights.errors import CheckpointError
+from dask_weights.tally import Tally
+
+INDEX = "model.safetensors.index.json"
+_CODES = {name: code for code, name in DTYPE_NAMES.items()}
+
+
+class Member(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+def divide(members: Sequence[Member], max_bytes: float) -> dict[str, list[Member]]:
+    """The files, named as transformers names them. A tensor larger than `max_bytes` gets its own."""
+    groups: list[list[Member]] = [[]]
+    room = max_bytes
+    for member in members:
+        if member.dtype not in _CODES or member.name == "__metadata__":
+            raise CheckpointError(f"Safetensors cannot hold the {member.dtype} tensor {member.name!r}.")
+        if groups[-1] and member.nbytes > room:
+            groups.append([])
+            room = max_bytes
+        groups[-1].append(member)
+        room -= member.nbytes
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+
+
+def index_file(files: Mapping[str, Sequence[Member]]) -> bytes:
+    weight_map = {member.name: file for file, members in files.items() for member in members}
+    total = sum(member.nbytes for members in files.values() for member in members)
+    return (
+        json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode() + b"\n"
+    )
+
+
+def write_file(source: Source, members: Sequence[Member], target: Target, path: str, tally: Tally) -> None:
+    # Widest elements first, as the safetensors library does, so that every tensor is aligned.
+    members = sorted(members, key=lambda member: -ITEMSIZE[member.dtype])
+    limit_of = {member.name: piece_limit(source.checkpoint, member.name, member.dtype) for member in members}
+    memory = max(min(limit_of[member.name], member.nbytes) for member in members) + target.buffer_bytes
+    with holding(memory), target.writing(path) as write:
+        write(_header(members, f"{target.label}/{path}"))
+        for name, dtype, _ in members:
+            for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):
+                tally.check()
+                write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, tally))))
+
+
+def _header(members: Sequence[Member], where: str) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for member in members:
+        offsets = [at, at + member.nbytes]
+        entries[member.name] = {"dtype": _CODES[member.dtype], "shape": member.shape, "data_offsets": offsets}
+        at += member.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    limits.check_count(len(text), min(limits.HEADER_BYTES, 10**8), "bytes of header", where)
+    return len(text).to_bytes(8, "little") + text

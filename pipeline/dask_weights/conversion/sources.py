@@ -1,0 +1,127 @@
+"""What a convert or an export reads: a checkpoint on some storage, or arrays in this process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from dask_weights.boxes import Box, Shape, extent
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.formats import open_folder
+from dask_weights.checkpoint.index import Checkpoint, block_shape, digest
+from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.checkpoint.store.manifest import SideFile
+from dask_weights.checkpoint.store.reader import read_manifest
+from dask_weights.checkpoint.store.tiling import OBJECT_BYTES, grid_of
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import IntegrityError
+from dask_weights.planning.slices import TensorSlice
+from dask_weights.storage.base import StoredObject
+from dask_weights.tally import Tally
+from dask_weights.transfer.arrays import read_arrays
+
+PIECE_BYTES = 32 << 20
+_STAGING_BYTES = 64 << 20
+
+
+class Source(Protocol):
+    checkpoint: Checkpoint
+
+    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+        """A box of a tensor, cast to `dtype`. It may be strided, and is not to be written to."""
+
+    def only(self, names: Collection[str]) -> Source:
+        """What a task that reads these tensors needs to be sent."""
+
+    def version(self) -> str:
+        """A digest that changes whenever a value may have."""
+
+    def side_files(self) -> dict[str, bytes]: ...
+
+
+@dataclass(repr=False)
+class StoredSource:
+    checkpoint: Checkpoint
+    loading: WeightLoadingConfig
+
+    @classmethod
+    def open(cls, loading: WeightLoadingConfig) -> StoredSource:
+        folder = Folder(loading)
+        checkpoint = open_mirrored(loading) if loading.mirrors else open_folder(folder, converting=True)
+        if checkpoint.format == "zarr":
+            # Without versions, a resumed convert could not tell that the source was rewritten.
+            def pinned(obj: StoredObject) -> StoredObject:
+                return obj if obj.version else folder.stat(obj.path) or obj
+
+            checkpoint = replace(checkpoint, objects=folder.each(pinned, checkpoint.objects))
+        staging = min(loading.tuning.staging_bytes, _STAGING_BYTES)
+        return cls(checkpoint, replace(loading, tuning=replace(loading.tuning, staging_bytes=staging)))
+
+    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+        piece = TensorSlice.of_box(name, dtype, self.checkpoint.tensors[name].shape, box)
+        return read_arrays(self.checkpoint, [piece], self.loading, tally)[0]
+
+    def only(self, names: Collection[str]) -> StoredSource:
+        whole = self.checkpoint
+        tensors = {name: whole.tensors[name] for name in names}
+        used: set[int] = set()
+        for tensor in tensors.values():
+            used.update(
+                [tensor.object] if tensor.chunks is None else tensor.chunks["object"].ravel().tolist()
+            )
+        objects: Any = {number: whole.objects[number] for number in used}
+        paths = {obj.path for obj in objects.values()}
+        mirrors = [
+            replace(mirror, objects={path: mirror.objects[path] for path in paths if path in mirror.objects})
+            for mirror in whole.mirrors
+        ]
+        part = Checkpoint(whole.location, whole.format, tensors, objects, mirrors=mirrors)
+        return StoredSource(part, self.loading)
+
+    def version(self) -> str:
+        return digest(repr([self.checkpoint.fingerprint, *self.checkpoint.objects]).encode()).hex()
+
+    def side_files(self) -> dict[str, bytes]:
+        return read_side_files(Folder(self.loading), self.checkpoint)
+
+
+def read_side_files(folder: Folder, checkpoint: Checkpoint) -> dict[str, bytes]:
+    names = list(checkpoint.side_files)
+    contents = folder.each(lambda name: folder.storage.read(name, limits.SIDE_FILE_BYTES), names)
+    files = dict(zip(names, contents, strict=True))
+    manifest = read_manifest(folder) if checkpoint.format == "store" and files else None
+    for name, expected in manifest.side_files.items() if manifest else ():
+        if SideFile.of(files.get(name, b"")) != expected:
+            raise IntegrityError(f"{folder.label(name)} was damaged or edited after the store was written.")
+    return files
+
+
+def piece_limit(checkpoint: Checkpoint, name: str, dtype: str) -> int:
+    """How much to read at once: more where the source's own chunks are tall, as each is read whole."""
+    tensor = checkpoint.tensors[name]
+    if tensor.chunks is None or not tensor.shape:
+        return PIECE_BYTES
+    band = min(tensor.chunk_shape[0], tensor.shape[0]) * math.prod(tensor.shape[1:]) * ITEMSIZE[dtype]
+    return max(PIECE_BYTES, min(4 * band, OBJECT_BYTES))
+
+
+def runs(tensors: Mapping[str, Any], name: str, dtype: str, limit: int) -> Iterator[Box]:
+    """A tensor as boxes of at most `limit` bytes that follow each other in C order."""
+    tensor = tensors[name]
+    block: Shape = block_shape(tensor.shape, ITEMSIZE[dtype], limit)
+    if tensor.chunks is not None:  # ending on the source's chunks, so that none is read twice
+        steps = zip(block, tensor.chunk_shape, tensor.shape, strict=True)
+        block = tuple(size - size % step if step < size < full else size for size, step, full in steps)
+    for cell in np.ndindex(*grid_of(tensor.shape, block)):
+        spans = zip(cell, block, tensor.shape, strict=True)
+        yield tuple((at * step, min((at + 1) * step, size)) for at, step, size in spans)
+
+
+def box_bytes(box: Box, dtype: str) -> int:
+    return math.prod(extent(box)) * ITEMSIZE[dtype]

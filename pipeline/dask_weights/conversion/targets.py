@@ -1,0 +1,227 @@
+"""A folder to write to. A file appears there whole and durable, or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import ConfigError, NotFoundError, StorageError, WeightsError
+from dask_weights.storage.base import Location, Policy
+from dask_weights.storage.secrets import label_of, redact
+from dask_weights.storage.sources import connect, filesystem, locate, scheme_of
+
+Write = Callable[[Any], object]
+
+PART_BYTES = 16 << 20
+_PARTIAL = ".dask-weights-partial-"
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class Target(ABC):
+    buffer_bytes = 0  # what one open file holds in memory
+
+    def __init__(self, location: Location, policy: Policy) -> None:
+        self.location, self.policy, self.label = location, policy, location.label
+        self.storage = connect(location, policy)
+
+    @contextmanager
+    def writing(self, path: str, *, exclusive: bool = False) -> Iterator[Write]:
+        """If another writer was first, either file may stay; with `exclusive`, theirs does."""
+        with self._reporting(path), self._writing(path, exclusive) as write:
+            yield write
+
+    def put(self, path: str, data: bytes, *, exclusive: bool = False) -> None:
+        with self.writing(path, exclusive=exclusive) as write:
+            write(data)
+
+    def get(self, path: str, limit: int) -> bytes | None:
+        try:
+            return self.storage.read(path, limit)
+        except NotFoundError:
+            return None
+
+    def names(self) -> list[str]:
+        try:
+            names = self.storage.listdir()
+        except NotFoundError:
+            return []
+        if names is None:
+            raise StorageError(f"Cannot list {self.label}, so it is not known to be empty. Allow listing.")
+        return [name for name in names if not name.startswith(_PARTIAL) and name != "lost+found/"]
+
+    def remove(self, path: str) -> None:
+        with self._reporting(path), suppress(FileNotFoundError):
+            self._remove(path)
+
+    def sweep(self) -> None:  # noqa: B027
+        """Remove what killed writers left behind. Only for when no writer is needed any more."""
+
+    @abstractmethod
+    def _writing(self, path: str, exclusive: bool) -> AbstractContextManager[Write]: ...
+
+    @abstractmethod
+    def _remove(self, path: str) -> None: ...
+
+    @contextmanager
+    def _reporting(self, path: str) -> Iterator[None]:
+        try:
+            yield
+            return
+        except WeightsError:
+            raise
+        except Exception as error:  # each filesystem has errors of its own
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Free some space and run the same command again." * full
+        # Raised out here to leave the original behind, which may quote a signed URL.
+        raise StorageError(redact(f"Cannot write {self.label}/{path}: {str(reason).rstrip('.')}.{advice}"))
+
+
+def locate_target(destination: Any, loading: WeightLoadingConfig) -> tuple[Location, str | None]:
+    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
+        raise ConfigError("The destination must be a path or a URL.")
+    url = os.fspath(destination)
+    if scheme_of(url) in ("http", "https", "hf"):
+        raise ConfigError(f"Cannot write to {label_of(url)}: it is read-only. Write to a path or a bucket.")
+    return locate(url, loading.storage_options, Policy.of(loading))
+
+
+def open_target(location: Location, policy: Policy) -> Target:
+    return (_FsspecTarget if scheme_of(location.url) else _LocalTarget)(location, policy)
+
+
+class _LocalTarget(Target):
+    """A file is written without a name and then linked, so a kill leaves nothing and nothing is replaced."""
+
+    @contextmanager
+    def _writing(self, path: str, exclusive: bool) -> Iterator[Write]:
+        folder, name = os.path.split(os.path.join(self.location.url, path))
+        _make_folder(folder)
+        parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        temporary = None
+        try:
+            fd, temporary = self._open_unnamed(folder)
+            with open(fd, "wb") as file:
+                yield file.write
+                file.flush()
+                os.fsync(fd)
+                with suppress(FileExistsError):
+                    _link(temporary or f"/proc/self/fd/{fd}", name, parent, exclusive)
+            _sync_folder(parent)
+        finally:
+            os.close(parent)
+            if temporary:
+                with suppress(FileNotFoundError):
+                    os.unlink(temporary)
+
+    def _open_unnamed(self, folder: str) -> tuple[int, str | None]:
+        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+            with suppress(OSError):  # NFS and most FUSE filesystems lack it
+                return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), None
+        temporary = os.path.join(self.location.url, _PARTIAL + uuid.uuid4().hex)
+        return os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), temporary
+
+    def _remove(self, path: str) -> None:
+        os.unlink(os.path.join(self.location.url, path))
+
+    def sweep(self) -> None:
+        with suppress(OSError):
+            for name in os.listdir(self.location.url):
+                if name.startswith(_PARTIAL):
+                    self.remove(name)
+
+
+def _link(source: str, name: str, parent: int, exclusive: bool) -> None:
+    try:
+        os.link(source, name, dst_dir_fd=parent)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        if exclusive:
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent))
+        os.rename(source, name, dst_dir_fd=parent)
+
+
+def _make_folder(path: str) -> None:
+    if os.path.isdir(path):
+        return
+    above = os.path.dirname(path)
+    _make_folder(above)
+    with suppress(FileExistsError):
+        os.mkdir(path)
+    parent = os.open(above, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _sync_folder(parent)
+    finally:
+        os.close(parent)
+
+
+def _sync_folder(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, *_NO_LINKS):  # some filesystems cannot, and need not
+            raise
+
+
+class _FsspecTarget(Target):
+    """An upload is committed only after its last byte: closing an fsspec file would commit a part."""
+
+    buffer_bytes = 3 * PART_BYTES
+
+    @contextmanager
+    def _writing(self, path: str, exclusive: bool) -> Iterator[Write]:
+        fs, root = filesystem(self.location)
+        full = posixpath.join(root, path)
+        if not fs.async_impl:  # object stores have no folders, and would make a mistyped bucket
+            fs.makedirs(posixpath.dirname(full), exist_ok=True)
+        pending, upload = bytearray(), None
+
+        def write(data: Any) -> None:
+            nonlocal upload
+            if upload is None and (exclusive or len(pending) + len(data) < PART_BYTES):
+                pending.extend(data)
+                return
+            if upload is None:
+                upload = fs.open(full, "wb", block_size=PART_BYTES, autocommit=False)
+                upload.write(bytes(pending))
+                pending.clear()
+            view = memoryview(data)
+            for start in range(0, len(view), PART_BYTES):
+                upload.write(view[start : start + PART_BYTES])
+
+        try:
+            yield write
+            if upload is not None:
+                upload.close()
+                upload.commit()
+            elif exclusive:
+                self._create(fs, path, full, bytes(pending))
+            else:
+                fs.pipe_file(full, bytes(pending))
+        except BaseException:
+            if upload is not None:
+                with suppress(Exception):
+                    upload.discard()
+                with suppress(AttributeError):
+                    upload.closed = True  # or its finaliser would upload the rest
+            raise
+
+    def _create(self, fs: Any, path: str, full: str, data: bytes) -> None:
+        try:
+            fs.pipe_file(full, data, mode="create")
+        except Exception:
+            # Servers word a lost race in many ways; the file itself tells.
+            if self.get(path, PART_BYTES) is None:
+                raise
+
+    def _remove(self, path: str) -> None:
+        fs, root = filesystem(self.location)
+        fs.rm_file(posixpath.join(root, path))
