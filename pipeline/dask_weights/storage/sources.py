@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 import os
 import pickle
@@ -17,6 +19,7 @@ from dask_weights.errors import ConfigError
 from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
 from dask_weights.storage.general import FsspecTransport
 from dask_weights.storage.local import LocalStorage
+from dask_weights.storage.mirrored import Copy, Gauge, MirroredStorage
 from dask_weights.storage.remote import RemoteStorage
 from dask_weights.storage.retries import request_deadline
 from dask_weights.storage.secrets import label_of, redact, remember_all
@@ -57,7 +60,29 @@ def locate(
 
 def connect(location: Location, policy: Policy, mirrors: Sequence[Mirror] = ()) -> Storage:
     """The process's Storage for this location, so that tasks share connections."""
-    return _connect(location, policy, SOURCE)
+    if not mirrors:
+        return _connect(location, policy, SOURCE)
+    once = dataclasses.replace(policy, retries=0)
+    copies = [Copy(SOURCE, _connect(location, once, SOURCE), _gauge(location.url, SOURCE), None)]
+    for number, mirror in enumerate(mirrors, 1):
+        origin = f"mirror-{number}"
+        storage = _connect(mirror.location, once, origin)
+        copies.append(Copy(origin, storage, _gauge(mirror.location.url, origin), mirror.objects))
+    return MirroredStorage(copies, policy)
+
+
+def same_service(source: str, other: str) -> bool:
+    """Whether options that were given for `source` would lead `other` to the same server."""
+    scheme = scheme_of(source)
+    if scheme != scheme_of(other) or _first_link(source)[1] or _first_link(other)[1]:
+        return False
+    # Here the options name the server, and the URL only a bucket or a repository on it.
+    if scheme in ("s3", "s3a", "gs", "gcs", "hf"):
+        return True
+    hosts = {
+        re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2].lower() for url in (source, other)
+    }
+    return len(hosts) == 1
 
 
 def filesystem(location: Location) -> tuple[Any, str]:
@@ -126,6 +151,11 @@ def _connect(location: Location, policy: Policy, origin: str) -> Storage:
                 _storages.popitem(last=False)
         _storages.move_to_end(key)
         return _storages[key]
+
+
+@functools.lru_cache(maxsize=4 * _MOST_STORAGES)
+def _gauge(url: str, origin: str) -> Gauge:
+    return Gauge()
 
 
 def _options_key(options: Mapping[str, Any]) -> bytes:

@@ -1,0 +1,211 @@
+"""Several copies of a checkpoint as one Storage. Reads go where they should end soonest, and fail over."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from dask_weights.errors import StorageError
+from dask_weights.storage.base import Body, Policy, Storage, StoredObject
+from dask_weights.storage.remote import PIECE, describe
+from dask_weights.storage.retries import FAILOVER, Attempts, TransientError, classify
+from dask_weights.tally import RETRY, Tally
+
+T = TypeVar("T")
+
+SWITCH_GAIN = 2.0  # a range moves in mid-read only for this much, as moving wastes what is under way
+MEMORY_SECONDS = 30.0  # after which a copy that was slow is measured again
+FIRST_REST, LONGEST_REST = 0.1, 30.0
+
+
+class Gauge:
+    """How one copy has lately served this process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.readers = 0
+        self.resting_until = 0.0
+        self._seconds = self._nbytes = self._measured_at = 0.0
+        self._rest = FIRST_REST
+
+    @property
+    def pace(self) -> float | None:
+        """Seconds for a byte on one connection."""
+        fresh = self._nbytes and time.monotonic() < self._measured_at + MEMORY_SECONDS
+        return self._seconds / self._nbytes if fresh else None
+
+    def join(self, readers: int) -> None:
+        with self._lock:
+            self.readers += readers
+
+    def served(self, nbytes: int, seconds: float) -> None:
+        with self._lock:
+            kept = 0.0 if self.pace is None else 0.9 ** (nbytes / PIECE)
+            self._seconds, self._nbytes = self._seconds * kept + seconds, self._nbytes * kept + nbytes
+            self._measured_at, self._rest = time.monotonic(), FIRST_REST
+
+    def failed(self, wait: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now >= self.resting_until:  # many readers report one outage
+                self.resting_until = now + max(wait, self._rest)
+                self._rest = min(LONGEST_REST, self._rest * 2)
+
+
+class Copy(NamedTuple):
+    origin: str
+    storage: Storage  # makes one attempt: retrying is done here, across the copies
+    gauge: Gauge
+    objects: Mapping[str, StoredObject] | None  # None for the source
+
+    def own(self, obj: StoredObject) -> StoredObject:
+        return obj if self.objects is None else self.objects.get(obj.path, obj._replace(version=None))
+
+
+class _Failover:
+    """The failures of one request. It waits only once every copy that may still serve has failed."""
+
+    def __init__(self, copies: Sequence[Copy], policy: Policy, tally: Tally, what: str) -> None:
+        self._copies, self._tally = copies, tally
+        self.attempts = Attempts(policy, tally, f"{what} or a mirror of it")
+        self._lost: dict[str, StorageError] = {}
+        self._tried: set[str] = set()
+
+    @property
+    def candidates(self) -> list[Copy]:
+        return [copy for copy in self._copies if copy.origin not in self._lost.keys() | self._tried]
+
+    def failed(self, copy: Copy, error: StorageError) -> None:
+        fault = classify(error)
+        if isinstance(error, TransientError):
+            self._tried.add(copy.origin)
+            self._passing = fault
+        else:
+            self._lost[copy.origin] = error
+        if self.candidates:
+            self._tally.add(RETRY + (fault.cause or FAILOVER))
+        elif self._tried:
+            self._tried.clear()
+            self._passing.reason = self._passing.reason.removeprefix("Cannot ").replace("read ", "at ", 1)
+            self.attempts.failed(self._passing)
+        else:
+            raise self._lost[self._copies[0].origin]
+
+
+class MirroredStorage(Storage):
+    def __init__(self, copies: Sequence[Copy], policy: Policy) -> None:
+        self.copies, self.policy = copies, policy
+        self.location = copies[0].storage.location
+
+    def is_local(self, path: str) -> bool:
+        return self.copies[0].storage.is_local(path)
+
+    def stat(self, path: str) -> StoredObject:
+        def stat(copy: Copy) -> StoredObject:
+            found = copy.storage.stat(path)
+            return found if copy.objects is None else found._replace(version=None)
+
+        return self._first(path, Tally(), stat)
+
+    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+        return self._first(path, tally or Tally(), lambda copy: copy.storage.read(path, limit, tally))
+
+    def listdir(self, path: str = "") -> list[str] | None:
+        return self._first(path, Tally(), lambda copy: copy.storage.listdir(path))
+
+    def open_range(
+        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+    ) -> Body:
+        return _MirroredBody(self, obj, start, stop, tally, avoid)
+
+    def gather(
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+    ) -> None:
+        if self.is_local(obj.path):
+            with suppress(StorageError):  # met again below, where it leads to a mirror
+                return self.copies[0].storage.gather(obj, start, run, stride, into, tally)
+        return super().gather(obj, start, run, stride, into, tally)
+
+    def _first(self, path: str, tally: Tally, action: Callable[[Copy], T]) -> T:
+        """Whole objects have no planned version to check, so a mirror serves them only in need."""
+        failover = _Failover(self.copies, self.policy, tally, describe(self.location, path))
+        while True:
+            copy = min(failover.candidates, key=lambda copy: copy.gauge.resting_until > time.monotonic())
+            try:
+                return action(copy)
+            except StorageError as error:
+                failure = error
+            if isinstance(failure, TransientError):
+                copy.gauge.failed(failure.wait)
+            failover.failed(copy, failure)
+
+
+class _MirroredBody(Body):
+    def __init__(
+        self,
+        storage: MirroredStorage,
+        obj: StoredObject,
+        start: int,
+        stop: int,
+        tally: Tally,
+        avoid: Collection[str],
+    ) -> None:
+        self._obj, self._at, self._stop, self._tally, self._avoid = obj, start, stop, tally, avoid
+        what = describe(storage.location, obj.path, (start, stop))
+        self._failover = _Failover(storage.copies, storage.policy, tally, what)
+        self._copy: Copy | None = None
+        self._body: Body | None = None
+        self._reviewed_at = start
+
+    def readinto(self, view: memoryview) -> None:
+        if self._at - self._reviewed_at >= PIECE:
+            self._reviewed_at = self._at
+            self._failover.attempts.progressed()
+            if self._copy is not None and self._best() is not self._copy:
+                self.close()
+        while True:
+            copy = self._copy or self._best()
+            try:
+                return self._read_from(copy, view)
+            except StorageError as error:
+                failure = error
+            copy.gauge.failed(getattr(failure, "wait", 0))
+            # If this raises, bytes that were already handed over may be of another version.
+            self.close()
+            self._failover.failed(copy, failure)
+
+    def close(self) -> None:
+        copy, body, self._copy, self._body = self._copy, self._body, None, None
+        if copy is not None:
+            copy.gauge.join(-1)
+        if body is not None:
+            body.close()
+
+    def _read_from(self, copy: Copy, view: memoryview) -> None:
+        began = time.perf_counter()
+        if self._body is None:
+            self._copy = copy
+            copy.gauge.join(1)
+            self._body = copy.storage.open_range(copy.own(self._obj), self._at, self._stop, self._tally)
+        self._body.readinto(view)
+        copy.gauge.served(len(view), time.perf_counter() - began)
+        self._at += len(view)
+        self.origin = copy.origin
+
+    def _best(self) -> Copy:
+        candidates, now = self._failover.candidates, time.monotonic()
+        # A copy that was not measured yet is taken to be a little better than the best, so it gets its turn.
+        hoped = 0.9 * min((pace for copy in candidates if (pace := copy.gauge.pace)), default=1.0)
+
+        def rank(copy: Copy) -> tuple[bool, bool, float]:
+            load = copy.gauge.readers / SWITCH_GAIN if copy is self._copy else copy.gauge.readers + 1
+            return (
+                copy.origin in self._avoid,
+                copy.gauge.resting_until > now,
+                load * (copy.gauge.pace or hoped),
+            )
+
+        return min(candidates, key=rank)
