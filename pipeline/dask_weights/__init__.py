@@ -7,6 +7,9 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+# At once, as importing the module of that name would otherwise hide the function.
+from dask_weights.convert import convert as convert
+
 # Imported on first use: a process that loads one rank never pays for `distributed`.
 _EXPORTS = {
     "errors": "WeightsError ConfigError StorageError NotFoundError SourceChangedError CheckpointError "
@@ -20,12 +23,11 @@ _EXPORTS = {
     "planning.plan": "LoadDistributionPlan",
     "memory.shard": "Shard",
     "telemetry.statistics": "DistributedStats TensorParallelismStatistics",
-    "cluster.model": "DistributedModel",
+    "cluster.model": "DistributedModel ModelHealth",
     "loader": "DistributedWeightLoader load plan",
     "rank": "load_rank",
     "iteration": "iter_weights",
-    "resident": "attach resident_models unload",
-    "convert": "convert",
+    "resident": "attach resident_models telemetry_of unload",
     "exporting": "export",
     "verification": "verify",
 }

@@ -29,6 +29,10 @@ NO_LAYER = "other"
 PHASES = ("read", "peer", "upload", "decode", "verify", "cast", "place")
 
 
+def layer_label(layer: int | None) -> str:
+    return NO_LAYER if layer is None else str(layer)
+
+
 class Tally:
     """Counters shared by the threads of one task, and the flag that tells them to stop."""
 

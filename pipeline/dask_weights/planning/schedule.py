@@ -75,7 +75,7 @@ def schedule_reads(
     reads: list[Read] = []
     batches: dict[int, list[list[int]]] = {}
     to_read, from_peers = dict.fromkeys(slices, 0), dict.fromkeys(slices, 0)
-    most_tasks = max(LEAST_TASKS_PER_RANK, tuning.max_tasks // len(slices))
+    most_tasks = max(LEAST_TASKS_PER_RANK, tuning.max_tasks // max(1, len(slices)))
     for rank in slices:
         own = by_ranks.pop((rank,), [])
         to_read[rank] = _stored_bytes(own)

@@ -79,6 +79,10 @@ class Layout:
     capacities: tuple[int, ...] | None = None  # bytes, by rank
 
     @property
+    def sizes(self) -> dict[str, int]:
+        return {"tp": self.tp, "pp": self.pp, "ep": self.ep, "dp": self.dp}
+
+    @property
     def world_size(self) -> int:
         return self.dp * self.pp * self.tp
 

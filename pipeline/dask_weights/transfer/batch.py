@@ -11,8 +11,9 @@ import numpy as np
 from dask_weights.boxes import Box, Shape, cells, selection
 from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor
 from dask_weights.planning.reads import Read, Target
+from dask_weights.planning.slices import Part, Slices, TensorSlice
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import LAYER_BYTES, NO_LAYER
+from dask_weights.tally import LAYER_BYTES, layer_label
 
 
 class Order(NamedTuple):
@@ -76,8 +77,31 @@ def unpack(packed: bytes) -> Batch:
     for number, stored, table, has_digests, codec, box, targets, (grid, strided, kept), layer in rows:
         chunks = None if table is None else np.frombuffer(table, CHUNK)
         tensor = StoredTensor(*stored, chunks=chunks, has_digests=has_digests, codec=codec)  # type: ignore[misc]
-        counter = f"{LAYER_BYTES}{NO_LAYER if layer is None else layer}"
+        counter = LAYER_BYTES + layer_label(layer)
         orders.append(
             Order(number, tensor, box, tuple(map(Target._make, targets)), grid, strided, kept, counter)
         )
     return Batch(orders, {number: StoredObject(*fields) for number, fields in objects.items()})
+
+
+def pack_slices(slices: Slices) -> bytes:
+    rows = [
+        (
+            s.name,
+            s.rank,
+            s.dtype,
+            s.stored_shape,
+            s.shape,
+            [tuple(part) for part in s.parts],
+            s.add_after_reduce,
+        )
+        for s in slices
+    ]
+    return pickle.dumps(rows, protocol=5)
+
+
+def unpack_slices(packed: bytes) -> Slices:
+    return Slices(
+        TensorSlice(name, rank, dtype, stored_shape, shape, tuple(map(Part._make, parts)), add_after_reduce)
+        for name, rank, dtype, stored_shape, shape, parts, add_after_reduce in pickle.loads(packed)
+    )

@@ -1,0 +1,172 @@
+"""The Dask client that a loader works through, and the way onto its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import dask.config
+
+from dask_weights.cluster.local_workers import LocalWorkers
+from dask_weights.config import Tuning
+from dask_weights.errors import ClusterError, ConfigError, ModelStateError
+from dask_weights.storage.secrets import redact
+
+_START_SECONDS = 120.0
+_CLEAN_UP_SECONDS = 15.0
+
+
+class Connection:
+    """Closing it closes only what it opened."""
+
+    def __init__(self, client: Any, owned: ExitStack | None = None, owns_cluster: bool = False) -> None:
+        self.client, self.owns_cluster = client, owns_cluster
+        self._owned = owned
+        if owned is not None:
+            atexit.register(self.close)
+
+    @classmethod
+    def existing(cls, client: Any = None, scheduler: str | None = None) -> Connection | None:
+        """To `client`, `scheduler`, the current Client or Dask's configured scheduler, if there is one."""
+        if client is not None and scheduler is not None:
+            raise ConfigError("Give client= or scheduler=, not both.")
+        if client is None and scheduler is None and "distributed" in sys.modules:
+            with suppress(ValueError):
+                client = sys.modules["distributed"].Client.current()
+        if client is not None:
+            if not hasattr(client, "run_on_scheduler"):
+                raise ConfigError(f"client must be a distributed.Client, not a {type(client).__name__}.")
+            return cls(client)
+        scheduler = scheduler or dask.config.get("scheduler-address", None)
+        if scheduler is None:
+            return None
+
+        from distributed import Client
+
+        where = {"scheduler_file": scheduler} if scheduler.endswith(".json") else {"address": scheduler}
+        owned = ExitStack()
+        try:
+            if "scheduler_file" in where:
+                os.stat(scheduler)  # the Client would wait for it without end
+            client = Client(**where, set_as_default=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise unreachable(scheduler, error) from None
+        owned.callback(client.close)
+        return cls(client, owned)
+
+    @classmethod
+    def local(cls, processes: LocalWorkers, workers: int, gpus: int, tuning: Tuning) -> Connection:
+        """To a new cluster on loopback, which takes over `processes`. Worker n has GPU n as its first."""
+        with ExitStack() as owned:
+            owned.callback(processes.close)
+            from distributed import Client, LocalCluster
+
+            cluster = LocalCluster(
+                n_workers=0,
+                host="127.0.0.1",
+                protocol="tcp://",
+                dashboard_address=f"127.0.0.1:{_dashboard_port()}" if tuning.dashboard else None,
+                scheduler_kwargs={}
+                if tuning.dashboard
+                else {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                silence_logs=logging.ERROR,
+            )
+            owned.callback(cluster.close)
+            owned.callback(processes.close)  # before the scheduler goes, which they would complain of
+            processes.start(
+                cluster.scheduler_address, [_gpu_order(n, gpus) for n in range(workers)], dask.config.config
+            )
+            client = Client(cluster, set_as_default=False)
+            owned.callback(client.close)
+            deadline = time.monotonic() + _START_SECONDS
+            while len(cluster.scheduler.running) < workers:
+                if not processes.alive or time.monotonic() > deadline:
+                    raise ClusterError("The local workers did not start; their own error, if any, is above.")
+                time.sleep(0.005)
+            return cls(client, owned.pop_all(), owns_cluster=True)
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.client.status == "running")
+
+    def call(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Run `work` on the client's loop: awaitable for an asynchronous client, and else its result."""
+        if self.client.asynchronous:
+            return work
+        if not self.usable:
+            work.close()
+            raise ClusterError("The Dask client is closed, or has lost its scheduler.")
+        ended = threading.Event()
+
+        async def noting_the_end() -> Any:
+            try:
+                return await work
+            finally:
+                ended.set()
+
+        future = asyncio.run_coroutine_threadsafe(noting_the_end(), self.client.loop.asyncio_loop)
+        try:
+            while not ended.wait(1) and self.client.loop.asyncio_loop.is_running():
+                pass
+        except BaseException:  # Ctrl-C: the work frees what it took before the caller goes on
+            future.cancel()
+            ended.wait(_CLEAN_UP_SECONDS)
+            raise
+        if not ended.is_set():
+            raise ClusterError("The Dask client was closed meanwhile.")
+        return future.result()
+
+    async def awaited(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Run `work` on the client's loop, from any loop."""
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
+        )
+
+    def close(self) -> None:
+        if self._owned is not None:
+            atexit.unregister(self.close)
+            self._owned.close()
+
+
+async def ask(scheduler: Any, op: str, seconds: float, **fields: Any) -> Any:
+    """Call a handler of our scheduler plugins. `scheduler` is an RPC to it, such as `client.scheduler`."""
+    if scheduler is None:
+        raise ClusterError("The Dask client is closed, or has lost its scheduler.")
+    try:
+        answer = await asyncio.wait_for(getattr(scheduler, f"weights_{op}")(**fields), seconds)
+    except (OSError, RuntimeError) as error:  # RuntimeError: the client's connections were closed
+        raise unreachable(scheduler.address, error) from None
+    if isinstance(answer, dict) and "error" in answer:
+        raise ModelStateError(answer["error"])
+    return answer
+
+
+def unreachable(address: str, error: Exception) -> ClusterError:
+    cause = str(error) or "it did not answer in time"
+    return ClusterError(redact(f"Cannot reach the Dask scheduler at {address}: {cause}. Check the address."))
+
+
+def _gpu_order(worker: int, gpus: int) -> dict[str, str]:
+    if not gpus:
+        return {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",")[:gpus] if listed else [str(number) for number in range(gpus)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[worker % gpus :] + names[: worker % gpus])}
+
+
+def _dashboard_port() -> int:
+    """Dask's usual port, or any if that is taken."""
+    try:
+        socket.create_server(("127.0.0.1", 8787)).close()
+    except OSError:
+        return 0
+    return 8787

@@ -1,0 +1,132 @@
+"""A load as a Dask graph: for each rank, allocate, fill, seal, with every task pinned to its worker."""
+
+from __future__ import annotations
+
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dask_weights.cluster import tasks
+from dask_weights.cluster.holding import Opening
+from dask_weights.cluster.tasks import ShardRef
+from dask_weights.config import Tuning
+from dask_weights.memory.geometry import slice_starts
+from dask_weights.planning.slices import Slices
+from dask_weights.tally import layer_label
+from dask_weights.transfer.job import Job
+
+KEY_PREFIX = "weights-"
+Key = tuple[str, int, int]
+
+# Dask runs higher priorities first. Blocks are placed before more are fetched, and peers wait for those.
+_PRIORITY = {"allocate": 4, "seal": 4, "place": 3, "fetch": 2, "lend": 2, "load": 1, "run": 0}
+
+
+class Graph:
+    """Pinned tasks under keys that no other graph has; equal keys would give an earlier load's results."""
+
+    def __init__(self) -> None:
+        self.token = uuid.uuid4().hex[:15] + "0"  # the digit keeps Dask from reading it as part of the name
+        self.layer = f"{KEY_PREFIX}{self.token}"
+        self.outputs: dict[int, Key] = {}  # by rank
+        self._tasks: dict[Key, Task] = {}
+        self._nodes: dict[Key, str] = {}
+        self._counts: Counter[tuple[str, int]] = Counter()
+
+    def add(
+        self, verb: str, function: Callable[..., Any], ref: ShardRef, *args: Any, after: Iterable[Key] = ()
+    ) -> Key:
+        key = (f"{KEY_PREFIX}{verb}-{self.token}", ref.rank, self._counts[verb, ref.rank])
+        self._counts[verb, ref.rank] += 1
+        self._tasks[key] = Task(key, function, DataNode(None, ref), *args, *map(TaskRef, after))
+        self._nodes[key] = ref.node
+        return key
+
+    def high_level(self) -> HighLevelGraph:
+        annotations = {"workers": self._nodes.get, "allow_other_workers": False, "priority": _priority}
+        return HighLevelGraph(
+            {self.layer: MaterializedLayer(self._tasks, annotations=annotations)}, {self.layer: set()}
+        )
+
+
+class LoadGraph(Graph):
+    """Loads the ranks in `refs`. Add their work, then `seal`."""
+
+    def __init__(self, refs: Mapping[int, ShardRef], openings: Mapping[int, Opening], tuning: Tuning) -> None:
+        super().__init__()
+        self._refs = refs
+        self._opened = {
+            rank: self.add("allocate", tasks.allocate_shard, ref, openings[rank])
+            for rank, ref in refs.items()
+        }
+        self._filled: dict[int, list[Key]] = defaultdict(list)
+        self._placed: dict[int, list[Key]] = defaultdict(list)
+        # Two blocks' worth of the budget is left for the readers' own buffers.
+        self._window = max(2, tuning.staging_bytes // tuning.block_bytes - 2)
+
+    def read(self, job: Job, together: bool) -> LoadGraph:
+        """Read from storage: as the schedule says if `together`, or else each rank all that it needs."""
+        schedule = job.schedule
+        for rank, ref in self._refs.items():
+            request_bytes = job.source.request_bytes(job.assignment.slices[rank].nbytes)
+            for numbers in schedule.batches[rank] if together else schedule.alone(rank):
+                args = job.packed(rank, numbers), request_bytes
+                self._filled[rank].append(
+                    self.add("load", tasks.load_slices, ref, *args, after=[self._opened[rank]])
+                )
+        request_bytes = job.source.request_bytes(self._window * job.loading.tuning.block_bytes)
+        for owner, ranks, numbers in schedule.blocks if together else ():
+            after = [self._opened[owner], *self._room_at(ranks)]
+            args = job.packed(owner, numbers), request_bytes
+            block = self.add("fetch", tasks.fetch_shared, self._refs[owner], *args, after=after)
+            for rank in ranks:
+                self._place(tasks.place_shared, rank, block, job.packed(rank, numbers, located=False))
+        return self
+
+    def clone(self, job: Job, donors: Sequence[ShardRef], ranks: Sequence[int]) -> LoadGraph:
+        """Fill `ranks` from `donors`, which all hold the same slices and take turns."""
+        slices, step = job.assignment.slices[ranks[0]], job.loading.tuning.block_bytes
+        starts, size = slice_starts(slices)
+        layers = _layer_bytes(slices, starts, job.assignment.layers, step)
+        for turn, start in enumerate(range(0, size, step)):
+            stop = min(start + step, size)
+            after = self._room_at(ranks)
+            block = self.add("lend", tasks.lend_bytes, donors[turn % len(donors)], start, stop, after=after)
+            for rank in ranks:
+                self._place(tasks.copy_bytes, rank, block, start, DataNode(None, dict(layers[start])))
+        return self
+
+    def seal(self) -> LoadGraph:
+        for rank, ref in self._refs.items():
+            after = [self._opened[rank], *self._filled[rank], *self._placed[rank]]
+            self.outputs[rank] = self.add("seal", tasks.seal_shard, ref, after=after)
+        return self
+
+    def _place(self, function: Callable[..., None], rank: int, block: Key, *args: Any) -> None:
+        self._placed[rank].append(
+            self.add("place", function, self._refs[rank], *args, after=[block, self._opened[rank]])
+        )
+
+    def _room_at(self, ranks: Iterable[int]) -> list[Key]:
+        """A block is made only when each receiver has placed the one a window before: memory stays bounded."""
+        return [placed[-self._window] for rank in ranks if len(placed := self._placed[rank]) >= self._window]
+
+
+def _priority(key: Key) -> int:
+    return _PRIORITY[key[0].split("-")[1]]
+
+
+def _layer_bytes(
+    slices: Slices, starts: Sequence[int], layers: Mapping[str, int | None], step: int
+) -> dict[int, Counter[str]]:
+    """The bytes of each layer in each `step` bytes of an arena."""
+    found: dict[int, Counter[str]] = defaultdict(Counter)
+    for piece, begin in zip(slices, starts, strict=True):
+        end = begin + piece.nbytes
+        for start in range(begin - begin % step, end, step):
+            found[start][layer_label(layers.get(piece.name))] += min(start + step, end) - max(start, begin)
+    return found

@@ -1,0 +1,166 @@
+"""One rank's memory on its worker, and who may touch it when."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from dask_weights.boxes import volume
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import CancelledError, ModelStateError
+from dask_weights.memory.arena import Arena
+from dask_weights.memory.shard import Shard
+from dask_weights.planning.fit import Need
+from dask_weights.planning.slices import Layout
+from dask_weights.tally import Tally
+from dask_weights.telemetry.record import LoadRecord
+from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.transfer.ledger import Ledger
+from dask_weights.transfer.source import Source
+
+
+@dataclass(frozen=True, repr=False)
+class Opening:
+    """All that a worker needs to begin a version of a rank. It holds credentials, so it shows nothing."""
+
+    slices: bytes
+    device: str
+    gpu: int
+    shared: bool
+    need: Need
+    source: Source
+    layout: Layout
+    config: Mapping[str, Any]
+    layers: Mapping[str, int | None]
+    description: Mapping[str, Any]
+    base: int | None  # the generation whose bytes the reads marked as kept rely on
+
+
+class Holding:
+    """Writers and readers never meet: a generation is written, then sealed, and only then read."""
+
+    def __init__(self, arena: Arena, rank: int) -> None:
+        self.arena, self.rank = arena, rank
+        self.generation = -1
+        self.sealed = False
+        self.handle: dict[str, Any] | None = None
+        self._changed = threading.Condition()
+        self._writers: set[Tally] = set()
+        self._readers = 0
+        self._released = False
+        self._shard: Shard | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writers)
+
+    def begin(self, generation: int, opening: Opening) -> None:
+        """Start on a new generation, once nobody works with the one before."""
+        with self._changed:
+            if generation > self.generation:
+                self.stop()
+                self._wait_for_quiet(opening.source.policy.timeout)
+            if generation <= self.generation:
+                return
+            self.withdraw()
+            self.keeps_base = self.sealed and self.generation == opening.base
+            self.generation, self.sealed, self._shard = generation, False, None
+            self.opening, self.ledger, self.record = opening, Ledger(), LoadRecord(opening.description)
+
+    @contextmanager
+    def writing(self, generation: int) -> Iterator[Tally]:
+        tally = Tally()
+        with self._changed:
+            if self._released or generation != self.generation:
+                raise CancelledError(f"The load of rank {self.rank} was stopped.")
+            self._writers.add(tally)
+        try:
+            yield tally
+        finally:
+            with self._changed:
+                self._writers.remove(tally)
+                self._changed.notify_all()
+                self._free_if_due()
+
+    def note(self, event: Mapping[str, Any]) -> None:
+        with self._changed:
+            self.record.apply(event)
+
+    def seal(self, generation: int) -> None:
+        with self._changed:
+            if self._released or generation != self.generation:
+                raise CancelledError(f"The load of rank {self.rank} was stopped.")
+            if not self.sealed:
+                self.ledger.check(self.rank, self.arena.slices, self.arena.nbytes)
+                self.arena.finish()
+                self.record.end()
+                self.sealed = True
+                self.publish()
+
+    def padding(self) -> Iterator[tuple[str, int]]:
+        """The bytes of each slice that no read covers."""
+        for piece in self.arena.slices:
+            if left := piece.nbytes - sum([volume(part.box) for part in piece.parts]) * ITEMSIZE[piece.dtype]:
+                yield piece.name, left
+
+    def shard(self, generation: int, layout: Layout | None = None) -> Shard:
+        with self._changed:
+            if self._released:
+                raise ModelStateError(f"Rank {self.rank} was released, as its model is closed.")
+            if not self.sealed or generation != self.generation:
+                raise ModelStateError(
+                    f"Rank {self.rank} no longer holds the version that this call was made for: the model "
+                    "was reloaded meanwhile. Call again."
+                )
+            if self._shard is None:
+                stats = distributed_stats(self.record.snapshot())
+                self._shard = Shard(self.arena, self.rank, self.opening.layout, self.opening.config, stats)
+            self._shard.layout = layout or self._shard.layout
+            return self._shard
+
+    @contextmanager
+    def reading(self, generation: int, layout: Layout | None = None) -> Iterator[Shard]:
+        with self._changed:
+            shard = self.shard(generation, layout)
+            self._readers += 1
+        try:
+            yield shard
+        finally:
+            with self._changed:
+                self._readers -= 1
+                self._changed.notify_all()
+                self._free_if_due()
+
+    def withdraw(self) -> None:
+        self.arena.withdraw()
+        self.handle = None
+
+    def publish(self) -> None:
+        with self._changed:
+            if self.sealed and self.handle is None and not self._released:
+                self.handle = self.arena.publish(self.rank, self.opening.layout, self.opening.config)
+
+    def stop(self) -> None:
+        with self._changed:
+            for tally in self._writers:
+                tally.stop.set()
+
+    def release(self) -> None:
+        """Turn new writers away. The last one at work frees the memory."""
+        with self._changed:
+            self._released, self._shard, self.handle = True, None, None
+            self.stop()
+            self._free_if_due()
+
+    def _free_if_due(self) -> None:
+        if self._released and not self._writers and not self._readers:
+            self.arena.release()
+
+    def _wait_for_quiet(self, seconds: float) -> None:
+        if not self._changed.wait_for(lambda: not self._writers and not self._readers, seconds):
+            raise ModelStateError(
+                f"Rank {self.rank} is still in use after {seconds:g} s, so it was not reloaded."
+            )

@@ -1,0 +1,136 @@
+"""The worker plugin that keeps shards. They are never task results, which Dask spills, copies and drops."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+from distributed.diagnostics.plugin import WorkerPlugin
+
+from dask_weights import __version__
+from dask_weights.cluster.dask_private import worker_threshold
+from dask_weights.cluster.holding import Holding, Opening
+from dask_weights.errors import CancelledError, ModelStateError
+from dask_weights.memory.arena import allocate
+from dask_weights.planning.fit import check_room
+from dask_weights.planning.placement import Node
+from dask_weights.transfer.batch import unpack_slices
+from dask_weights.transfer.this_node import this_node
+
+PLUGIN = "dask-weights"
+_RELEASE_WAIT_SECONDS = 2.5
+
+
+class Holdings(WorkerPlugin):
+    """Holdings by slot. A slot names one rank of one model on one worker, and is never used again."""
+
+    name = PLUGIN
+    idempotent = True
+
+    def __init__(self) -> None:
+        self.slots: dict[str, Holding] = {}
+        self._lock = threading.Lock()
+        # A release may overtake the task that allocates, which must then not bring the slot back.
+        self._released: deque[str] = deque(maxlen=1024)
+
+    def setup(self, worker: Any) -> None:
+        self.worker = worker
+        worker.handlers["weights_release"] = self.release_and_wait
+        worker.handlers["weights_handle"] = self.handle
+        worker.stream_handlers["weights-release"] = self.release
+        worker.stream_handlers["weights-stop"] = self.stop
+
+    def teardown(self, worker: Any) -> None:
+        self.release(list(self.slots))
+
+    def describe(self, gpus: bool) -> Node:
+        worker = self.worker
+        untouched = sum(holding.arena.untouched for holding in list(self.slots.values()))
+        limit = room = None
+        if threshold := worker_threshold(worker):
+            limit, fraction = threshold
+            room = int(limit * fraction) - psutil.Process().memory_info().rss - untouched
+        fields = {
+            "name": str(worker.name),
+            "host": worker.ip,
+            "room": room,
+            "limit": limit,
+            "held": len(self.slots),
+        }
+        return this_node(worker.address, gpus=gpus, reserved=untouched, **fields)
+
+    def open(self, slot: str, rank: int, generation: int, opening: Opening) -> None:
+        """Allocate once, however often Dask runs the task."""
+        with self._lock:
+            if slot in self._released:
+                raise CancelledError(f"The load of rank {rank} was stopped.")
+            if slot not in self.slots:
+                # Another load may have taken the room since this one was planned.
+                in_host = opening.need.staging + (opening.need.shard if opening.device == "cpu" else 0)
+                if worker_threshold(self.worker):
+                    check_room({rank: in_host}, self.describe(gpus=False))
+                slices, tuning = unpack_slices(opening.slices), opening.source.tuning
+                arena = allocate(slices, opening.device, tuning, gpu=opening.gpu, shared=opening.shared)
+                self.slots[slot] = Holding(arena, rank)
+            holding = self.slots[slot]
+        holding.begin(generation, opening)
+
+    def get(self, slot: str) -> Holding:
+        holding = self.slots.get(slot)
+        if holding is None:
+            raise ModelStateError(
+                f"Worker {self.worker.address} does not hold this shard: its model was closed or unloaded."
+            )
+        return holding
+
+    def handle(self, slot: str) -> dict[str, Any] | None:
+        holding = self.slots.get(slot)
+        return holding.handle if holding else None
+
+    def stop(self, slots: Sequence[str]) -> None:
+        for slot in slots:
+            if holding := self.slots.get(slot):
+                holding.stop()
+
+    def release(self, slots: Sequence[str]) -> list[Holding]:
+        with self._lock:
+            self._released.extend(slots)
+            holdings = [holding for slot in slots if (holding := self.slots.pop(slot, None))]
+        for holding in holdings:
+            holding.release()
+        return holdings
+
+    async def release_and_wait(self, slots: Sequence[str]) -> bool:
+        holdings = self.release(slots)
+        deadline = asyncio.get_running_loop().time() + _RELEASE_WAIT_SECONDS
+        while any(holding.busy for holding in holdings) and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.01)
+        return True
+
+
+async def introduce(gpus: bool, dask_worker: Any) -> tuple[str, Node]:
+    """Install the plugin on one worker; `register_plugin` would wait for every worker, frozen ones too."""
+    if PLUGIN not in dask_worker.plugins:
+        await dask_worker.plugin_add(Holdings(), name=PLUGIN, catch_errors=False)
+    # The first look at the GPUs loads a driver, for longer than a heartbeat should wait.
+    return __version__, await asyncio.to_thread(dask_worker.plugins[PLUGIN].describe, gpus)
+
+
+def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:
+    """Keep attachers out ahead of a reload. Gives the reason if one is attached already."""
+    try:
+        for slot in slots:
+            dask_worker.plugins[PLUGIN].get(slot).withdraw()
+    except ModelStateError as error:
+        return str(error)
+    return None
+
+
+def publish(slots: Sequence[str], dask_worker: Any) -> None:
+    for slot in slots:
+        if holding := dask_worker.plugins[PLUGIN].slots.get(slot):
+            holding.publish()

@@ -1,0 +1,126 @@
+"""The worker processes of a cluster that we start ourselves.
+
+One process imports Dask while the caller does the same, then forks the workers and forks again for any
+that dies. Unlike nannies, this costs one import for any number of workers, never runs the caller's
+`__main__` again, and cannot inherit a CUDA context. It all ends when the caller does, however that ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+_NEVER_STARTED = 78  # a worker's exit status; starting it again would fail again
+# As a nanny sets them: no thread pools sized for the whole host in every worker.
+_DEFAULT_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class LocalWorkers:
+    def __init__(self) -> None:
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            env=_DEFAULT_ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": path},
+            start_new_session=True,  # Ctrl-C is the caller's to handle
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(
+        self, scheduler: str, environments: Sequence[Mapping[str, str]], config: Mapping[str, Any]
+    ) -> None:
+        """Start one worker for each entry of `environments`, with those variables set."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `alive` tells
+            pickle.dump((scheduler, environments, config), self._process.stdin)
+            self._process.stdin.flush()
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGTERM)
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.wait()
+
+
+def serve() -> NoReturn:
+    import dask.config
+
+    import dask_weights.cluster.tasks  # noqa: F401
+
+    try:
+        scheduler, environments, config = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        os._exit(0)
+    dask.config.update(dask.config.config, config)
+    # From here the closed pipe ends this process, so that it outlives its workers and tidies up.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with tempfile.TemporaryDirectory(prefix="dask-weights-", ignore_cleanup_errors=True) as scratch:
+        _keep_running(scheduler, environments, scratch)
+    os._exit(0)
+
+
+def _keep_running(scheduler: str, environments: Sequence[Mapping[str, str]], scratch: str) -> None:
+    def fork(number: int) -> int:
+        threads = max(1, (os.cpu_count() or 1) // len(environments))
+        return os.fork() or _work(scheduler, number, threads, environments[number], scratch)
+
+    workers = {fork(number): number for number in range(len(environments))}
+    while workers and not select.select([sys.stdin], [], [], 0.2)[0]:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid in workers:
+            number, code = workers.pop(pid), os.waitstatus_to_exitcode(status)
+            if code == _NEVER_STARTED:
+                break
+            if code:
+                workers[fork(number)] = number
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    for pid in workers:
+        os.waitpid(pid, 0)
+
+
+def _work(
+    scheduler: str, number: int, threads: int, environment: Mapping[str, str], scratch: str
+) -> NoReturn:
+    import asyncio
+    import logging
+    import traceback
+
+    from distributed import Worker
+
+    status = _NEVER_STARTED
+
+    async def run() -> None:
+        nonlocal status
+        # The host's memory is checked as a whole, so one rank may have more than an equal share of it.
+        options = {"memory_limit": 0, "local_directory": scratch, "dashboard_address": "127.0.0.1:0"}
+        worker = await Worker(scheduler, name=number, host="127.0.0.1", nthreads=threads, **options)
+        status = 1
+        await worker.finished()
+        status = 0
+
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.environ.update(environment)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        # A failed task's error goes to the caller, who shares this terminal.
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        asyncio.run(run())
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

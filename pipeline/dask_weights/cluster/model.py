@@ -1,0 +1,197 @@
+"""A model that is loaded on a cluster, as its user holds it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from dask_weights.cluster.connection import Connection
+from dask_weights.cluster.lease import describe
+from dask_weights.cluster.running import pack_call
+from dask_weights.cluster.supervision import Progress
+from dask_weights.cluster.tenant import Tenant
+from dask_weights.config import DistributedConfig
+from dask_weights.errors import ConfigError
+from dask_weights.planning.plan import LoadDistributionPlan
+from dask_weights.planning.slices import Layout
+from dask_weights.telemetry.statistics import (
+    DistributedStats,
+    TensorParallelismStatistics,
+    distributed_stats,
+    tensor_parallel_stats,
+)
+from dask_weights.text import byte_size, counted, printable
+
+_RELOAD_OPTIONS = (
+    "storage_options",
+    "mirrors",
+    "verify",
+    "cache_dir",
+    "retries",
+    "timeout",
+    "allow_missing_chunks",
+)
+
+
+@dataclass(frozen=True)
+class ModelHealth:
+    """True if the model can be used."""
+
+    state: str  # "ready", "degraded" (some ranks are gone) or "unusable" (a reload failed)
+    lost: Mapping[int, str]  # rank -> what its worker did
+    nodes: tuple[str, ...]  # by rank
+
+    @property
+    def ok(self) -> bool:
+        return self.state == "ready"
+
+    @property
+    def lost_ranks(self) -> list[int]:
+        return sorted(self.lost)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class DistributedModel:
+    """With an asynchronous Client, every method that talks to the cluster returns an awaitable."""
+
+    def __init__(self, connection: Connection, tenant: Tenant) -> None:
+        self._connection, self._tenant = connection, tenant
+        self.closes_connection = False  # whether no loader is left to do that
+
+    @property
+    def client(self) -> Any:
+        return self._connection.client
+
+    @property
+    def name(self) -> str | None:
+        return self._tenant.lease.name
+
+    @property
+    def closed(self) -> bool:
+        return self._tenant.closed
+
+    @property
+    def plan(self) -> LoadDistributionPlan:
+        return self._tenant.plan
+
+    @property
+    def layout(self) -> Layout:
+        return self._tenant.residence.job.assignment.layout
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The checkpoint's `config.json`."""
+        return self._tenant.residence.job.checkpoint.config
+
+    @property
+    def snapshot(self) -> dict[str, Any]:
+        """All that telemetry recorded of the latest load, reload, repair or scale-out."""
+        return self._tenant.latest.snapshot or {}
+
+    @property
+    def stats(self) -> DistributedStats:
+        return distributed_stats(self.snapshot) if self.snapshot else DistributedStats()
+
+    def tensor_parallel_stats(self, rank: int = 0) -> TensorParallelismStatistics:
+        if not 0 <= rank < self.layout.world_size:
+            raise ConfigError(f"The model has ranks 0 to {self.layout.world_size - 1}, not {rank}.")
+        return tensor_parallel_stats(self._tenant.whole.snapshot or {}, rank)
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, process_group: bool = False, **kwargs: Any) -> Any:
+        """`fn(shard, *args, **kwargs)` on each rank's worker; the results in rank order.
+
+        With `process_group`, `torch.distributed` spans the ranks meanwhile: see `shard.groups`.
+        """
+        call = pack_call(fn, args, kwargs)
+        return self._connection.call(self._tenant.run(call, process_group))
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `run`, but gives a future for each rank at once."""
+        call = pack_call(fn, args, kwargs)
+        if self.client.asynchronous:
+            return self._tenant.submit_now(call)
+        return self._connection.call(self._tenant.submit(call))
+
+    def reload(
+        self, source: Any, *, full: bool = False, progress: Progress | None = None, **options: Any
+    ) -> Any:
+        """Put another version of the weights at the same addresses.
+
+        Between stores only changed chunks are read, which assumes that nobody wrote to the weights;
+        `full` reads everything. `options` say how to read the new source; `mirrors` are not carried over.
+        """
+        for option in options.keys() - _RELOAD_OPTIONS:
+            raise ConfigError(
+                f"A reload cannot change {option!r}. Its options: {', '.join(_RELOAD_OPTIONS)}."
+            )
+        loading = replace(self._tenant.loading, **{"source": source, "mirrors": (), **options})
+        return self._connection.call(self._tenant.reload(loading, full, progress))
+
+    def health(self) -> Any:
+        """A ModelHealth: which ranks are gone, and whether the model can be used."""
+        return self._connection.call(self._health())
+
+    def repair(self, *, progress: Progress | None = None) -> Any:
+        """Load lost ranks on spare or restarted workers, or the last good version after a failed reload.
+
+        Gives the ranks that were loaded.
+        """
+        return self._connection.call(self._tenant.repair(progress))
+
+    def scale(self, dp: int, *, progress: Progress | None = None) -> Any:
+        """Add replicas on free workers, copied from their peers' memory, or drop the last ones."""
+        return self._connection.call(self._tenant.scale(DistributedConfig(dp=dp).dp or 1, progress))
+
+    def close(self) -> Any:
+        """Free the memory. A named model stays resident, unless its cluster was started for it."""
+        return self._end(unload=self.name is None or self._connection.owns_cluster)
+
+    def unload(self) -> Any:
+        """Free the memory, of a named model too."""
+        return self._end(unload=True)
+
+    def _end(self, unload: bool) -> Any:
+        async def end() -> None:
+            if unload:
+                await self._tenant.release()
+            self._tenant.closed = True
+
+        try:
+            return (
+                self._connection.call(end()) if self._connection.usable or self.client.asynchronous else None
+            )
+        finally:
+            if self.closes_connection:
+                self._connection.close()
+
+    async def _health(self) -> ModelHealth:
+        lost, residence = await self._tenant.lost(), self._tenant.residence
+        state = "degraded" if lost and residence.state == "ready" else residence.state
+        return ModelHealth(state, lost, tuple(seat.node for seat in residence.seats))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await (self.close() if self.client.asynchronous else asyncio.to_thread(self.close))
+
+    def __repr__(self) -> str:
+        state = "closed" if self._tenant.closed else self._tenant.residence.state
+        size = f"{counted(self.layout.world_size, 'rank')}, {byte_size(self.plan.bytes_kept)}"
+        return f"<DistributedModel {printable(self.name or self.plan.source)}: {size}, {state}>"
+
+    def _repr_html_(self) -> str:
+        from dask_weights.telemetry.notebook import model_html
+
+        info = {"model": self._tenant.lease.model, "name": self.name, **describe(self._tenant.residence)}
+        return model_html(info | ({"state": "closed"} if self._tenant.closed else {}), self.snapshot)

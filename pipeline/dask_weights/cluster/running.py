@@ -1,0 +1,144 @@
+"""Calling a function on every rank's shard."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+from dask.task_spec import DataNode
+
+from dask_weights.cluster import process_groups
+from dask_weights.cluster.graph import Graph
+from dask_weights.cluster.lease import Lease, Residence, lost_ranks
+from dask_weights.cluster.operation import submit
+from dask_weights.cluster.supervision import POLL_SECONDS, describe_loss, settled
+from dask_weights.cluster.tasks import ShardRef, holding_of
+from dask_weights.errors import CancelledError, ClusterError, ConfigError, NodeLostError
+from dask_weights.memory.cuda import import_cupy
+from dask_weights.planning.slices import Layout
+
+_ABORT_SECONDS = 5.0
+
+
+class Group(NamedTuple):
+    rendezvous: process_groups.Rendezvous
+    own_gpus: bool
+    timeout: float
+
+
+def pack_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+    """As bytes, so that the scheduler never imports what the function needs."""
+    if not callable(function):
+        raise ConfigError(f"Expected a function of the shard, not a {type(function).__name__}.")
+    return bytes(cloudpickle.dumps((function, args, kwargs)))
+
+
+def call_on_shard(ref: ShardRef, call: bytes, layout: Layout, gpu: int | None, group: Group | None) -> Any:
+    function, args, kwargs = pickle.loads(call)
+    with ExitStack() as stack:
+        shard = stack.enter_context(holding_of(ref).reading(ref.generation, layout))
+        if gpu is not None:
+            stack.enter_context(import_cupy().cuda.Device(gpu))
+        if group is not None:
+            stack.enter_context(
+                process_groups.joined(group.rendezvous, shard, gpu, group.own_gpus, group.timeout)
+            )
+        try:
+            return function(shard, *args, **kwargs)
+        except Exception as error:
+            error.add_note(f"Raised on rank {ref.rank}, worker {ref.node}.")
+            raise
+
+
+def submit_call(lease: Lease, residence: Residence, call: bytes, group: Group | None = None) -> list[Any]:
+    graph, layout = Graph(), residence.job.assignment.layout
+    for rank, seat in enumerate(residence.seats):
+        args = [DataNode(None, value) for value in (call, layout, seat.gpu and seat.gpu.ordinal, group)]
+        graph.outputs[rank] = graph.add("run", call_on_shard, residence.ref(rank), *args)
+    return list(submit(lease.client, graph).values())
+
+
+async def open_group(client: Any, residence: Residence) -> Group:
+    seats, patience = residence.seats, residence.job.loading.patience
+    if len({seat.node for seat in seats}) < len(seats):
+        raise ClusterError("process_group=True needs a worker for each rank, but some ranks share one.")
+    opening = client.run(_open_rendezvous, len(seats), workers=[seats[0].node])
+    try:
+        [rendezvous] = (await asyncio.wait_for(opening, max(patience, 60))).values()
+    except OSError:
+        raise NodeLostError(describe_loss(residence, {0: "does not answer"})) from None
+    gpus = {(seat.host, seat.gpu.uuid) for seat in seats if seat.gpu}
+    return Group(rendezvous, len(gpus) == len(seats), max(patience, 60))
+
+
+async def close_group(client: Any, residence: Residence, group: Group) -> None:
+    await on_nodes(
+        client, dict.fromkeys(residence.slots_by_node(), group.rendezvous[0]), _abort, _ABORT_SECONDS
+    )
+
+
+async def on_nodes(
+    client: Any, arguments: Mapping[str, Any], function: Any, seconds: float
+) -> dict[str, Any]:
+    """`function(argument)` on each node, outside its task threads. Nodes that do not answer are left out."""
+    results: dict[str, Any] = {}
+
+    async def visit(node: str) -> None:
+        with suppress(OSError, KeyError):
+            results.update(
+                await asyncio.wait_for(client.run(function, arguments[node], workers=[node]), seconds)
+            )
+
+    await asyncio.gather(*map(visit, arguments))
+    return results
+
+
+async def results_of(lease: Lease, residence: Residence, futures: list[Any]) -> list[Any]:
+    """The results in rank order, or the first error as soon as there is one."""
+
+    async def collect() -> list[Any]:
+        await settled(futures)
+        errors = [await future.exception() for future in futures if future.status == "error"]
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, CancelledError))
+        if any(future.status != "finished" for future in futures):
+            raise ClusterError("The call was cancelled.")
+        return list(await lease.client.gather(futures))
+
+    collecting = asyncio.ensure_future(collect())
+    try:
+        while True:
+            await asyncio.wait([collecting], timeout=POLL_SECONDS)
+            ended = collecting.done()
+            if ended and not collecting.exception():
+                return collecting.result()
+            # A function may hold the GIL for long, so here only `timeout` of silence counts as a freeze.
+            await check_alive(lease, residence, residence.job.loading.patience)
+            if ended:
+                return collecting.result()
+    finally:
+        collecting.cancel()
+        for future in futures:
+            future.release()
+
+
+async def check_alive(lease: Lease, residence: Residence, frozen_after: float) -> None:
+    lost = {
+        rank: why
+        for rank, why in lost_ranks(await lease.poll(), frozen_after).items()
+        if rank < len(residence.places)
+    }
+    if lost:
+        raise NodeLostError(f"{describe_loss(residence, lost)} Call model.repair() to restore what is gone.")
+
+
+async def _open_rendezvous(world_size: int, dask_worker: Any) -> process_groups.Rendezvous:
+    return await asyncio.to_thread(process_groups.open_rendezvous, dask_worker.ip, world_size)
+
+
+async def _abort(token: str) -> None:
+    await asyncio.to_thread(process_groups.abort, token)

@@ -1,0 +1,203 @@
+"""Seeing an operation through: it ends with every rank sealed or with an error, never in a hang."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from dask_weights.cluster.dask_private import finished
+from dask_weights.cluster.lease import Residence, lost_ranks
+from dask_weights.cluster.operation import Operation
+from dask_weights.cluster.seating import reseat
+from dask_weights.cluster.survey import frozen_after, survey_again
+from dask_weights.errors import CapacityError, ClusterError, NodeLostError, WeightsError
+from dask_weights.planning.placement import Seat
+from dask_weights.storage.secrets import redact
+
+Progress = Callable[[dict[str, Any]], object]
+
+POLL_SECONDS = 0.2
+MAX_MOVES = 3  # of one rank in one operation; more, and it is the rank that kills its workers
+
+
+async def supervise(operation: Operation, progress: Progress | None = None) -> None:
+    """Run an operation that has begun, and close its record on the scheduler either way."""
+    supervisor = _Supervisor(operation, progress)
+    try:
+        await supervisor.run()
+    except BaseException as error:
+        with suppress(WeightsError):
+            await _end(operation, redact(str(error) or "It was interrupted."))
+        raise
+    await _end(operation, None)
+    if progress is not None and operation.snapshot is not None:
+        progress(operation.snapshot)
+
+
+async def _end(operation: Operation, error: str | None) -> None:
+    answer = await operation.lease.ask("end", model=operation.lease.model, load=operation.load, error=error)
+    operation.snapshot = answer["snapshot"] or operation.snapshot
+
+
+async def settled(futures: Collection[Any]) -> None:
+    """Wait until all of the futures have finished, or one has not ended well."""
+    waits = [asyncio.ensure_future(_ended_well(future)) for future in futures]
+    try:
+        for next_one in asyncio.as_completed(waits):
+            if not await next_one:
+                return
+    finally:
+        for wait in waits:
+            wait.cancel()
+
+
+async def _ended_well(future: Any) -> bool:
+    await finished(future)
+    return bool(future.status == "finished")
+
+
+async def find_seats(
+    client: Any, residence: Residence, lost: Mapping[int, str], per_device: int, seconds: float
+) -> dict[int, Seat]:
+    """Seats for lost ranks, waiting `seconds` for a worker to restart or join."""
+    job, seats = residence.job, residence.seats
+    deadline = monotonic() + seconds
+    busy = {seat.node for rank, seat in enumerate(seats) if rank not in lost and per_device == 1}
+    while True:
+        try:
+            visit = survey_again(client, job.loading, busy)
+            nodes = (await asyncio.wait_for(visit, max(deadline - monotonic(), 2.0))).nodes
+            return reseat(job, seats, lost, nodes, per_device)
+        except (ClusterError, CapacityError, TimeoutError) as refusal:
+            if monotonic() + POLL_SECONDS > deadline:
+                cause = str(refusal) or "No spare worker answered."
+                raise NodeLostError(
+                    f"{describe_loss(residence, lost)} {cause} Add a worker, or let workers restart, and try again."
+                ) from None
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def describe_loss(residence: Residence, lost: Mapping[int, str]) -> str:
+    return " ".join(
+        f"Lost rank {rank}: worker {residence.places[rank].seat.node} {reason}."
+        for rank, reason in lost.items()
+    )
+
+
+class _Supervisor:
+    def __init__(self, operation: Operation, progress: Progress | None) -> None:
+        self.operation, self.progress = operation, progress
+        self.lease, self.loading = operation.lease, operation.residence.job.loading
+        self.pending = set(operation.ranks)
+        self.watched = self.pending.union(*operation.donors.values())
+        self.moves: Counter[int] = Counter()
+        self.activity, self.progressed = 0, monotonic()
+        self.silent: Collection[int] = ()
+
+    async def run(self) -> None:
+        while self.pending:
+            graph = await asyncio.to_thread(
+                self.operation.graph, sorted(self.pending), together=not self.moves
+            )
+            futures = self.operation.submit(graph)
+            del graph
+            try:
+                lost = await self._watch(futures)
+                self.pending -= {rank for rank, future in futures.items() if future.status == "finished"}
+            finally:
+                # Tasks that are running go on, and the ledgers let their successors skip what they did.
+                for future in futures.values():
+                    future.release()
+            if lost:
+                await self._move(lost)
+
+    async def _watch(self, futures: Mapping[int, Any]) -> dict[int, str]:
+        """Until all are sealed or some rank is lost."""
+        waiting = asyncio.ensure_future(settled(futures.values()))
+        self.progressed = monotonic()
+        try:
+            while True:
+                await asyncio.wait([waiting], timeout=POLL_SECONDS)
+                ended = waiting.done()
+                # A dying worker's tasks fail too, so a loss is looked for before an error is believed.
+                answer = await self.lease.poll(self.operation.load, snapshot=self.progress is not None)
+                if lost := self._lost(answer):
+                    return lost
+                if ended:
+                    await self._raise_failure(futures)
+                    return {}
+                self._check_progress(answer, futures)
+        finally:
+            waiting.cancel()
+
+    def _lost(self, answer: Mapping[str, Any]) -> dict[int, str]:
+        gone, suspects = lost_ranks(answer, float("inf")), lost_ranks(answer, frozen_after(self.loading))
+        # After a stall of the scheduler's own, every worker looks silent until its heartbeat is read.
+        lost = {rank: why for rank, why in suspects.items() if rank in gone or rank in self.silent}
+        self.silent = suspects
+        return {rank: why for rank, why in lost.items() if rank in self.watched}
+
+    async def _raise_failure(self, futures: Mapping[int, Any]) -> None:
+        for rank, future in futures.items():
+            if future.status == "error":
+                error = await future.exception()
+                if isinstance(error, WeightsError):
+                    raise error
+                raise ClusterError(redact(f"Rank {rank} failed: {type(error).__name__}: {error}")) from error
+        for rank, future in futures.items():
+            if future.status != "finished" and future.status != "pending":
+                raise ClusterError(
+                    f"The tasks of rank {rank} were cancelled, or the scheduler was restarted."
+                )
+
+    def _check_progress(self, answer: Mapping[str, Any], futures: Mapping[int, Any]) -> None:
+        if self.progress is not None and answer.get("snapshot"):
+            self.operation.snapshot = answer["snapshot"]
+            self.progress(answer["snapshot"])
+        if answer.get("activity", 0) != self.activity:
+            self.activity, self.progressed = answer.get("activity", 0), monotonic()
+        elif monotonic() - self.progressed > self.loading.patience:
+            conditions = {rank: condition for rank, condition, _ in answer["nodes"]}
+            waiting = [
+                f"rank {rank} on {self.operation.residence.places[rank].seat.node} ({conditions[rank]})"
+                for rank, future in futures.items()
+                if future.status != "finished"
+            ]
+            raise ClusterError(
+                f"No progress for {self.loading.patience:g} s while reading {self.operation.description['source']}. "
+                f"Waiting for {', '.join(waiting[:8])}{', ...' * (len(waiting) > 8)}. The storage may have stalled, "
+                "or the workers be busy with other tasks or paused for memory. Mend that, or raise `timeout`."
+            )
+
+    async def _move(self, lost: Mapping[int, str]) -> None:
+        operation, loading = self.operation, self.loading
+        self.moves.update(lost.keys())
+        if not lost.keys() <= set(operation.ranks):
+            raise NodeLostError(
+                f"{describe_loss(operation.residence, lost)} Call model.repair(), then try again."
+            )
+        if max(self.moves.values()) > MAX_MOVES:
+            raise NodeLostError(
+                f"{describe_loss(operation.residence, lost)} That happened {MAX_MOVES + 1} times, so the "
+                "load may be what kills them: look for out-of-memory errors in the workers' logs."
+            )
+        # Part of `timeout` went into noticing a freeze.
+        seconds = min(
+            loading.tuning.restart_wait,
+            loading.patience * (0.4 if any("froze" in why for why in lost.values()) else 0.8),
+        )
+        per_device = operation.distributed.ranks_per_device
+        seats = await find_seats(self.lease.client, operation.residence, lost, per_device, seconds)
+        operation.residence = operation.residence.moved(seats)
+        await self.lease.hold(operation.residence, operation.orphaned)
+        for rank, seat in seats.items():
+            reason = f"its worker {lost[rank]}"
+            await self.lease.ask(
+                "move", load=operation.load, rank=rank, node=seat.node, host=seat.host, reason=reason
+            )
+        self.pending |= seats.keys()
+        self.silent = ()

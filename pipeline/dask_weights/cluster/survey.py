@@ -1,0 +1,81 @@
+"""Reaching the scheduler and every worker, and learning what each can hold."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from dask_weights import __version__
+from dask_weights.cluster.connection import ask, unreachable
+from dask_weights.cluster.custody import install
+from dask_weights.cluster.holdings import introduce
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import ClusterError
+from dask_weights.planning.placement import Node
+
+_INSTALL = f"Install dask-weights {__version__} on the scheduler and on every worker."
+
+
+class Survey(NamedTuple):
+    nodes: list[Node]
+    silent: list[str]  # workers that did not answer
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Left out, as they do not answer: {', '.join(self.silent)}."] if self.silent else []
+
+
+def frozen_after(loading: WeightLoadingConfig) -> float:
+    """Seconds of silence after which a worker counts as frozen; early enough to act within `timeout`."""
+    return max(1.5, min(loading.tuning.frozen_after, loading.patience / 2))
+
+
+async def survey(client: Any, loading: WeightLoadingConfig) -> Survey:
+    """Install our plugins where they are missing, and check every node's version."""
+    try:
+        installing = client.run_on_scheduler(install, loading.tuning.history)
+        version, workers = await asyncio.wait_for(
+            installing, max(loading.patience, loading.tuning.frozen_after)
+        )
+    except OSError as error:
+        raise unreachable(client.scheduler.address, error) from None
+    except (ImportError, AttributeError) as error:
+        raise ClusterError(f"The scheduler cannot run dask-weights: {error}. {_INSTALL}") from None
+    if version != __version__:
+        raise ClusterError(f"The scheduler has dask-weights {version}. {_INSTALL}")
+    return await _visit(client, loading, workers)
+
+
+async def survey_again(client: Any, loading: WeightLoadingConfig, skip: Collection[str]) -> Survey:
+    workers = await ask(client.scheduler, "workers", loading.patience)
+    return await _visit(
+        client, loading, {address: quiet for address, quiet in workers.items() if address not in skip}
+    )
+
+
+async def _visit(client: Any, loading: WeightLoadingConfig, workers: dict[str, float]) -> Survey:
+    addresses = [address for address, quiet in workers.items() if quiet < frozen_after(loading)]
+    found = await asyncio.gather(*[_introduce(client, address, loading) for address in addresses])
+    nodes = [node for node in found if node is not None]
+    return Survey(nodes, sorted(workers.keys() - {node.address for node in nodes}))
+
+
+async def _introduce(client: Any, address: str, loading: WeightLoadingConfig) -> Node | None:
+    # A first visit imports the package and may load a GPU driver, which takes a few seconds at worst.
+    seconds = min(loading.tuning.frozen_after, loading.patience)
+    try:
+        asking = client.run(introduce, loading.device != "cpu", workers=[address], on_error="return")
+        answer = (await asyncio.wait_for(asking, seconds)).get(address)
+    except (OSError, KeyError):
+        return None
+    except (ImportError, AttributeError) as error:
+        answer = error
+    if answer is None or isinstance(answer, OSError):
+        return None
+    if isinstance(answer, BaseException):
+        raise ClusterError(f"Worker {address} cannot run dask-weights: {answer}. {_INSTALL}")
+    version, node = answer
+    if version != __version__:
+        raise ClusterError(f"Worker {address} has dask-weights {version}. {_INSTALL}")
+    return node  # type: ignore[no-any-return]

@@ -1,0 +1,100 @@
+"""Models that stay on a cluster under a name, and what the scheduler remembers of loads."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dask.config
+
+from dask_weights.cluster.connection import Connection, ask, unreachable
+from dask_weights.errors import ConfigError, ModelStateError
+from dask_weights.memory.attachment import attach as attach_by_handle
+from dask_weights.memory.shard import Shard
+from dask_weights.rank import own_rank
+
+_ANSWER_SECONDS = 30.0
+
+
+def attach(name: str, rank: int | None = None, *, scheduler: str | None = None, client: Any = None) -> Shard:
+    """Map a rank of a resident model, read-only and without a copy. It must be on this host.
+
+    `rank` defaults to torchrun's, or else 0. The process stays attached until its last array has gone.
+    """
+    answer = _query(client, scheduler, "locate", name=name, rank=own_rank(rank) or 0) or _unknown(name)
+    shard = attach_by_handle(answer["handle"])
+    shard.layout = replace(shard.layout, dp=answer["layout"]["dp"])  # it may have been scaled since
+    return shard
+
+
+def resident_models(*, scheduler: str | None = None, client: Any = None) -> list[dict[str, Any]]:
+    """Each named model's name, source, layout, state and ranks."""
+    return list(_query(client, scheduler, "resident") or ())
+
+
+def unload(name: str, *, scheduler: str | None = None, client: Any = None) -> None:
+    """Free a resident model. A process that is attached keeps what it sees until it lets go."""
+    if _query(client, scheduler, "release", name=name) is None:
+        _unknown(name)
+
+
+def telemetry_of(
+    *, scheduler: str | None = None, client: Any = None, load: str | None = None
+) -> dict[str, Any]:
+    """The scheduler's record: `loads`, a snapshot of each, oldest first, and the `models` in memory."""
+    return dict(_query(client, scheduler, "stats", load=load) or {"loads": [], "models": []})
+
+
+def _unknown(name: str) -> Any:
+    raise ModelStateError(f"No model named {name!r} is resident: nothing was loaded on this cluster yet.")
+
+
+def _query(client: Any, scheduler: str | None, op: str, **fields: Any) -> Any:
+    """One request on a connection of its own, which is far quicker than starting a Client.
+
+    None if no load has put our plugins on that scheduler.
+    """
+    from distributed.core import rpc
+    from distributed.security import Security
+
+    address, security = _address(client, scheduler)
+
+    async def query() -> Any:
+        try:
+            arguments = (security or Security()).get_connection_args("client")
+            async with rpc(address, connection_args=arguments, timeout=5) as remote:
+                if await asyncio.wait_for(
+                    remote.get_metadata(keys=["dask-weights"], default=None), _ANSWER_SECONDS
+                ):
+                    return await ask(remote, op, _ANSWER_SECONDS, **fields)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise unreachable(address, error) from None
+        return None
+
+    # In a thread, as the caller's may have a running loop already.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, query()).result()
+
+
+def _address(client: Any, scheduler: str | None) -> tuple[str, Any]:
+    if client is None:
+        scheduler = scheduler or dask.config.get("scheduler-address", None)
+    if scheduler is None or client is not None:
+        connection = Connection.existing(client, scheduler)
+        if connection is None:
+            raise ConfigError("Name the cluster with scheduler= (--scheduler) or client=.")
+        if connection.client.asynchronous:
+            raise ConfigError(
+                "This call blocks. With an asynchronous Client, pass scheduler= and call it in a thread."
+            )
+        return connection.client.scheduler.address, connection.client.security
+    if scheduler.endswith(".json"):
+        try:
+            return json.loads(Path(scheduler).read_text())["address"], None
+        except (OSError, ValueError, KeyError) as error:
+            raise unreachable(scheduler, error) from None
+    return scheduler, None
