@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
+from dask_weights.storage.columns import narrow
 from dask_weights.tally import MIRROR_BYTES, ORIGIN_BYTES, ORIGIN_SECONDS, SECONDS, SOURCE_BYTES, Tally
 
 SOURCE = "source"
@@ -107,12 +108,8 @@ class Storage(ABC):
     ) -> None:
         """Fill `into` with runs of `run` bytes that begin `stride` apart: a column cut."""
         count = len(into) // run
-        gap = memoryview(bytearray(stride - run))
         with self.open_range(obj, start, start + (count - 1) * stride + run, tally) as body:
-            for row in range(count):
-                if row:
-                    body.readinto(gap)
-                body.readinto(into[row * run : (row + 1) * run])
+            narrow(body.readinto, run, stride, into)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ import time
 from collections.abc import Collection
 
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
+from dask_weights.storage.columns import copy_mapped, narrow
+from dask_weights.storage.direct import DirectReader, is_cold
+from dask_weights.storage.mounts import MAPPABLE, filesystem_type
 from dask_weights.storage.remote import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.retries import Attempts, Fault, classify
 from dask_weights.storage.versions import file_version, same_version
@@ -50,7 +53,14 @@ class LocalStorage(Storage):
     def open_range(
         self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
     ) -> Body:
-        return _FileBody(self, obj, start, stop, tally)
+        return _FileBody(self, obj, start, stop, tally, direct=self.policy.direct_io)
+
+    def gather(
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+    ) -> None:
+        # Never direct: the ranks on this host each want a part of the same pages.
+        with _FileBody(self, obj, start, start + (len(into) // run - 1) * stride + run, tally) as body:
+            body.gather(run, stride, into)
 
     def resolve(self, path: str) -> str:
         check_path(self.location, path)
@@ -71,14 +81,25 @@ def _found(path: str, status: os.stat_result) -> StoredObject:
 class _FileBody(Body):
     """Holds its own descriptor, so none outlives a load, and counts when it is closed."""
 
-    def __init__(self, storage: LocalStorage, obj: StoredObject, start: int, stop: int, tally: Tally):
+    def __init__(
+        self,
+        storage: LocalStorage,
+        obj: StoredObject,
+        start: int,
+        stop: int,
+        tally: Tally,
+        direct: bool = False,
+    ) -> None:
         self.origin = storage.origin
         self._obj, self._tally, self._path = obj, tally, storage.resolve(obj.path)
-        self._start, self._at, self._stop = start, start, stop
+        self._at, self._stop = start, stop
         self._delivered, self._seconds = 0, 0.0
         self._attempts = storage.attempts(obj.path, tally, (start, stop))
         self._fd = -1
+        self._direct: DirectReader | None = None
         self._attempts.run(self._open)
+        if direct and is_cold(self._fd, self._status.st_dev, start, stop):
+            self._direct = DirectReader.start(self._fd, stop)
 
     def readinto(self, view: memoryview) -> None:
         size, began = len(view), time.perf_counter()
@@ -86,26 +107,44 @@ class _FileBody(Body):
             raise ValueError("The view reaches past the end of the range.")
         self._tally.check()
         try:
-            done = os.preadv(self._fd, (view,), self._at)
+            done = (
+                self._direct.readinto(view, self._at)
+                if self._direct
+                else os.preadv(self._fd, (view,), self._at)
+            )
         except OSError:
             done = 0
         if done < size:
+            self._end_direct()  # a refusal may only show on the first read
             self._attempts.progressed()
             self._attempts.run(lambda: self._read_rest(view, done))
         self._at += size
         self._delivered += size
         self._seconds += time.perf_counter() - began
 
+    def gather(self, run: int, stride: int, into: memoryview) -> None:
+        began = time.perf_counter()
+        mappable = filesystem_type(self._status.st_dev) in MAPPABLE
+        if not (mappable and copy_mapped(self._fd, self._at, run, stride, into)):
+            narrow(self.readinto, run, stride, into)
+        self._delivered, self._seconds = len(into), time.perf_counter() - began
+
     def close(self) -> None:
         if self._fd < 0:
             return
         count_read(self._tally, self.origin, self._delivered, self._seconds)
         try:
+            self._end_direct()
             if self._delivered:
                 self._attempts.run(self._check_unchanged)
         finally:
             os.close(self._fd)
             self._fd = -1
+
+    def _end_direct(self) -> None:
+        direct, self._direct = self._direct, None
+        if direct:
+            direct.close()
 
     def _open(self) -> None:
         self._tally.add(REQUESTS)
