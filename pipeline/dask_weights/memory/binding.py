@@ -55,6 +55,7 @@ def bind(
         plan = Slices()
     else:
         plan = planned()
+        rank = plan[0].rank if plan else rank
         stored = {piece.name: Mosaic.of_slice(piece) for piece in plan}
 
     sources, missing = _match(as_module(into), targets, stored)

@@ -1,0 +1,79 @@
+"""DTensors under real torchrun, with gloo on loopback. The checks themselves are in dtensor_ranks.py."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import dask_weights as dw
+from tests.frameworks.models import saved
+
+CHECKS = [
+    "every_placement",
+    "refusals",
+    "fsdp_with_tied_embeddings",
+    "tensor_parallel_from_a_store",
+    "fsdp_over_tensor_parallel",
+    "renamed_family",
+    "merged_experts_under_fsdp",
+    "merged_experts_cut_in_packed_blocks",
+    "workflows",
+]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dtensors")
+    shapes = {"even": (16, 8), "uneven": (7, 5), "fewer rows than ranks": (1, 3), "three dims": (6, 3, 5)}
+    save_file({name: torch.rand(shape) for name, shape in shapes.items()}, root / "plain.safetensors")
+    saved(root / "llama", "llama", tie_word_embeddings=True)
+    saved(root / "gpt_neox", "gpt_neox")
+    saved(root / "mixtral", "mixtral", num_local_experts=11)
+    saved(
+        root / "wide",
+        "llama",
+        hidden_size=256,
+        intermediate_size=1024,
+        num_key_value_heads=4,
+        num_hidden_layers=1,
+    )
+    dw.convert(root / "wide", root / "wide.zarr")
+
+    repository = Path(__file__).parents[2]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    result = subprocess.run(
+        [*torchrun, "-m", "tests.frameworks.dtensor_ranks", str(root), *CHECKS],
+        cwd=repository,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    outcomes = [json.loads(path.read_text()) for path in sorted(root.glob("rank-*.json"))]
+    assert len(outcomes) == 4, result.stderr
+    return root, outcomes, result
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_every_rank_passes(launch, check):
+    _, outcomes, result = launch
+    for outcome in outcomes:
+        assert outcome.get(check) == "passed", outcome.get(check, result.stderr)
+
+
+def test_the_fill_tensors_workflow_gives_each_rank_a_quarter(launch):
+    root, _, result = launch
+    tensors = load_file(root / "wide" / "model.safetensors")
+    reports = re.findall(r"rank (\d): filled \d+ tensors, [\d,]+ bytes, sum (-?[\d.]+)", result.stdout)
+    assert sorted(rank for rank, _ in reports) == ["0", "1", "2", "3"]
+    # Norms are whole on each of the four.
+    expected = sum(t.double().sum() * (4 if "norm" in name else 1) for name, t in tensors.items())
+    assert sum(float(total) for _, total in reports) == pytest.approx(float(expected), abs=0.01)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,124 @@
+"""`model.run(fn, process_group=True)` on real worker processes, with gloo."""
+
+import os
+import sys
+import time
+
+import cloudpickle
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from distributed import Client, LocalCluster
+
+import dask_weights as dw
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+# Far below the half hour after which a stuck collective would end by itself.
+PROMPT_SECONDS = 60
+
+
+def sums(shard):
+    """Each rank adds one bit, so a sum names a group's members."""
+    totals = []
+    for group in (None, shard.groups.tensor, shard.groups.pipeline, shard.groups.data):
+        bit = torch.tensor(1 << shard.rank)
+        dist.all_reduce(bit, group=group)
+        totals.append(int(bit))
+    return totals
+
+
+@pytest.fixture
+def model(tiny, client):
+    with dw.load(tiny[0], client=client, tp=2, pp=2) as model:
+        yield model
+
+
+def assert_runs(model):
+    expected = [[15, 3, 5, 1], [15, 3, 10, 2], [15, 12, 5, 4], [15, 12, 10, 8]]
+    assert model.run(sums, process_group=True) == expected
+
+
+def test_the_groups_follow_the_layout_run_after_run(model):
+    assert_runs(model)
+    assert_runs(model)
+
+
+def test_replicas_form_the_data_group(tiny, client):
+    with dw.load(tiny[0], client=client, pp=2, dp=2) as model:
+        expected = [[15, 1, 3, 5], [15, 2, 3, 10], [15, 4, 12, 5], [15, 8, 12, 10]]
+        assert model.run(sums, process_group=True) == expected
+
+
+def test_a_local_cluster_listens_on_loopback_and_a_run_leaves_nothing_behind(model):
+    def listening(shard):
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+
+    def state(shard):
+        return listening(shard), shard.groups, dist.is_initialized(), os.environ.get("GLOO_SOCKET_IFNAME")
+
+    before = model.run(state)
+    during = model.run(listening, process_group=True)
+    for (earlier, *_), addresses in zip(before, during, strict=True):
+        assert {ip for ip, _ in addresses - earlier} == {"127.0.0.1"}
+    assert model.run(state) == before
+
+
+@pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.parametrize("wait", ["collective", "own group", "each other"])
+def test_one_ranks_error_reaches_the_caller_and_frees_the_others(model, culprit, wait):
+    def work(shard):
+        group = dist.new_group() if wait == "own group" else None
+        if shard.rank == culprit:
+            raise ZeroDivisionError("the real cause")
+        if wait == "each other":
+            # Nobody waits for the culprit, so its leaving alone would free nobody.
+            dist.recv(torch.empty(1), 2 if shard.rank == 1 else 1)
+        dist.all_reduce(torch.ones(1), group=group)
+
+    start = time.monotonic()
+    with pytest.raises(ZeroDivisionError, match="the real cause"):
+        model.run(work, process_group=True)
+    assert_runs(model)
+    assert time.monotonic() - start < PROMPT_SECONDS
+
+
+def test_a_rank_that_returns_early_does_not_leave_the_others_waiting(model):
+    with pytest.raises(RuntimeError, match=r"(?i)connection"):
+        model.run(lambda shard: shard.rank == 2 or dist.barrier(), process_group=True)
+    assert_runs(model)
+
+
+def test_a_rank_that_cannot_join_frees_those_at_the_rendezvous(model):
+    def occupy(shard):
+        if shard.rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+    model.run(occupy)
+    start = time.monotonic()
+    try:
+        with pytest.raises(dw.ClusterError, match=r"already in a torch\.distributed process group"):
+            model.run(sums, process_group=True)
+    finally:
+        model.run(lambda shard: shard.rank == 1 and dist.destroy_process_group())
+    assert_runs(model)
+    assert time.monotonic() - start < PROMPT_SECONDS
+
+
+def test_a_worker_that_dies_in_a_run_is_named(tiny):
+    def work(shard):
+        if shard.rank == 1:
+            os._exit(1)
+        dist.barrier()
+
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        LocalCluster(n_workers=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        dw.load(tiny[0], client=client, tp=2) as model,
+        pytest.raises(dw.NodeLostError, match=r"(?i)rank 1"),
+    ):
+        model.run(work, process_group=True)
