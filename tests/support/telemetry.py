@@ -1,10 +1,13 @@
 """Loads whose events follow a script on a clock that the test winds, and a headless browser."""
 
 import contextlib
+import os
 import shutil
 from urllib.request import ProxyHandler, build_opener
 
 from dask_weights.telemetry.record import LoadRecord
+from workflows.testbed.proxy import fault_proxy
+from workflows.testbed.servers import http_server
 
 MIB = 2**20
 
@@ -106,6 +109,28 @@ class Scripted:
     def end(self, error=None):
         self.record.end(error)
         return self.record.snapshot()
+
+
+@contextlib.contextmanager
+def own_links(client, folder):
+    """Serves `folder` to each worker through a proxy of its own, which a test can slow down or break.
+
+    Gives the URL, the storage options to load with, and the proxies by worker address.
+    """
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(http_server(folder))
+        # A proxied request has the whole URL for its path, and the server looks for just that.
+        alias = folder / server.url
+        alias.parent.mkdir(exist_ok=True)
+        alias.symlink_to(folder)
+        proxies = {worker: stack.enter_context(fault_proxy(server.url)) for worker in client.nthreads()}
+        for worker, proxy in proxies.items():
+            client.run(_route_through, proxy.url, workers=[worker])
+        yield server.url, {"client_kwargs": {"trust_env": True}}, proxies
+
+
+def _route_through(proxy):
+    os.environ.update(http_proxy=proxy, no_proxy="")
 
 
 def fetch(url):

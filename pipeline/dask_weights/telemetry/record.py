@@ -52,7 +52,7 @@ def labelled(counts: Mapping[str, float], prefix: str) -> dict[str, float]:
 
 class _Rank:
     def __init__(self, planned: Mapping[str, Any], worker: str | None) -> None:
-        self.planned = _RANK_DEFAULTS | dict(planned) | {"worker": worker}
+        self.planned: dict[str, Any] = _RANK_DEFAULTS | dict(planned) | {"worker": worker}
         self.counts: dict[str, float] = {}  # traffic: never reset
         self.timeline = Timeline()
         self.succeeded = self.failed = self.moves = 0

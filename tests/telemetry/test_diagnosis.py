@@ -1,0 +1,103 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_weights.telemetry.diagnosis import diagnose
+from dask_weights.telemetry.overview import overview
+from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, node
+
+
+def test_a_slow_node_is_named_with_its_source_and_phase():
+    load = Scripted(description())
+    assert diagnose(load.run(1.5, [20, 20, 2, 20])) == (
+        f"Rank 2 on {node(2)} is the slowest, at 2.00 MiB/s against 20.0 MiB/s for the others: "
+        "90% of its time goes to reading from s3://models/llama."
+    )
+    load.run(18.5, [20, 20, 2, 20])
+    assert f"{node(2)} was the slowest, at 2.00 MiB/s against 20.0 MiB/s" in diagnose(load.end())
+
+
+def test_the_phase_to_blame_is_the_one_that_differs_not_the_longest():
+    def phases(rank):
+        return {"read": 0.55, "cast": 0.45} if rank == 1 else {"read": 0.99, "cast": 0.01}
+
+    assert "45% of its time goes to casting" in diagnose(
+        Scripted(description()).run(2, [18, 10, 18, 18], phases)
+    )
+
+
+def test_a_slow_mirror_is_named_beside_the_faster_copy():
+    load = Scripted(description(origins={"mirror-1": "https://far/llama"}))
+    load.run(2, [10] * 4)
+    load.record.apply(event(0, {"origin_bytes:mirror-1": 20 * MIB, "origin_seconds:mirror-1": 20.0}))
+    expected = (
+        "mirror-1 (https://far/llama), which gives a reader 1.00 MiB/s against 11.1 MiB/s from the source"
+    )
+    assert expected in diagnose(load.record.snapshot())
+
+
+@pytest.mark.parametrize("ranks", [16, 256])
+def test_a_slow_host_is_named_even_if_it_holds_half_the_ranks(ranks):
+    snapshot = Scripted(description(ranks)).run(1, [2 if rank // 8 == 1 else 20 for rank in range(ranks)])
+    assert diagnose(snapshot).endswith("8 ranks fell behind, all on host node-1.")
+
+
+def test_a_rank_that_holds_more_is_not_called_slow():
+    described = description()
+    described["ranks"][3]["bytes_kept"] *= 3
+    assert "it holds 120 MiB against 40.0 MiB" in diagnose(Scripted(described).run(2, [10] * 4))
+
+
+def test_a_late_start_is_told_from_a_low_rate():
+    load = Scripted(description())
+    load.run(4, [20, 0, 20, 20])
+    load.run(2, [20] * 4)
+    assert f"{node(1)} was the slowest: it started 4.0 s after the others" in diagnose(load.end())
+
+
+def test_a_stall_is_named_with_its_retries():
+    load = Scripted(description())
+    load.run(1, [4] * 4)
+    load.record.apply(event(3, {"retry:timeout": 3, "retry:reset": 1}))
+    expected = f"Rank 3 on {node(3)} has received nothing for 6.0 s, with 4 retries (mostly timeout)."
+    assert diagnose(load.run(6, [4, 4, 4, 0])) == expected
+    assert diagnose(load.run(7, [0] * 4)).startswith(
+        "No rank has received a byte from s3://models/llama for 7.0 s"
+    )
+
+
+def test_a_move_explains_a_late_rank():
+    load = Scripted(description())
+    load.run(2, [18] * 4)
+    load.record.move(0, node(0), "node-0", "its worker died")
+    assert "it had to start again" in diagnose(load.run(0.25, [18] * 4))
+
+
+def test_an_even_load_blames_the_phase_and_no_node():
+    load = Scripted(description())
+    assert diagnose(load.record.snapshot()) == "Waiting for the first bytes from s3://models/llama."
+    snapshot = load.run(2, [10, 11, 9, 10], lambda rank: {"read": 0.2, "upload": 0.8})
+    assert diagnose(snapshot) == (
+        f"No rank stands out, with rank 2 on {node(2)} last: 80% of the time goes to uploading to the GPU."
+    )
+
+
+def test_a_failure_gives_its_cause_on_one_printable_line():
+    sentence = diagnose(Scripted(description()).end(f"Cannot read\n{AWKWARD}."))
+    assert sentence.startswith("The load failed after 0 ms: Cannot read </script>")
+    assert sentence.isprintable()
+
+
+rates = st.lists(st.sampled_from([0, 0.5, 5, 50]), min_size=3, max_size=3)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0.25, 1, 6]), rates), max_size=3), st.sampled_from([0, MIB, 9 * MIB])
+)
+def test_any_course_of_a_load_can_be_told(course, layer_bytes):
+    load = Scripted(description(ranks=3, layer_bytes=layer_bytes))
+    for snapshot in [*(load.run(*stretch) for stretch in course), load.end()]:
+        view = overview(snapshot, timelines=True)
+        words = set(view["diagnosis"]["sentence"].split())
+        assert words and not words & {"nan", "inf", "None"}
+        assert len(view["diagnosis"]["blamed"]) < 3 or "No" in words

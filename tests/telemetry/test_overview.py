@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from dask_weights.telemetry.notebook import model_html
+from dask_weights.telemetry.overview import MAX_COLUMNS, overview
+from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, model_info
+
+
+def test_the_map_shows_whose_layer_it_is_and_how_full():
+    described = description(ranks=2, layers=2)
+    described["ranks"][0]["layers"] = {"other": 10 * MIB, "2": 10 * MIB}
+    described["ranks"][1]["layers"] = {"9": 10 * MIB, "10": 10 * MIB}
+    view = overview(Scripted(described).run(1, [15, 9.99]))
+    assert view["columns"] == ["2", "9", "10", "other"]
+    assert [rank["cells"] for rank in view["ranks"]] == ["5  #", " 90 "]
+
+
+def test_a_very_deep_model_shares_columns():
+    view = overview(Scripted(description(ranks=1, layers=1000, layer_bytes=MIB)).run(1, [12]))
+    assert len(view["columns"]) <= MAX_COLUMNS
+    assert (view["columns"][1], view["ranks"][0]["cells"][:3]) == ("8-15", "#50")
+
+
+def test_time_left_is_the_slowest_ranks_at_its_recent_rate():
+    load = Scripted(description(ranks=2))
+    load.run(10, [0.5, 2])
+    view = overview(load.run(5, [1, 2]))
+    assert (view["seconds_left"], view["rate"]) == (pytest.approx(30), 3 * MIB)
+    assert [(node["ranks"], node["rate"]) for node in view["nodes"]] == [([0], MIB), ([1], 2 * MIB)]
+    assert overview(load.run(6, [0, 2]))["seconds_left"] is None
+
+
+def test_each_byte_has_one_origin():
+    load = Scripted(description())
+    counts = {"source_bytes": 10, "mirror_bytes": 4, "origin_bytes:source": 6, "origin_bytes:mirror-1": 4}
+    load.record.apply(event(0, counts | {"cache_bytes": 3, "peer_bytes": 2}))
+    origins = {origin["name"]: origin["bytes"] for origin in overview(load.end())["origins"]}
+    assert origins == {"source": 6, "mirror-1": 4, "cache": 3, "peer": 2}
+
+
+def test_ranks_on_one_node_share_its_row():
+    described = description(ranks=2)
+    described["ranks"][1]["node"] = described["ranks"][0]["node"]
+    (node,) = overview(Scripted(described).run(2, [3, 4]))["nodes"]
+    assert (node["ranks"], node["rate"], node["placed_bytes"]) == ([0, 1], 7 * MIB, 14 * MIB)
+    assert node["phases"]["read"] == pytest.approx(3.6)
+
+
+def test_an_update_for_256_ranks_is_small():
+    snapshot = Scripted(description(ranks=256, layers=80)).run(1, [50] * 256)
+    assert len(json.dumps(overview(snapshot))) < 120_000
+
+
+def test_a_model_in_a_notebook_shows_its_ranks_and_its_load_as_text():
+    load = Scripted(description(name=AWKWARD, source=AWKWARD))
+    load.record.apply(event(0, {f"retry:{AWKWARD}": 1, f"origin_bytes:{AWKWARD}": 1}))
+    load.run(4, [10] * 4)
+    info = model_info(load.described, "degraded")
+    info["ranks"][1] |= {"alive": False, "node": AWKWARD}
+    html = model_html(info, load.end())
+    for text in (
+        "degraded",
+        "lost",
+        "40.0 MiB of 160 MiB",
+        "160 MiB in 4.0 s",
+        "No rank stood out",
+        "&lt;img",
+    ):
+        assert text in html
+    assert "<img" not in html and "\x1b" not in html

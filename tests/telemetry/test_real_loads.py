@@ -1,0 +1,171 @@
+"""Real loads on real worker processes, as our page, /metrics, the statistics and Dask's pages show them."""
+
+import re
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from dask.utils import key_split
+from distributed import Client, LocalCluster, get_task_stream
+
+import dask_weights as dw
+from dask_weights.telemetry.plugin import Telemetry
+from tests.support.checkpoints import llama, save
+from tests.support.cupy_double import cupy_double
+from tests.support.telemetry import fetch, own_links, series
+
+
+@pytest.fixture(scope="module")
+def watched():
+    """A client of three workers whose scheduler has its dashboard on, and that dashboard's URL."""
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "4GiB"}
+    with (
+        cupy_double(gpus=2, memory=256 << 20),
+        LocalCluster(n_workers=3, threads_per_worker=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client, f"http://127.0.0.1:{cluster.scheduler.http_server.port}"
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """A store of 57 MB in small chunks, and the bytes of its tensors."""
+    folder = tmp_path_factory.mktemp("watched")
+    tensors, config = llama(layers=24, hidden=256, head_size=64, intermediate=512)
+    dw.convert(str(save(folder / "files", tensors, config)), str(folder / "model.zarr"))
+    return folder / "model.zarr", sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.fixture(scope="module")
+def links(watched, store):
+    with own_links(watched[0], store[0].parent) as (url, options, proxies):
+        yield f"{url}/model.zarr", options, proxies
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def latest_load(client):
+    return client.sync(client.scheduler.weights_stats)["loads"][-1]["load"]
+
+
+def test_the_page_names_the_slow_node_during_a_load(page, watched, links):
+    (client, dashboard), (source, options, proxies) = watched, links
+    slow, *fast = sorted(proxies, reverse=True)
+    proxies[slow].configure(link_rate=500_000)
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(dw.load, source, client=client, pp=3, device="cpu", storage_options=options)
+        try:
+            eventually(lambda: loading.done() or Telemetry.name in client.cluster.scheduler.plugins)
+            page.goto(f"{dashboard}/system")
+            page.click(".navbar >> text=Weights")
+            # Once the others are done, only one node can be to blame.
+            page.wait_for_selector("#nodes tr:has-text('100%') >> nth=1")
+            page.wait_for_selector("[data-state=loading] #nodes:has(tr.blamed + tr:not(.blamed))")
+            page.wait_for_selector("[data-state=loading] #diagnosis:has-text('goes to reading from')")
+            sentence, blamed = page.text_content("#diagnosis"), page.text_content("#nodes tr.blamed")
+            slowest = page.text_content("#slowest")
+        finally:
+            proxies[slow].reset()
+    with loading.result() as model:
+        rank = [node for node, _ in model.plan.distributions].index(slow)
+        assert sentence.startswith(f"Rank {rank} on worker ") and f"({slow}) is the slowest" in sentence
+        assert source in sentence and not any(node in sentence for node in fast)
+        assert slow in blamed and slow in slowest
+        page.wait_for_selector("#load[data-state=done]")
+        page.wait_for_selector("#models .pill.ready")
+    page.wait_for_selector("#models >> text=None")
+
+
+def test_the_page_the_series_and_the_statistics_agree(page, watched, store, links, tmp_path):
+    (client, dashboard), (source, options, proxies) = watched, links
+    for proxy in proxies.values():
+        proxy.reset()
+    next(iter(proxies.values())).script("503", "503", min_bytes=100_000)
+    before = Counter(series(fetch(f"{dashboard}/metrics")))
+    loading = dw.WeightLoadingConfig(source, storage_options=options, cache_dir=str(tmp_path), device="cpu")
+    loader = dw.DistributedWeightLoader(loading, dw.DistributedConfig(pp=3), client=client)
+    try:
+        loader.load()
+        stats, after = loader.get_stats(), series(fetch(f"{dashboard}/metrics"))
+        page.goto(f"{dashboard}/weights")
+        page.wait_for_selector(f"#load[data-state=done][data-load='{latest_load(client)}']")
+    finally:
+        loader.close()
+    figures = page.eval_on_selector_all(
+        "[data-stat]", "all => all.map(e => [e.dataset.stat, +e.dataset.value])"
+    )
+    shown, grown = dict(figures), {key: value - before[key] for key, value in after.items()}
+
+    assert stats.bytes_transferred == stats.bytes_verified == shown["bytes_placed"] == store[1]
+    assert stats.successful_loads >= 3 and stats.cache_misses > 0
+    for (
+        name
+    ) in "successful_loads failed_loads bytes_transferred bytes_verified cache_hits cache_misses".split():  # noqa: SIM905
+        assert shown[name] == grown[f"{name}_total"] == getattr(stats, name), name
+    ((cause, retries),) = stats.retries_by_cause.items()
+    assert shown["retries"] == grown["retries_by_cause_total", cause] == retries == 2
+    assert grown["load_time_seconds_total"] == pytest.approx(stats.total_load_time)
+    assert after["resident_bytes", "cpu"] == store[1]
+
+
+def test_two_loads_at_once_keep_their_own_statistics(watched, store, links, tiny):
+    (client, _), (source, options, proxies) = watched, links
+    for proxy in proxies.values():
+        proxy.reset(link_rate=500_000)
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(dw.load, source, client=client, pp=3, device="cpu", storage_options=options)
+        try:
+            eventually(lambda: loading.done() or all(proxy.bytes_sent for proxy in proxies.values()))
+            with dw.load(str(tiny[0]), client=client, pp=2, device="cpu") as small:
+                assert not loading.done()
+                results = [(small.stats, small.plan, sum(tensor.nbytes for tensor in tiny[1].values()))]
+        finally:
+            for proxy in proxies.values():
+                proxy.reset()
+    with loading.result() as large:
+        results.append((large.stats, large.plan, store[1]))
+    for stats, plan, nbytes in results:
+        assert stats.bytes_transferred == stats.bytes_placed == nbytes
+        tasks = {node: len(seconds) for node, seconds in stats.node_load_times.items()}
+        assert tasks == {rank.node: rank.tasks for rank in plan.ranks}
+        assert stats.failed_loads == 0
+
+
+def test_dasks_own_pages_show_readable_tasks_a_span_a_load_and_our_phases(watched, store):
+    client = watched[0]
+    scheduler = client.cluster.scheduler
+    spans = scheduler.extensions["spans"].spans
+    known = set(spans)
+    with get_task_stream(client) as stream:
+        for _ in range(2):
+            dw.load(
+                str(store[0]), client=client, pp=2, dtype="float16", device="cuda", ranks_per_device=2
+            ).close()
+    names = {key_split(task["key"]) for task in stream.data}
+    assert len(names) == 3 and "weights-load" in names
+    assert all(re.fullmatch("weights-[a-z]+", name) for name in names), names
+
+    ours = [span for key, span in spans.items() if key not in known and span.groups]
+    assert len(ours) == 2 and all("weights" in span.name[0] for span in ours)
+
+    def timed(span):  # these figures come with the workers' heartbeats
+        metrics = client.sync(_metrics, span)
+        return {
+            key[2]
+            for key, value in metrics.items()
+            if key[1] == "weights-load" and key[3] == "seconds" and value
+        }
+
+    for span in ours:
+        eventually(lambda span=span: timed(span) >= {"read", "verify", "cast", "upload"})
+
+
+async def _metrics(span):
+    return span.cumulative_worker_metrics

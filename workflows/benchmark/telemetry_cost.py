@@ -1,0 +1,127 @@
+"""What telemetry costs, as a share of a real load's CPU time.
+
+    python -m workflows.benchmark.telemetry_cost CHECKPOINT --tp 2
+
+Telemetry cannot be switched off, as supervision depends on it, and the difference would drown in a load's
+noise anyway. So this counts what a real load does for telemetry, and times many repeats of each part.
+CPU seconds are those of the client, the scheduler (both in this process) and the workers together.
+"""
+
+import argparse
+import json
+import time
+from statistics import median
+
+from distributed import Client, LocalCluster, get_worker
+
+import dask_weights as dw
+from dask_weights.tally import PLACED_BYTES, SECONDS, Tally
+from dask_weights.telemetry import dashboard
+from dask_weights.telemetry.plugin import Telemetry
+from dask_weights.telemetry.record import TOPIC, LoadRecord
+from dask_weights.telemetry.statistics import distributed_stats
+
+REPLAYS = 500
+GAP = 0.01  # seconds between replayed events, so that Dask cannot save by sending them in batches
+
+
+def cluster_cpu(client, work):
+    def used():
+        return time.process_time() + sum(client.run(time.process_time).values())
+
+    before = used()
+    work()
+    return used() - before
+
+
+def each(work, times):
+    began = time.thread_time()
+    for _ in range(times):
+        work()
+    return (time.thread_time() - began) / times
+
+
+def count_additions():
+    """On a worker: from now on, count the calls of `Tally.add`."""
+    add, Tally.calls = Tally.add, []
+    Tally.add = lambda *args: (Tally.calls.append(None), add(*args))[1]
+
+
+def replay(events, send):
+    for number in range(REPLAYS):
+        if send:
+            get_worker().log_event(TOPIC, events[number % len(events)])
+        time.sleep(GAP)
+
+
+def event_cpu(client, events):
+    """From a task's call to the scheduler's record, less what the cluster uses when idle for as long."""
+
+    def replayed(send):
+        return cluster_cpu(client, lambda: client.submit(replay, events, send, pure=False).result())
+
+    return median(replayed(True) - replayed(False) for _ in range(3)) / REPLAYS
+
+
+def measure(client, source, repeats, **options):
+    def load():
+        dw.load(source, client=client, device="cpu", **options).close()
+
+    load()  # imports, and the page cache
+    load_cpu = median(cluster_cpu(client, load) for _ in range(repeats))
+    client.run(count_additions)
+    load()
+    additions = sum(client.run(lambda: len(Tally.calls)).values())
+    telemetry = client.cluster.scheduler.plugins[Telemetry.name]
+    snapshot = telemetry.stats()["loads"][-1]
+    events = [event for _, event in client.get_events(TOPIC) if event["load"] == snapshot["load"]]
+
+    def account():  # its description and its snapshot each cross the network once
+        distributed_stats(json.loads(json.dumps(LoadRecord(json.loads(json.dumps(snapshot))).snapshot())))
+
+    tally = Tally()
+    addition_cpu = each(lambda: tally.add(SECONDS + PLACED_BYTES, time.perf_counter()), 200_000)
+    parts = {
+        f"{additions:,} counter updates": additions * addition_cpu,
+        f"{len(events):,} events": len(events) * event_cpu(client, events),
+        "opening and closing the record": each(account, 200),
+    }
+    print(f"load of {snapshot['placed_bytes'] / 1e9:.2f} GB: {load_cpu:.3f} s of CPU")
+    for name, seconds in {**parts, "telemetry in all": sum(parts.values())}.items():
+        print(f"{name}: {seconds * 1000:.2f} ms, {seconds / load_cpu:.2%}")
+    print(f"one update of an open page: {update_cpu(telemetry) * 1000:.2f} ms")
+    print(f"the same for 256 ranks of 80 layers: {update_cpu(widened(snapshot)) * 1000:.2f} ms")
+
+
+def update_cpu(telemetry):
+    return each(lambda: json.dumps(dashboard.state(telemetry)), 30)
+
+
+def widened(snapshot):
+    """A made-up load, half done, in which each of 256 ranks holds a part of each of 80 layers."""
+    layers = dict.fromkeys(map(str, range(80)), 2**20)
+    like = snapshot["ranks"][0] | {"layers": layers, "bytes_kept": 80 * 2**20}
+    ranks = [like | {"rank": rank, "node": f"node-{rank}"} for rank in range(256)]
+    telemetry = Telemetry()
+    record = telemetry.begin(snapshot | {"ranks": ranks})
+    for layer in range(40):
+        for rank in ranks:
+            counts = like["counts"] | {PLACED_BYTES: 2**20, f"layer:{layer}": 2**20}
+            record.apply({"load": record.load, "rank": rank["rank"], "node": rank["node"], "counts": counts})
+    return telemetry
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source")
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--pp", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(n_workers=args.tp * args.pp, **settings) as cluster, Client(cluster) as client:
+        measure(client, args.source, args.repeats, tp=args.tp, pp=args.pp)
+
+
+if __name__ == "__main__":
+    main()
