@@ -129,6 +129,7 @@ def test_reader_threads_work_on_the_ranks_gpu_and_leave_the_others_alone(double)
 def test_the_callers_current_gpu_is_left_as_it_was(gpus):
     import cupy
 
+    cupy.cuda.Device(0).use()
     arena = rows_arena(gpu=len(gpus) - 1)
     stream_rows(arena)
     assert arena.array(0).device.id == len(gpus) - 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -67,10 +66,9 @@ def on_gpu(gpu: int, what: str) -> Iterator[Any]:
         try:
             yield runtime
         finally:
-            # A new thread starts on GPU 0, and going back there would open a context on it.
-            # `cupy.cuda.Device` does just that, for every rank of a host.
-            on_main = threading.current_thread() is threading.main_thread()
-            if runtime.getDevice() != before and (on_main or has_context(before)):
+            # A thread starts on GPU 0, and going back there unasked would open a context on it for
+            # every rank of a host. `cupy.cuda.Device` does that; torch does as we do.
+            if runtime.getDevice() != before and has_context(before):
                 runtime.setDevice(before)
 
 

@@ -1,0 +1,1 @@
+from tests.support.cupy_double import double, gpus  # noqa: F401
