@@ -13,7 +13,8 @@ from dask_weights.convert import convert as convert
 # Imported on first use: a process that loads one rank never pays for `distributed`.
 _EXPORTS = {
     "errors": "WeightsError ConfigError StorageError NotFoundError SourceChangedError CheckpointError "
-    "IntegrityError PlanError CapacityError PluginError DeviceError ClusterError NodeLostError ModelStateError",
+    "IntegrityError PlanError CapacityError PluginError DeviceError ClusterError NodeLostError "
+    "ModelStateError",
     "config": "WeightLoadingConfig DistributedConfig ModelParallelStrategy",
     "hookspecs": "hookimpl",
     "storage.base": "Storage StoredObject",

@@ -61,6 +61,26 @@ class DistributedWeightLoader:
         """The Dask client. Asking for it connects, or starts the local cluster."""
         return self._connect().client
 
+    @property
+    def dashboard_link(self) -> str | None:
+        """The address of the Weights page, which the first load installs; None where there is no dashboard."""
+        from dask_weights.cluster.survey import dashboard_link
+
+        connection = self._connect()
+        return connection.call(dashboard_link(connection.client, self.config))  # type: ignore[no-any-return]
+
+    @property
+    def snapshot(self) -> dict[str, Any]:
+        """Telemetry's whole record of the latest load or reload; empty before any."""
+        if self._tenant is None or self._connection is None:
+            return {}
+        operation, connection = self._tenant.latest, self._connection
+        running = operation.snapshot is None or operation.snapshot["state"] == "loading"
+        if running and connection.usable and not connection.client.asynchronous:
+            for snapshot in connection.call(self._tenant.lease.ask("stats", load=operation.load))["loads"]:
+                operation.snapshot = snapshot
+        return operation.snapshot or {}
+
     async def initialize(self) -> None:
         """Reach every node, and check its version, device and memory."""
         connection = await asyncio.to_thread(self._connect)
@@ -90,14 +110,8 @@ class DistributedWeightLoader:
 
     def get_stats(self) -> DistributedStats:
         """Of the latest load or reload, a failed or running one too; zeros before any."""
-        if self._tenant is None or self._connection is None:
-            return DistributedStats()
-        operation, connection = self._tenant.latest, self._connection
-        running = operation.snapshot is None or operation.snapshot["state"] == "loading"
-        if running and connection.usable and not connection.client.asynchronous:
-            loads = connection.call(self._tenant.lease.ask("stats", load=operation.load))["loads"]
-            return distributed_stats(loads[0]) if loads else DistributedStats()
-        return distributed_stats(operation.snapshot) if operation.snapshot else DistributedStats()
+        snapshot = self.snapshot
+        return distributed_stats(snapshot) if snapshot else DistributedStats()
 
     def close(self) -> Any:
         """Close this loader's models, and the cluster if it started one."""

@@ -18,6 +18,7 @@ from dask_weights.errors import ConfigError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.devices import current_gpu
+from dask_weights.memory.driver import has_context
 from dask_weights.memory.shard import Shard
 from dask_weights.planning.assignment import Assignment
 from dask_weights.planning.fit import Need, check_fit
@@ -125,7 +126,8 @@ def _seat_here(
 
 def _gpu(node: Node, local_rank: int | None) -> NodeGpu:
     """The process's current GPU if it has chosen one, and else its local rank's."""
-    return node.gpus[current_gpu() or (local_rank or 0) % len(node.gpus)]
+    current = current_gpu()
+    return node.gpus[current if current or has_context(0) else (local_rank or 0) % len(node.gpus)]
 
 
 def _fill(

@@ -53,3 +53,10 @@ def duration(seconds: float) -> str:
 def counted(number: int, one: str, many: str | None = None) -> str:
     """`1 rank`, `2 ranks`."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def text_table(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Lines with the cells in columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -19,6 +19,7 @@ from dask_weights.cluster.dask_private import cancel_on_scheduler
 from dask_weights.cluster.graph import KEY_PREFIX
 from dask_weights.cluster.tasks import SEALED_TOPIC
 from dask_weights.telemetry.plugin import Telemetry
+from dask_weights.telemetry.scheduler_http import dashboard_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -80,9 +81,7 @@ class Custody(SchedulerPlugin):
         if model is None and not new:
             return {"error": "The model was unloaded."}
         if model is None and info["name"] is not None and self._named(info["name"]):
-            return {
-                "error": f"A model named {info['name']!r} is resident already. Unload it or choose another name."
-            }
+            return {"error": f"A model named {info['name']!r} exists. Unload it or choose another name."}
         model = self.models.setdefault(info["model"], _Model(info, owner, orphaned))
         model.orphaned = orphaned
         if begin is not None:
@@ -136,7 +135,7 @@ class Custody(SchedulerPlugin):
         place = info["ranks"][rank]
         if self._condition(place["node"])[0] == "dead":
             return {
-                "error": f"Rank {rank} of {name!r} was lost with worker {place['node']}. Repair or load it again."
+                "error": f"Rank {rank} of {name!r} was lost with {place['node']}. Repair or load it again."
             }
         handle = info["state"] == "ready" and await self._ask(
             place["node"], "weights_handle", slot=place["slot"]
@@ -254,8 +253,8 @@ def _by_node(ranks: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
     return slots
 
 
-async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float]]:
-    """Run on the scheduler. Gives its version of the package and its workers."""
+async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
+    """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
     for plugin in (Telemetry(history), Custody()):
         await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)
-    return __version__, dask_scheduler.plugins[Custody.name].workers()
+    return __version__, dask_scheduler.plugins[Custody.name].workers(), dashboard_prefix(dask_scheduler)

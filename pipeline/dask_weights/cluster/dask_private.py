@@ -9,7 +9,7 @@ NODE_LOST = "node lost"
 
 
 async def finished(future: Any) -> None:
-    """Wait without fetching. `distributed.wait` needs a default client, and a fetch hangs on a frozen worker."""
+    """Wait without a fetch, which hangs on a frozen worker. `distributed.wait` needs a default client."""
     await future._state.wait()
 
 

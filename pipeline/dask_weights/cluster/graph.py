@@ -112,7 +112,7 @@ class LoadGraph(Graph):
         )
 
     def _room_at(self, ranks: Iterable[int]) -> list[Key]:
-        """A block is made only when each receiver has placed the one a window before: memory stays bounded."""
+        """A block waits until each receiver has placed the one a window before, which bounds memory."""
         return [placed[-self._window] for rank in ranks if len(placed := self._placed[rank]) >= self._window]
 
 

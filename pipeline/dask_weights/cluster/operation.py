@@ -35,7 +35,7 @@ class Operation:
 
     def __post_init__(self) -> None:
         seats = {rank: self.residence.places[rank].seat for rank in self.ranks}
-        self.description = self.residence.job.description(seats) | {
+        self.description: dict[str, Any] = self.residence.job.description(seats) | {
             "load": self.load,
             "model": self.lease.model,
             "name": self.lease.name,

@@ -53,7 +53,8 @@ def reload_job(
 
 def _difference(piece: TensorSlice, theirs: Slices) -> str:
     if piece.name in theirs and theirs[piece.name].dtype != piece.dtype:
-        return f"{piece.name!r} would be {theirs[piece.name].dtype}, not {piece.dtype} (a model loaded with dtype= casts each version)"
+        dtypes = f"{theirs[piece.name].dtype}, not {piece.dtype}"
+        return f"{piece.name!r} would be {dtypes} (a model loaded with dtype= casts each version)"
     return f"its config cuts {piece.name!r} differently for rank {piece.rank}"
 
 

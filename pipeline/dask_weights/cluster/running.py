@@ -18,7 +18,7 @@ from dask_weights.cluster.operation import submit
 from dask_weights.cluster.supervision import POLL_SECONDS, describe_loss, settled
 from dask_weights.cluster.tasks import ShardRef, holding_of
 from dask_weights.errors import CancelledError, ClusterError, ConfigError, NodeLostError
-from dask_weights.memory.cuda import import_cupy
+from dask_weights.memory.cuda import on_gpu
 from dask_weights.planning.slices import Layout
 
 _ABORT_SECONDS = 5.0
@@ -42,7 +42,7 @@ def call_on_shard(ref: ShardRef, call: bytes, layout: Layout, gpu: int | None, g
     with ExitStack() as stack:
         shard = stack.enter_context(holding_of(ref).reading(ref.generation, layout))
         if gpu is not None:
-            stack.enter_context(import_cupy().cuda.Device(gpu))
+            stack.enter_context(on_gpu(gpu, f"The function failed for rank {ref.rank}"))
         if group is not None:
             stack.enter_context(
                 process_groups.joined(group.rendezvous, shard, gpu, group.own_gpus, group.timeout)

@@ -76,7 +76,7 @@ async def find_seats(
             if monotonic() + POLL_SECONDS > deadline:
                 cause = str(refusal) or "No spare worker answered."
                 raise NodeLostError(
-                    f"{describe_loss(residence, lost)} {cause} Add a worker, or let workers restart, and try again."
+                    f"{describe_loss(residence, lost)} {cause} Add a worker and try again."
                 ) from None
         await asyncio.sleep(POLL_SECONDS)
 
@@ -161,6 +161,7 @@ class _Supervisor:
         if answer.get("activity", 0) != self.activity:
             self.activity, self.progressed = answer.get("activity", 0), monotonic()
         elif monotonic() - self.progressed > self.loading.patience:
+            source = self.operation.description["source"]
             conditions = {rank: condition for rank, condition, _ in answer["nodes"]}
             waiting = [
                 f"rank {rank} on {self.operation.residence.places[rank].seat.node} ({conditions[rank]})"
@@ -168,9 +169,9 @@ class _Supervisor:
                 if future.status != "finished"
             ]
             raise ClusterError(
-                f"No progress for {self.loading.patience:g} s while reading {self.operation.description['source']}. "
-                f"Waiting for {', '.join(waiting[:8])}{', ...' * (len(waiting) > 8)}. The storage may have stalled, "
-                "or the workers be busy with other tasks or paused for memory. Mend that, or raise `timeout`."
+                f"No progress for {self.loading.patience:g} s while reading {source}. Waiting for "
+                f"{', '.join(waiting[:8])}{', ...' * (len(waiting) > 8)}. The storage may have stalled, or "
+                "the workers be busy with other tasks or paused for memory. Mend that, or raise `timeout`."
             )
 
     async def _move(self, lost: Mapping[int, str]) -> None:

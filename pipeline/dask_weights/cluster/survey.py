@@ -33,9 +33,23 @@ def frozen_after(loading: WeightLoadingConfig) -> float:
 
 async def survey(client: Any, loading: WeightLoadingConfig) -> Survey:
     """Install our plugins where they are missing, and check every node's version."""
+    workers, _ = await _install(client, loading)
+    return await _visit(client, loading, workers)
+
+
+async def dashboard_link(client: Any, loading: WeightLoadingConfig) -> str | None:
+    _, prefix = await _install(client, loading)
+    if prefix is None:
+        return None
+    # Dask's link knows of proxies, if they are configured, but not of the prefix.
+    root = str(client.dashboard_link).removesuffix("/status")
+    return f"{root.removesuffix(prefix)}{prefix}/weights"
+
+
+async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str, float], str | None]:
     try:
         installing = client.run_on_scheduler(install, loading.tuning.history)
-        version, workers = await asyncio.wait_for(
+        version, *found = await asyncio.wait_for(
             installing, max(loading.patience, loading.tuning.frozen_after)
         )
     except OSError as error:
@@ -44,7 +58,7 @@ async def survey(client: Any, loading: WeightLoadingConfig) -> Survey:
         raise ClusterError(f"The scheduler cannot run dask-weights: {error}. {_INSTALL}") from None
     if version != __version__:
         raise ClusterError(f"The scheduler has dask-weights {version}. {_INSTALL}")
-    return await _visit(client, loading, workers)
+    return found[0], found[1]
 
 
 async def survey_again(client: Any, loading: WeightLoadingConfig, skip: Collection[str]) -> Survey:

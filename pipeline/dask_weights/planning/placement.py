@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask_weights.errors import ClusterError, ConfigError, DeviceError
 from dask_weights.planning.slices import Layout
@@ -99,8 +99,9 @@ def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) ->
             pool += tier
     if len(pool) < layout.world_size:
         raise ClusterError(
-            f"The layout needs {counted(layout.world_size, 'rank')}, but the cluster has room for {len(pool)} on "
-            f"{counted(workers, 'free worker')}. Add workers, choose smaller sizes or raise ranks_per_device."
+            f"The layout needs {counted(layout.world_size, 'rank')}, but the cluster has room for {len(pool)} "
+            f"on {counted(workers, 'free worker')}. Add workers, choose smaller sizes or raise "
+            "ranks_per_device."
         )
     level = _levels(pool)
     by_host: dict[str, list[Seat]] = defaultdict(list)
@@ -124,7 +125,7 @@ def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) ->
     return [seat for group in groups for seat in group]
 
 
-def with_capacities(seats: Sequence[Seat], given: object, nodes: Sequence[Node] = ()) -> list[Seat]:
+def with_capacities(seats: Sequence[Seat], given: Any, nodes: Sequence[Node] = ()) -> list[Seat]:
     """The user's capacities, by rank or by node, in place of the measured ones."""
     if given is None:
         return list(seats)
@@ -133,7 +134,8 @@ def with_capacities(seats: Sequence[Seat], given: object, nodes: Sequence[Node] 
         known |= {name for node in nodes for name in (node.address, node.name)}
         if unknown := [name for name in given if name not in known]:
             raise ConfigError(
-                f"capacities names {unknown[0]!r}, which is no node here. Nodes: {', '.join(sorted(known - {''}))}."
+                f"capacities names {unknown[0]!r}, which is no node here. "
+                f"Nodes: {', '.join(sorted(known - {''}))}."
             )
         return [
             replace(seat, capacity=given.get(seat.node, given.get(seat.worker, seat.capacity)))

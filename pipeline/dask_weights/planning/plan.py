@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
 from dask_weights.planning.slices import Layout, TensorSlice
-from dask_weights.text import byte_size, counted, html_table, html_text, printable
+from dask_weights.text import byte_size, counted, html_table, html_text, printable, text_table
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,7 @@ class LoadDistributionPlan:
 
     def summary(self) -> str:
         """Per node its layers, bytes kept, bytes to read and fit."""
-        rows = [[printable(cell) for cell in row] for row in self._table()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        table = text_table(self._table())
         return "\n".join([*map(printable, self._heading()), "", *table, "", *map(printable, self._remarks())])
 
     def to_dict(self) -> dict[str, Any]:

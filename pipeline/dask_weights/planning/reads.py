@@ -66,13 +66,14 @@ class Read(NamedTuple):
 class ReadCosts(NamedTuple):
     """What decides how much more than a slice is worth fetching."""
 
-    is_local: Callable[[int], bool]  # by position in `Checkpoint.objects`
+    gathers: Callable[[int], bool]  # whether an object, by its number, gives a column cut at no extra cost
     gap_bytes: int  # skipping fewer bytes than this costs more, in a new request, than reading them
     cached: bool  # flat tensors are read in fixed blocks, which serve any layout
 
     @classmethod
     def of(cls, loading: WeightLoadingConfig, is_local: Callable[[int], bool]) -> ReadCosts:
-        return cls(is_local, loading.tuning.gap_bytes, loading.cache_dir is not None)
+        gathers = is_local if loading.tuning.fast_paths else lambda number: False
+        return cls(gathers, loading.tuning.gap_bytes, loading.cache_dir is not None)
 
 
 def reads_of(
@@ -87,7 +88,7 @@ def reads_of(
             grid = tensor.chunk_shape
         elif costs.cached:
             grid = block_shape(tensor.shape, ITEMSIZE[tensor.dtype])
-        strided = grid is None and costs.is_local(tensor.object)
+        strided = grid is None and costs.gathers(tensor.object)
 
         found: list[tuple[Box, list[Target]]] = []
         for box, offset in sorted(piece.parts):

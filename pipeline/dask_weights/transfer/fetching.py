@@ -55,9 +55,9 @@ class Fetcher:
             if first.order.tensor.codec is not None:
                 self._decode(first)
             elif first.gather is not None:
-                obj = self.objects[first.object]
+                obj, (run, stride) = self.objects[first.object], first.gather
                 self._land(
-                    first, lambda view: self.storage.gather(obj, first.start, *first.gather, view, self.tally)
+                    first, lambda view: self.storage.gather(obj, first.start, run, stride, view, self.tally)
                 )
             elif self.cache is None:
                 self._download(request)

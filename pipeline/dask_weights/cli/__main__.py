@@ -1,0 +1,3 @@
+from dask_weights.cli import main
+
+main()

@@ -1,0 +1,175 @@
+"""`convert`, `inspect`, `verify` and `export`."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+import dask_weights as dw
+from dask_weights.cli import flags, output
+from dask_weights.text import byte_size, counted, duration
+
+destination_options = flags.mapping_flag(
+    "--destination-options", help="Options for fsspec, if the destination needs others."
+)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@flags.dtype
+@click.option("--config", metavar="FILE", help="A config.json to use in place of the source's.")
+@click.option("--like", metavar="STORE", help="An earlier version, whose chunk grid is reused.")
+@flags.tp_plan
+@flags.scheduler
+@flags.storage
+@destination_options
+@flags.as_json
+@output.reporting_errors
+def convert(source: str, destination: str, as_json: bool, **options: Any) -> None:
+    """Write a checkpoint as a store, or resume an interrupted convert."""
+    result = _run(partial(dw.convert, source, destination), "convert", as_json, options)
+    if not as_json:
+        size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)} in {counted(result.chunks, 'chunk')}"
+        resumed = (
+            [f"Resumed: {byte_size(result.reused_bytes)} were there already."] if result.reused_bytes else []
+        )
+        output.print_lines(
+            [f"Wrote {result.destination}: {size}, in {duration(result.seconds)}.", *resumed, *result.notes]
+        )
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@click.option("--max-shard-size", metavar="SIZE", help="The most that one file holds. [default: 5GB]")
+@flags.dtype
+@flags.storage
+@destination_options
+@flags.as_json
+@output.reporting_errors
+def export(source: str, destination: str, as_json: bool, **options: Any) -> None:
+    """Write a checkpoint as safetensors that transformers opens."""
+    result = _run(partial(dw.export, source, destination), "export", as_json, options)
+    if not as_json:
+        size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
+        output.print_lines(
+            [f"Wrote {result.destination}: {size}, in {duration(result.seconds)}.", *result.notes]
+        )
+
+
+@click.command()
+@click.argument("source")
+@flags.scheduler
+@flags.storage
+@flags.as_json
+@output.reporting_errors
+def verify(source: str, as_json: bool, **options: Any) -> None:
+    """Read a whole store and list what is damaged. Exits with 1 if anything is."""
+    result = _run(partial(dw.verify, source), "verify", as_json, options)
+    if not as_json:
+        verdict = (
+            counted(len(result.problems), "problem")
+            if result.problems
+            else "intact"
+            if result.has_digests
+            else "readable"
+        )
+        size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
+        output.print_lines([*result.problems, f"{result.source}: {size}: {verdict}.", *result.notes])
+    sys.exit(0 if result.ok else 1)
+
+
+@click.command()
+@click.argument("source")
+@click.option("--tensors", "list_tensors", is_flag=True, help="List every tensor.")
+@flags.tp_plan
+@flags.storage
+@flags.as_json
+@output.reporting_errors
+def inspect(source: str, list_tensors: bool, tp_plan: Any, as_json: bool, **options: Any) -> None:
+    """Describe a checkpoint: format, family, size and the tensor-parallel sizes that fit it."""
+    facts = _facts(dw.WeightLoadingConfig(source, **flags.given(options)), tp_plan)
+    if as_json:
+        return output.print_json(facts)
+    dtypes = ", ".join(f"{dtype} {byte_size(size)}" for dtype, size in facts["dtypes"].items())
+    rows = {
+        "Source": facts["source"],
+        "Format": f"{facts['format']}, {'with digests' if facts['has_digests'] else 'unverified'}",
+        "Family": f"{facts['family'] or 'unknown'}, {counted(facts['total_layers'], 'layer')}",
+        "Size": f"{byte_size(facts['nbytes'])} in {counted(len(facts['tensors']), 'tensor')} ({dtypes})",
+        "Valid tp": ", ".join(map(str, facts["valid_tp"])) or "unknown",
+        "Side files": ", ".join(facts["side_files"]) or "none",
+    }
+    output.print_table((), rows.items())
+    output.print_lines(facts["notes"])
+    if list_tensors:
+        click.echo()
+        output.print_table(
+            ("tensor", "dtype", "shape", "size", "layer", "chunk"),
+            [
+                (
+                    t["name"],
+                    t["dtype"],
+                    t["shape"],
+                    byte_size(t["nbytes"]),
+                    "-" if t["layer"] is None else t["layer"],
+                    t["chunk_shape"] or "-",
+                )
+                for t in facts["tensors"]
+            ],
+        )
+
+
+def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
+    from dask_weights.checkpoint.formats import open_checkpoint
+    from dask_weights.planning.assignment import describe
+
+    checkpoint = open_checkpoint(loading)
+    notes = list(checkpoint.notes)
+    try:
+        model = describe(checkpoint, tp_plan)
+        notes += model.notes
+    except dw.PlanError as error:  # all the more reason to look inside
+        model = None
+        notes += str(error).splitlines()
+    dtypes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        dtypes[tensor.dtype] += tensor.nbytes
+    return {
+        "source": checkpoint.location.label,
+        "format": checkpoint.format,
+        "has_digests": checkpoint.has_digests,
+        "family": model and model.family,
+        "total_layers": model.total_layers if model else 0,
+        "valid_tp": model.valid_tp if model else [],
+        "nbytes": checkpoint.nbytes,
+        "dtypes": dict(dtypes.most_common()),
+        "side_files": list(checkpoint.side_files),
+        "notes": notes,
+        "config": dict(checkpoint.config),
+        "tensors": [
+            {
+                "name": name,
+                "dtype": tensor.dtype,
+                "shape": list(tensor.shape),
+                "nbytes": tensor.nbytes,
+                "layer": model.roles[name].layer if model else None,
+                "chunk_shape": None if tensor.chunks is None else list(tensor.chunk_shape),
+            }
+            for name, tensor in checkpoint.tensors.items()
+        ],
+    }
+
+
+def _run(work: Callable[..., Any], label: str, as_json: bool, options: dict[str, Any]) -> Any:
+    with output.progress_bars(not as_json) as draw:
+        result = work(progress=draw and partial(draw, label), **flags.given(options))
+    if as_json:
+        output.print_json(result.to_dict())
+    return result

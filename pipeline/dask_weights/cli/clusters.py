@@ -1,0 +1,101 @@
+"""`ls`, `unload` and `stats`: what a running cluster holds and remembers."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dask_weights as dw
+from dask_weights.cli import flags, output
+from dask_weights.telemetry.overview import layout_label
+from dask_weights.text import byte_size, duration
+
+
+@click.command()
+@flags.scheduler
+@flags.as_json
+@output.reporting_errors
+def ls(scheduler: str | None, as_json: bool) -> None:
+    """List the resident models."""
+    models = dw.resident_models(scheduler=scheduler)
+    if as_json:
+        output.print_json({"models": models})
+    elif not models:
+        click.echo("No model is resident.")
+    else:
+        output.print_table(
+            ("name", "state", "layout", "size", "lost ranks", "source"), map(_model_row, models)
+        )
+
+
+@click.command()
+@click.argument("name")
+@flags.scheduler
+@flags.as_json
+@output.reporting_errors
+def unload(name: str, scheduler: str | None, as_json: bool) -> None:
+    """Free a resident model."""
+    dw.unload(name, scheduler=scheduler)
+    if as_json:
+        output.print_json({"unloaded": name})
+    else:
+        output.print_lines([f"Unloaded {name!r}."])
+
+
+@click.command()
+@flags.scheduler
+@click.option("--load", metavar="ID", help="The load to show in full. [default: the latest]")
+@click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Write its HTML report here.")
+@flags.as_json
+@output.reporting_errors
+def stats(scheduler: str | None, load: str | None, report: Path | None, as_json: bool) -> None:
+    """Show the scheduler's telemetry of running and recent loads."""
+    from dask_weights.telemetry.diagnosis import diagnose
+    from dask_weights.telemetry.statistics import distributed_stats
+
+    output.check_writable(report)
+    telemetry = dw.telemetry_of(scheduler=scheduler, load=load)
+    loads = telemetry["loads"]
+    if not loads and (load or report):
+        raise dw.ModelStateError(f"The scheduler remembers no load{f' {load!r}' if load else ''}.")
+    if report is not None:
+        output.write_report(report, loads[-1])
+    if as_json:
+        facts = ("load", "kind", "name", "source", "layout", "state", "error", "started", "seconds")
+        listed = [
+            {key: each[key] for key in facts}
+            | {"stats": distributed_stats(each).to_dict(), "diagnosis": diagnose(each)}
+            for each in loads
+        ]
+        output.print_json({"loads": listed, "models": telemetry["models"]})
+    elif not loads:
+        click.echo("The scheduler remembers no load.")
+    else:
+        output.print_table(
+            ("load", "started", "kind", "state", "layout", "placed", "time", "source"), map(_load_row, loads)
+        )
+        output.print_lines(["", f"Load {loads[-1]['load']}: {diagnose(loads[-1])}"])
+        output.print_table((), distributed_stats(loads[-1]).rows())
+
+
+def _model_row(model: dict[str, Any]) -> tuple[str, ...]:
+    size = byte_size(sum(rank["bytes_kept"] for rank in model["ranks"]))
+    lost = ", ".join(str(rank["rank"]) for rank in model["ranks"] if not rank["alive"])
+    return model["name"], model["state"], layout_label(model["layout"]), size, lost or "-", model["source"]
+
+
+def _load_row(load: dict[str, Any]) -> tuple[str, ...]:
+    started = time.strftime("%H:%M:%S", time.localtime(load["started"]))
+    amounts = byte_size(load["placed_bytes"]), duration(load["seconds"])
+    return (
+        load["load"],
+        started,
+        load["kind"],
+        load["state"],
+        layout_label(load["layout"]),
+        *amounts,
+        load["source"],
+    )

@@ -1,0 +1,131 @@
+"""Flags that several commands take, spelled as the keywords are."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were left out, so that the library's defaults hold."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def mapping_flag(*names: str, help: str) -> Decorator:
+    described = f"{help} KEY=VALUE, a JSON object or @FILE with one; repeatable."
+    return click.option(*names, multiple=True, metavar="KEY=VALUE", callback=_mapping, help=described)
+
+
+def _mapping(
+    context: click.Context, flag: click.Parameter, entries: tuple[str, ...]
+) -> dict[str, Any] | None:
+    merged: dict[str, Any] = {}
+    for entry in entries:
+        # Never echo an entry: it may be a credential.
+        try:
+            if entry.startswith("@"):
+                merged |= json.loads(Path(entry[1:]).expanduser().read_text("utf-8-sig"))
+            elif entry.lstrip().startswith("{"):
+                merged |= json.loads(entry)
+            else:
+                key, value = entry.split("=", 1)
+                merged[key] = _literal(key, value)
+        except OSError as error:
+            raise click.BadParameter(f"cannot read {entry[1:]}: {error.strerror}.") from None
+        except (ValueError, TypeError):
+            raise click.BadParameter(
+                "expected KEY=VALUE, a JSON object, or @FILE with a JSON object."
+            ) from None
+    return merged or None
+
+
+def _literal(key: str, text: str) -> Any:
+    if key in ("key", "secret", "token", "username", "password"):  # text, even if made of digits
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _capacities(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    entries = [entry.strip() for entry in text.split(",")]
+    if all("=" in entry for entry in entries):
+        return dict(entry.rsplit("=", 1) for entry in entries)
+    return entries if len(entries) > 1 else entries[0]
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+scheduler = click.option(
+    "--scheduler", metavar="ADDRESS", help="A Dask scheduler's address or scheduler file."
+)
+dtype = click.option("--dtype", help="Cast floating tensors: bfloat16, float16, float32 or float64.")
+tp_plan = mapping_flag("--tp-plan", help="Cuts for an unknown family, as transformers' tp_plan.")
+
+storage = together(
+    mapping_flag("--storage-options", "--storage-option", help="Options for fsspec."),
+    click.option("--retries", type=int, help="Retries for each request."),
+    click.option("--timeout", metavar="SECONDS", help="Give up after this long without progress."),
+    click.option(
+        "--allow-missing-chunks",
+        is_flag=True,
+        default=None,
+        help="Read absent chunks of someone else's zarr store as its fill value.",
+    ),
+)
+mirrors = click.option(
+    "--mirrors",
+    "--mirror",
+    multiple=True,
+    metavar="SOURCE",
+    help="A further copy of the checkpoint; repeatable.",
+)
+reading = together(
+    dtype,
+    click.option(
+        "--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Where shards go. [default: auto]"
+    ),
+    click.option("--verify/--no-verify", default=None, help="Check chunks against digests. [default: on]"),
+    click.option("--cache-dir", metavar="FOLDER", help="Keep chunks in this folder on each node."),
+    mirrors,
+    storage,
+)
+layout = together(
+    click.option("--tp", type=int, help="Tensor-parallel size."),
+    click.option("--pp", type=int, help="Pipeline stages."),
+    click.option("--ep", type=int, help="Expert-parallel size."),
+    click.option("--dp", type=int, help="Replicas."),
+    click.option("--strategy", help="A strategy plugin's name. [default: by the sizes given]"),
+    mapping_flag("--strategy-options", "--strategy-option", help="Options for the strategy."),
+    tp_plan,
+    click.option(
+        "--capacities",
+        metavar="SIZES",
+        callback=_capacities,
+        help="Memory to plan for: 80GiB, one per rank (80GiB,40GiB) or NODE=SIZE,... [default: measured]",
+    ),
+    click.option("--ranks-per-device", type=int, help="Ranks that may share a GPU or a worker. [default: 1]"),
+    click.option(
+        "--share/--no-share",
+        default=None,
+        help="Fetch once what several ranks need. [default: where it pays]",
+    ),
+    scheduler,
+)

@@ -1,0 +1,121 @@
+"""`load` and `plan`."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import dask.config
+
+from dask_weights.cli import flags, output
+from dask_weights.config import split_options
+
+_MOST_BARS = 16
+
+
+@click.command()
+@click.argument("source")
+@flags.layout
+@flags.reading
+@flags.as_json
+@output.reporting_errors
+def plan(source: str, as_json: bool, **options: Any) -> None:
+    """Show who would get what, from metadata alone."""
+    from dask_weights import loader
+
+    planned = loader.plan(source, **flags.given(options))
+    if as_json:
+        output.print_json(planned.to_dict())
+    else:
+        click.echo(planned.summary())
+
+
+@click.command()
+@click.argument("source")
+@flags.layout
+@flags.reading
+@click.option("--name", help="Leave the model resident under this name.")
+@click.option("--stay", is_flag=True, help="Keep the model and the dashboard up until Ctrl-C.")
+@click.option(
+    "--dashboard/--no-dashboard",
+    default=None,
+    help="Serve the dashboard on a cluster started here. [default: on a terminal]",
+)
+@click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML report here.")
+@flags.as_json
+@output.reporting_errors
+def load(
+    source: str,
+    name: str | None,
+    stay: bool,
+    dashboard: bool | None,
+    report: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Load a model across a Dask cluster; without --scheduler, a local one."""
+    from dask_weights.loader import DistributedWeightLoader
+
+    output.check_writable(report)
+    local = not (options["scheduler"] or dask.config.get("scheduler-address", None))
+    stay = stay or (local and name is not None)  # a resident model lives only as long as its cluster
+    if dashboard is None:
+        # Importing bokeh takes longer than loading a small model, and a script has nobody to look.
+        dashboard = dask.config.get("weights.dashboard") and (stay or sys.stderr.isatty())
+    with dask.config.set({"weights.dashboard": dashboard}):
+        configs = split_options(source, flags.given(options))
+
+    with DistributedWeightLoader(*configs) as loader:
+        address, page = loader.client.scheduler.address, loader.dashboard_link
+        if page:
+            output.remark(f"Dashboard: {page}")
+        began = time.perf_counter()
+        try:
+            with output.progress_bars(not as_json) as draw:
+                model = loader.load(name, draw and _drawing(draw))
+            seconds = time.perf_counter() - began
+        finally:
+            if report is not None and loader.snapshot:  # of a failed load too
+                output.write_report(report, loader.snapshot)
+        _show(model, as_json, {"seconds": seconds, "name": name, "scheduler": address, "dashboard": page})
+        if name is not None:
+            output.remark(f"Resident as {name!r} on {address}.")
+        if stay:
+            _stay(address)
+
+
+def _drawing(draw: Callable[[str, int, int], None]) -> Callable[[dict[str, Any]], None]:
+    def show(snapshot: dict[str, Any]) -> None:
+        ranks = snapshot["ranks"]
+        for rank in ranks if 1 < len(ranks) <= _MOST_BARS else ():
+            draw(f"rank {rank['rank']}", rank["placed_bytes"], rank["bytes_kept"])
+        draw("total", snapshot["placed_bytes"], snapshot["bytes_kept"])
+
+    return show
+
+
+def _show(model: Any, as_json: bool, facts: dict[str, Any]) -> None:
+    from dask_weights.telemetry.diagnosis import diagnose
+
+    stats, parallel = model.stats, model.tensor_parallel_stats()
+    if as_json:
+        parts = {"plan": model.plan, "stats": stats, "tensor_parallel": parallel}
+        output.print_json({key: part.to_dict() for key, part in parts.items()} | facts)
+        return
+    click.echo(model.plan.summary() + "\n")
+    output.print_table((), [*stats.rows(), *(parallel.rows() if parallel.total_partitions else ())])
+    output.print_lines(["", diagnose(model.snapshot)])
+
+
+def _stay(address: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        output.remark(f"Staying up with the scheduler at {address}. Press Ctrl-C to end.")
+        while True:
+            time.sleep(3600)

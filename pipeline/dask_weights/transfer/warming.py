@@ -1,0 +1,68 @@
+"""Filling a node's cache ahead of a load, without keeping the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import ConfigError
+from dask_weights.memory.destination import Destination, Writer
+from dask_weights.planning.slices import Slices, TensorSlice
+from dask_weights.tally import CACHE_BYTES, SOURCE_BYTES, Tally
+from dask_weights.text import byte_size
+from dask_weights.transfer.arrays import fill
+
+
+def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, int]:
+    """Read every tensor through `loading.cache_dir`."""
+    if any(tensor.codec for tensor in checkpoint.tensors.values()):
+        raise ConfigError(
+            f"{checkpoint.location.label} is not a store of ours, and is not cached. Convert it."
+        )
+    if checkpoint.nbytes > loading.tuning.cache_bytes:
+        sizes = f"{byte_size(checkpoint.nbytes)}, and the cache holds {byte_size(loading.tuning.cache_bytes)}"
+        raise ConfigError(f"{checkpoint.location.label} has {sizes}. Raise weights.cache-bytes.")
+    slices = Slices(TensorSlice.of_box(t.name, t.dtype, t.shape) for t in checkpoint.tensors.values())
+    tally = Tally()
+    fill(checkpoint, _Nowhere(slices), loading, tally)
+    counts = tally.drain()
+    return {
+        "fetched_bytes": int(counts.get(SOURCE_BYTES, 0)),
+        "cached_bytes": int(counts.get(CACHE_BYTES, 0)),
+    }
+
+
+class _Nowhere(Destination):
+    device = "cpu"
+
+    def __init__(self, slices: Slices) -> None:
+        self.slices = slices
+
+    @contextmanager
+    def writer(self, tally: Tally) -> Iterator[Writer]:
+        yield _Discarder()
+
+    def array(self, index: int) -> NoReturn:
+        raise LookupError("nothing was kept")
+
+
+class _Discarder(Writer):
+    def __init__(self) -> None:
+        self._buffer = np.empty(0, np.uint8)
+
+    def window(self, index: int, offset: Shape, shape: Shape) -> None:
+        return None
+
+    def scratch(self, nbytes: int) -> np.ndarray:
+        if nbytes > len(self._buffer):
+            self._buffer = np.empty(nbytes, np.uint8)
+        return self._buffer[:nbytes]
+
+    def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
+        pass
