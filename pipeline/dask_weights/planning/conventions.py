@@ -16,7 +16,8 @@ from dask_weights.planning.patterns import is_number
 _LAYER_WORDS = {"layers", "layer", "h", "blocks", "block", "blk", "stages", "resblocks"}
 _TOWER_WORDS = {"vision", "visual", "audio", "image", "projector", "connector", "extractor"}
 _INPUT_WORDS = {"embed", "embedding", "embeddings", "embedder", "emb", "embd", "wte", "wpe", "shared", "stem"}
-_INPUT_WORDS |= {"patch", "token", "pos", "position", "conv", "pre", "input", "rotary", "rope"}
+_INPUT_WORDS |= {"patch", "token", "pos", "position", "conv", "bn", "pre", "input", "rotary", "rope"}
+_OUTPUT_WORDS = {"head", "out", "output", "final", "classifier"}
 _HEAD_NAMES = {"lm_head", "embed_out", "output", "head", "proj_out", "output_layer", "vocab_projector"}
 _TOKEN_NAMES = {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "shared"}
 _TOKEN_NAMES |= {"embedding", "embeddings", "embed", "token_embedding", "tok_emb", "token_embd"}
@@ -39,8 +40,8 @@ def guess_sites(tensors: Mapping[str, StoredTensor]) -> dict[str, Site]:
 
     sites = {}
     for name in tensors:
-        path, number = numbered.get(name, (None, None))
-        if path in stacks:
+        if name in numbered and numbered[name][0] in stacks:
+            path, number = numbered[name]
             sites[name] = Site("layer", stacks[path], number, None)
         else:
             owner = next((stack for parent, stack in parents.items() if name.startswith(parent + ".")), None)
@@ -50,9 +51,9 @@ def guess_sites(tensors: Mapping[str, StoredTensor]) -> dict[str, Site]:
 
 def guess_position(name: str) -> Position:
     """What feeds the layers goes first; norms, poolers and task heads go last."""
-    if guess_tie(name) == "head":
-        return "last"
-    return "first" if _words(name) & (_INPUT_WORDS | _TOWER_WORDS) else "last"
+    words = _words(name)
+    feeds = words & _TOWER_WORDS or (words & _INPUT_WORDS and not words & _OUTPUT_WORDS)
+    return "first" if feeds else "last"
 
 
 def guess_tie(name: str) -> str | None:

@@ -26,6 +26,7 @@ class Treatment(NamedTuple):
     add_after_reduce: bool = False
     refusal: str | None = None
     experts: int = 0
+    understood: bool = True
 
 
 class Cutter:
@@ -49,7 +50,8 @@ class Cutter:
         """A tensor inside a layer that no rule names."""
         if is_scale(tensor.name.rpartition(".")[2]) and self._scheme and tensor.shape in ((), (1,)):
             return Treatment()
-        return Treatment(refusal=f"no rule of the {family} family names it. Say how to cut it with tp_plan")
+        refusal = f"no rule of the {family} family names it. Say how to cut it with tp_plan"
+        return Treatment(refusal=refusal, understood=False)
 
     def _treat(self, rule: Rule, leaf: str, module: Module) -> Treatment:
         experts = 0
@@ -64,7 +66,7 @@ class Cutter:
                 return Treatment(None, True, None, experts)
             return Treatment(self._cut(rule, leaf, module[leaf], packed), False, None, experts)
         except PlanError as error:
-            return Treatment(None, False, str(error), experts)
+            return Treatment(None, False, str(error), experts, understood=rule.experts is None or experts > 0)
 
     def _experts(self, rule: Rule, tensor: StoredTensor) -> int:
         if rule.experts is None:
@@ -81,7 +83,8 @@ class Cutter:
             )
         packed = None
         if self._scheme and self._quantization and rule.kind != "along":
-            packed = self._scheme.read(self._quantization, module)
+            read, quantization = self._scheme.read, self._quantization
+            packed = self._settings.evaluate(lambda _: read(quantization, module), "quantization_config")
         if packed and rule.transposed and "weight" in module:
             raise PlanError(f"{self._method!r} weights that are stored [in, out] load whole or by pipeline")
         if packed is None and any(

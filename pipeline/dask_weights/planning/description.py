@@ -68,9 +68,8 @@ def describe(
             )
         expert = rules[name].expert if treatment.experts else None
         if expert is not None and expert >= treatment.experts:
-            raise PlanError(
-                f"{name} is of expert {expert}, but the config gives {treatment.experts} experts."
-            )
+            refusal = f"it is of expert {expert}, but the config gives {treatment.experts} experts"
+            treatment, expert = Treatment(refusal=refusal, understood=False), None
         dtype = dtypes[name] if dtypes else tensor.dtype
         needed_by = tied.get(name) or layering.needed_by(site)
         roles[name] = Role(name, dtype, tensor.shape, layering.layer(site), needed_by, *treatment, expert)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import PlanError
 from dask_weights.planning.roles import Role
 from dask_weights.planning.slices import Layout
@@ -33,6 +34,9 @@ def check_cuts(roles: Sequence[Role], layout: Layout, pad_to: int | None = None)
     """Refuse a `tp` or `ep` that does not divide the model, listing the sizes that do."""
     if layout.ep > 1:
         _check_experts(roles, layout.ep)
+    if pad_to and not any(role.cut and role.cut.vocabulary for role in roles):
+        cause = next((role.refusal for role in roles if role.refusal), "no rule names an embedding or a head")
+        raise PlanError(f"Cannot pad the vocabulary: {cause}.")
     if layout.tp == 1:
         return
     kinds = _kinds(roles)
@@ -49,6 +53,10 @@ def check_cuts(roles: Sequence[Role], layout: Layout, pad_to: int | None = None)
 
 
 def _check_experts(roles: Sequence[Role], ep: int) -> None:
+    if stray := next((role for role in roles if not role.understood), None):
+        raise PlanError(
+            f"Cannot place {stray.name} with ep={ep}: {stray.refusal}.\nValid ep for this model: 1."
+        )
     counts = {role.experts: role for role in reversed(roles) if role.experts}
     if not counts:
         raise PlanError(
@@ -70,7 +78,7 @@ def _kinds(roles: Iterable[Role]) -> list[Role]:
     kinds: dict[object, Role] = {}
     for role in roles:
         if role.cut or role.refusal:
-            kinds.setdefault((role.cut, role.refusal, role.experts, len(role.shape)), role)
+            kinds.setdefault((role.cut, role.refusal, role.experts, role.dtype, len(role.shape)), role)
     return list(kinds.values())
 
 
@@ -85,6 +93,6 @@ def _obstacle(role: Role, tp: int, ep: int, pad_to: int | None) -> str | None:
 def _telling(role: Role) -> tuple[int, ...]:
     """Sorts first the tensor that explains a refusal best: a projection into heads, not its followers."""
     if role.cut is None:
-        return (0, len(role.shape) < 2)
+        return (0, len(role.shape) < 2, role.dtype in CASTABLE, role.layer is None)
     block = role.cut.blocks[0]
     return (1, block.size == block.units, not role.name.endswith("weight"), block.repeat, role.cut.dim)

@@ -16,8 +16,8 @@ from dask_weights.planning.divisibility import valid_tp
 
 LARGEST_ALIGNED_TP = 8
 # Bytes read over bytes kept: what a vocabulary's uneven edges may cost, and what edge padding may in a dim.
-_VOCABULARY_WASTE = 1.04
-_PADDING_WASTE = 1.005
+_VOCABULARY_WASTE = 1.03
+_PADDING_WASTE = 1.019
 
 
 class Grid(NamedTuple):
@@ -57,17 +57,21 @@ def _grid(
     limits[cut.dim] = 1
     # Whole rows keep a chunk one run of the result, so the cut dim takes only the room that they leave.
     most = max(1, room // math.prod(limits[cut.dim :]))
-    step = _vocabulary_step(spans, most) if cut.vocabulary else _aligned_step(spans, most)
+    step = _vocabulary_step(spans, most) if cut.vocabulary else _aligned_step(spans, most, room)
     chunk = list(_fill(limits, room // step))
     chunk[cut.dim] = step
     return Grid(tuple(chunk), cut.dim, expert_dim)
 
 
-def _aligned_step(spans: set[Span], most: int) -> int:
+def _aligned_step(spans: set[Span], most: int, room: int) -> int:
     run = math.gcd(*[edge for span in spans for edge in span])
-    step = next(step for step in range(min(run, most), 0, -1) if run % step == 0)
-    # A run with no good divisor, such as a prime, stays in one piece and the other dims give way.
-    return run if step * 8 < min(run, most) and run <= 1024 * most and run <= 4096 else step
+    small = [n for n in range(1, min(math.isqrt(run), room) + 1) if run % n == 0]
+    divisors = {n for low in small for n in (low, run // low) if n <= room}
+    step = max(n for n in divisors if n <= most)
+    if 4 * step >= min(run, most):
+        return step
+    # A run with no good divisor, such as a prime, takes a longer one, and the other dims give way.
+    return min((n for n in divisors if n > most), default=step)
 
 
 def _vocabulary_step(spans: set[Span], most: int) -> int:

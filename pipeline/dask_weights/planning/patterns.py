@@ -48,7 +48,10 @@ class Patterns(Generic[T]):
     def match(self, name: str) -> Match[T] | None:
         segments = name.split(".")
         found = _descend(self._root, segments, 0, None)
-        return found and Match(found[1], ".".join(segments[found[0] :]), found[2])
+        if found is None:
+            return None
+        depth, value, expert = found
+        return Match(value, ".".join(segments[depth:]), expert)
 
 
 def _descend(

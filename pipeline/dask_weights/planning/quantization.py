@@ -65,6 +65,7 @@ def find_scheme(method: str) -> Quantization | None:
 _PACKED_LEAVES = {"qweight", "weight_packed", "W_q", "codes", "q_weight", "trellis", "B"}
 _SCALE_LEAVES = {"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "input_scale", "output_scale"}
 _SCALE_LEAVES |= {"weight_scale", "weight_scale_inv", "weight_scale_2", "scale_weight", "scale_input"}
+_STATE_LEAVES = {"absmax", "quant_map", "nested_absmax", "nested_quant_map"}
 
 
 def is_packed(leaf: str, dtype: str) -> bool:
@@ -80,24 +81,23 @@ def is_scale(leaf: str) -> bool:
 
 def quantized_names(tensors: Mapping[str, StoredTensor]) -> set[str]:
     """Packed weights and whatever is stored with them, apart from biases. This holds for any scheme."""
-    packed = defaultdict(list)
+    names, modules, parameters = set(), set(), defaultdict(list)
     for name, tensor in tensors.items():
-        module, _, leaf = name.rpartition(".")
-        if is_packed(leaf, tensor.dtype):
-            packed[module].append(leaf)
-    names = set()
-    for name in tensors:
         module, _, leaf = name.rpartition(".")
         if is_scale(leaf):
             names.add(name)
-        elif not packed or leaf == "bias" or leaf.endswith("_bias"):
-            continue
-        elif module in packed:
-            # Beside bare float8 parameters, only the names that extend theirs belong to them.
-            if any(
-                own == "weight" or own in _PACKED_LEAVES or leaf.startswith(own) for own in packed[module]
-            ):
-                names.add(name)
-        elif module.endswith(".weight") and module.removesuffix(".weight") in packed:
+        elif module in tensors:
+            # bitsandbytes keeps its state below the weight's name, and may pack into a floating dtype.
+            if leaf in _STATE_LEAVES:
+                names |= {name, module}
+        elif is_packed(leaf, tensor.dtype):
+            if leaf == "weight" or leaf in _PACKED_LEAVES:
+                modules.add(module)
+            else:
+                parameters[module].append(leaf + "_")
+    for name in tensors if modules or parameters else ():
+        module, _, leaf = name.rpartition(".")
+        owned = module in modules or leaf.startswith(tuple(parameters.get(module, ())))
+        if owned and leaf != "bias" and not leaf.endswith("_bias"):
             names.add(name)
     return names

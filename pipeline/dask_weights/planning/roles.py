@@ -26,6 +26,7 @@ class Role:
     add_after_reduce: bool = False
     refusal: str | None = None  # why the tensor cannot take part in a tensor cut
     experts: int = 0  # for a routed expert's tensor: how many experts its layer has
+    understood: bool = True  # if not, it may belong to an expert, so experts cannot be spread either
     expert: int | None = None  # which one it is; None if all are stacked along dim 0
 
     @property

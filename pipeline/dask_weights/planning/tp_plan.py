@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -11,7 +12,7 @@ from dask_weights.errors import ConfigError, PlanError
 from dask_weights.planning import conventions
 from dask_weights.planning.cuts import Block
 from dask_weights.planning.patterns import Match, Patterns
-from dask_weights.planning.rules import WHOLE, Rule, Settings
+from dask_weights.planning.rules import WHOLE, Rule, Settings, Units
 
 
 def _features(blocks: int) -> Callable[[int], tuple[Block, ...]]:
@@ -48,6 +49,16 @@ _KV_MODULES = {"k_proj", "v_proj", "key", "value", "wk", "wv"}
 _HEAD_MODULES = {"q_proj", "o_proj", "out_proj", "query", "wq", "wo"}
 
 
+def _head_size(config: Settings) -> int:
+    return config.get("head_dim") or config.hidden_size // config.num_attention_heads
+
+
+_HEADS = Units("attention heads", "num_attention_heads", _head_size)
+_KV_HEADS = Units(
+    "KV heads", lambda c: c.get("num_key_value_heads", c.num_attention_heads), _head_size, repeat=True
+)
+
+
 def apply_tp_plan(
     tp_plan: Mapping[str, str],
     tensors: Mapping[str, StoredTensor],
@@ -69,13 +80,13 @@ def apply_tp_plan(
             module, _, leaf = name.rpartition(".")
         known = family_rules.get(name)
         stack = tensor.shape[0] if not leaf and len(tensor.shape) == 3 else None
-        key = (match.value, stack, id(known and known.value))
+        key = (match.value, module.rpartition(".")[2], stack, id(known and known.value))
         if key not in fitted:
             fitted[key] = _fit(_STYLES[tp_plan[match.value]], module, stack, known and known.value, settings)
         rules[name] = Match(fitted[key], leaf, known and known.expert)
     for pattern, style in tp_plan.items():
         # A tied head is in the plan but not in the files.
-        absent_head = conventions.guess_tie(pattern + ".weight") == "head"
+        absent_head = "*" not in pattern and conventions.guess_tie(pattern + ".weight") == "head"
         if pattern not in used and _STYLES.get(style, WHOLE) is not WHOLE and not absent_head:
             raise ConfigError(
                 f"tp_plan's pattern {pattern!r} matches no tensor. Patterns are stored names with * for a "
@@ -120,14 +131,12 @@ def _expert_count(settings: Settings) -> int:
 
 def _heads_or_features(module: str, settings: Settings) -> Callable[[int], tuple[Block, ...]]:
     """An attention projection keeps whole heads if the config counts them."""
-    heads, is_kv = settings.get("num_attention_heads"), module in _KV_MODULES
-    count = (
-        settings.get("num_key_value_heads", heads) if is_kv else heads if module in _HEAD_MODULES else None
-    )
+    units = _KV_HEADS if module in _KV_MODULES else _HEADS if module in _HEAD_MODULES else None
 
     def split(features: int) -> tuple[Block, ...]:
-        if isinstance(count, int) and count > 0 and features % count == 0:
-            return (Block(features, count, "KV heads" if is_kv else "attention heads", is_kv),)
+        with suppress(PlanError):
+            if units and (block := units.block(settings)).size == features:
+                return (block,)
         return _features(1)(features)
 
     return split

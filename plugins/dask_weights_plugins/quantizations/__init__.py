@@ -1,0 +1,1 @@
+"""Quantisation schemes: how packed weights and their scales follow a cut."""

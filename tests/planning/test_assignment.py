@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+
+import dask_weights as dw
+from dask_weights import registry
+from dask_weights.planning.assignment import choose_layout
+from dask_weights.testing import checkpoint_of
+from tests.support.checkpoints import llama
+from tests.support.planning import offering, planned, shaped
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "strategy", "sizes"),
+    [
+        ({}, None, "pipeline", {}),
+        ({}, 3, "pipeline", {"pp": 3}),
+        ({}, 9, "pipeline", {"pp": 4}),
+        ({"dp": 2}, 5, "pipeline", {"pp": 2, "dp": 2}),
+        ({"dp": 3}, None, "pipeline", {"dp": 3}),
+        ({"tp": 1}, 4, "pipeline", {}),
+        ({"tp": 2}, 4, "tensor", {"tp": 2}),
+        ({"tp": 1, "pp": 2}, 4, "pipeline", {"pp": 2}),
+        ({"tp": 2, "pp": 2}, None, "hybrid", {"tp": 2, "pp": 2}),
+        ({"ep": 4}, None, "expert", {"ep": 4, "dp": 4}),
+        ({"ep": 4, "tp": 2}, None, "expert", {"ep": 4, "tp": 2, "dp": 2}),
+        ({"strategy": dw.ModelParallelStrategy.TENSOR}, 4, "tensor", {"tp": 4}),
+        ({"strategy": "tensor", "dp": 2}, 4, "tensor", {"tp": 2, "dp": 2}),
+        ({"strategy": "expert"}, 4, "expert", {"ep": 4, "dp": 4}),
+        ({"strategy": "hybrid", "tp": 2}, 4, "hybrid", {"tp": 2}),
+    ],
+)
+def test_the_strategy_and_sizes_follow_from_what_is_asked(options, nodes, strategy, sizes):
+    chosen = choose_layout(dw.DistributedConfig(**options), nodes, checkpoint_of(*llama()))
+    assert chosen == (strategy, dw.Layout(**sizes))
+
+
+def test_another_plugin_on_the_same_axis_does_not_take_over():
+    rival = replace(registry.strategies()["tensor"], name="a-rival", automatic=False)
+    with registry.registered(offering(strategies=[rival])):
+        assert planned(*llama(), tp=2).strategy == "tensor"
+        assert planned(*llama(), tp=2, strategy="a-rival").strategy == "a-rival"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strategy": "tenser"}, "Unknown strategy 'tenser'. Strategies: .*tensor"),
+        (
+            {"strategy": "pipeline", "tp": 2},
+            "'pipeline' uses pp, not tp. Strategies for these sizes: .*tensor",
+        ),
+        ({"tp": 2, "strategy_options": {"pad": 64}}, "no option 'pad'. Its options: pad_vocab_to"),
+        *[
+            ({"tp": 2, "strategy_options": {"pad_vocab_to": bad}}, "positive whole")
+            for bad in (0, "x", True, 1.5)
+        ],
+        *[
+            ({"pp": 2, "strategy_options": {"stages": bad}}, "must be a")
+            for bad in (2, "13", [[0], [1]], [4, 0], [[0, 1], 3])
+        ],
+    ],
+)
+def test_unusable_options_are_refused(options, message):
+    with pytest.raises(dw.ConfigError, match=message):
+        planned(*llama(), **options)
+
+
+def test_replicas_repeat_the_slices_under_their_own_ranks():
+    slices = planned(*llama(), tp=2, pp=2, dp=2).slices
+    assert [{piece.rank for piece in rank} for rank in slices] == [{rank} for rank in range(8)]
+    assert [[replace(piece, rank=piece.rank - 4) for piece in rank] for rank in slices[4:]] == [
+        list(rank) for rank in slices[:4]
+    ]
+
+
+def test_a_cast_changes_floating_tensors_only():
+    tensors = shaped({"a.weight": (2,)}, "float32") | shaped({"a.position_ids": (2,)}, "int64")
+    assert [piece.dtype for piece in planned(tensors, {}, dtype="float16").slices[0]] == ["float16", "int64"]
