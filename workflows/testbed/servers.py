@@ -125,6 +125,10 @@ def s3_server(directory=None):
                 yield server
             finally:
                 process.kill()
+                for part in ("master", "volume", "filer", "s3"):  # no flag moves these
+                    Path(f"/tmp/seaweedfs-{part}-grpc-{ports[part + '.port.grpc']}.sock").unlink(
+                        missing_ok=True
+                    )
 
 
 def _free_ports(count):
@@ -137,8 +141,9 @@ def _await_writable(server, port, process, log):
     while process.poll() is None and time.monotonic() < deadline:
         try:
             socket.create_connection((HOST, port), timeout=1).close()
-            server.bucket("ready")
-            server.filesystem.pipe_file("ready/probe", b"x")
+            server.bucket("weights")
+            # A new master takes no data for its first 15 seconds; better to wait here than in a timed run.
+            server.filesystem.pipe_file("weights/.ready", bytes(4096))
             return
         except OSError:
             time.sleep(0.1)
