@@ -1,0 +1,39 @@
+"""Mixtral. An expert's `w1`, `w3` and `w2` are its gate, up and down projections."""
+
+from __future__ import annotations
+
+import dask_weights as dw
+from dask_weights_plugins.architectures import experts, llama
+
+COUNT = "num_local_experts"
+
+LAYER = {
+    **llama.ATTENTION,
+    **llama.NORMS,
+    **experts.routed("{block_sparse_moe,mlp}", COUNT, llama.INTERMEDIATE),
+    "block_sparse_moe.experts.<expert>.{w1,w3}": dw.expert(COUNT, dw.column(llama.INTERMEDIATE)),
+    "block_sparse_moe.experts.<expert>.w2": dw.expert(COUNT, dw.row(llama.INTERMEDIATE)),
+}
+
+MIXTRAL = dw.Architecture(
+    "mixtral",
+    stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
+    first=llama.FIRST,
+    last=llama.LAST,
+    prefixes=["model", "transformer"],
+    defaults={
+        **llama.DEFAULTS,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 14336,
+        COUNT: lambda config: config.get("num_experts", 8),
+    },
+    description="Mixtral",
+)
+
+
+@dw.hookimpl
+def weights_architectures() -> list[dw.Architecture]:
+    return [MIXTRAL]

@@ -1,0 +1,36 @@
+"""Phi-3. Query, key and value are fused as three blocks, gate and up as two."""
+
+from __future__ import annotations
+
+import dask_weights as dw
+from dask_weights_plugins.architectures import llama
+
+LAYER = {
+    "self_attn.qkv_proj": dw.column(llama.HEADS, llama.KV_HEADS, llama.KV_HEADS),
+    "self_attn.o_proj": dw.row(llama.HEADS),
+    "self_attn.rotary_emb": dw.WHOLE,
+    "mlp.gate_up_proj": dw.column(llama.INTERMEDIATE, llama.INTERMEDIATE),
+    "mlp.down_proj": dw.row(llama.INTERMEDIATE),
+    **llama.NORMS,
+}
+
+PHI3 = dw.Architecture(
+    "phi3",
+    stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
+    first=llama.FIRST,
+    last=llama.LAST,
+    prefixes=["model"],
+    defaults={
+        **llama.DEFAULTS,
+        "num_hidden_layers": 32,
+        "hidden_size": 3072,
+        "num_attention_heads": 32,
+        "intermediate_size": 8192,
+    },
+    description="Phi-3, Phi-3.5 and Phi-4",
+)
+
+
+@dw.hookimpl
+def weights_architectures() -> list[dw.Architecture]:
+    return [PHI3]
