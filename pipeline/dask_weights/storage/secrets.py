@@ -44,7 +44,8 @@ def label_of(url: str) -> str:
 
 def remember(secret: str | None) -> None:
     """Hide this value wherever it turns up, as when a server or a library echoes it."""
-    if secret and len(secret) >= _SHORTEST:
+    secret = (secret or "").strip()  # one read from a file is quoted with its newline escaped
+    if len(secret) >= _SHORTEST:
         with _lock:
             _known.pop(secret, None)
             _known[secret] = None

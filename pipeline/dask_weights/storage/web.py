@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from dask_weights.errors import ConfigError
 from dask_weights.storage.answers import Answer, AnsweredTransport
 from dask_weights.storage.base import Location
 from dask_weights.storage.retries import EXPIRED, Fault
@@ -44,7 +45,7 @@ def follow(
     """The final answer and its URL. `private` headers go to the origin of `home` alone."""
     for _ in range(MOST_REDIRECTS):
         foreign = origin_of(url) != origin_of(home)
-        answer = client.get(url, public if foreign else {**private, **public}, tally, foreign)
+        answer = client.get(url, public if foreign else {**public, **private}, tally, foreign)
         if answer.status not in REDIRECTS or "location" not in answer.headers:
             return answer, url
         try:
@@ -67,7 +68,7 @@ class WebTransport(AnsweredTransport):
     remembers_targets = False
 
     def __init__(self, url: str, client: Client, headers: Mapping[str, str]) -> None:
-        self._client, self._private = client, dict(headers)
+        self._client, self._private = client, _checked(headers)
         self._root, _, self._query = _without_user(url).partition("?")
         self._targets: dict[str, str] = {}
         parts = urlsplit(url)
@@ -108,6 +109,15 @@ def web_transport(location: Location, deadline: float, fast: bool) -> WebTranspo
     headers = options.pop("headers", None) or {}
     remember_all("", {"headers": headers, **options})
     return WebTransport(location.url, choose_client(options, deadline, fast), headers)
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    """The libraries would refuse a bad value too, but by quoting it."""
+    checked = {str(name).title(): value for name, value in headers.items()}
+    for name, value in checked.items():
+        if not isinstance(value, str) or not (value.isascii() and value.isprintable()):
+            raise ConfigError(f"The header {name!r} must be one line of ASCII. Check for a trailing newline.")
+    return {name: value for name, value in checked.items() if name not in ("Range", "Accept-Encoding")}
 
 
 def _without_user(url: str) -> str:

@@ -1,0 +1,140 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dask_weights as dw
+from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.storage.base import Mirror
+from dask_weights.storage.sources import connect
+from dask_weights.tally import Tally
+from tests.support.checkpoints import llama, save
+from tests.support.reading import DATA, MiB, fetch, policy, retries, storage_at
+from tests.support.servers import shared_s3
+
+
+def mirrored(source, mirror, **settings):
+    first, second = storage_at(source), storage_at(mirror)
+    mirrors = [Mirror(second.location, {"data": second.stat("data")})]
+    return connect(first.location, policy(**settings), mirrors), first.stat("data")
+
+
+def opened(source, *mirrors, **options):
+    return open_mirrored(dw.WeightLoadingConfig(source, mirrors=mirrors, retries=1, **options))
+
+
+def test_equal_copies_share_the_reads_and_a_slow_one_gets_little(web):
+    storage, obj = mirrored(web.url, web.other_url)
+
+    def mirror_share(reads):
+        tally = Tally()
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(lambda _: fetch(storage, obj, tally=tally) == DATA, range(reads)))
+        counts = tally.drain()
+        assert counts["mirror_bytes"] == counts["origin_bytes:mirror-1"]
+        return counts["mirror_bytes"] / counts["source_bytes"]
+
+    web.proxy.configure(connection_rate=30e6)
+    web.other.configure(connection_rate=30e6)
+    assert 0.2 < mirror_share(12) < 0.8
+    web.proxy.configure(connection_rate=None)
+    web.other.configure(connection_rate=2e6)
+    assert mirror_share(40) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("cut", "truncated"), ("503:99", "throttled"), ("404", "failover")]
+)
+def test_a_range_fails_over(web, fast, fault, cause):
+    (storage, obj), tally = mirrored(web.url, web.other_url, fast=fast, retries=0), Tally()
+    web.proxy.script(fault, forever=True)
+    assert fetch(storage, obj, tally=tally, avoid={"mirror-1"}) == DATA
+    assert retries(tally) == {cause: 1}
+    resumed = web.other.requests[-1].headers["range"].startswith(f"bytes={MiB}-")
+    assert resumed == (fault == "cut")
+
+
+def test_retries_are_bounded_when_every_copy_fails(web):
+    storage, obj = mirrored(web.url, web.other_url, retries=2)
+    for proxy in (web.proxy, web.other):
+        proxy.reset()
+        proxy.script("503", forever=True)
+    with pytest.raises(dw.StorageError, match=r"data or a mirror.*503.*3 attempts"):
+        fetch(storage, obj)
+    assert len(web.proxy.requests) == len(web.other.requests) == 3
+
+
+def test_a_mirror_that_changes_after_planning_is_left(web, tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    storage, obj = mirrored(web.url, tmp_path)
+    (tmp_path / "data").write_bytes(DATA[::-1])
+    assert fetch(storage, obj, avoid={"source"}) == DATA
+
+
+def test_a_local_source_that_is_gone_fails_over_for_every_kind_of_read(web, tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    (storage, obj), into = mirrored(tmp_path, web.url), memoryview(bytearray(4))
+    (tmp_path / "data").unlink()
+    storage.gather(obj, 1, 2, 10, into, Tally())
+    assert (bytes(into), storage.read("data", len(DATA))) == (DATA[1:3] + DATA[11:13], DATA)
+    with pytest.raises(dw.NotFoundError, match=str(tmp_path)):
+        storage.read("nothing", 9)
+
+
+@pytest.mark.parametrize(("vocab", "how"), [(96, "whole contents"), (20_000, "samples of every tensor")])
+def test_a_fine_tune_with_equal_headers_is_not_a_mirror(tmp_path, vocab, how):
+    tensors, config = llama(vocab=vocab)
+    source, copy = save(tmp_path / "source", tensors, config), save(tmp_path / "copy", tensors, config)
+    tensors["lm_head.weight"][-1, -1] = 0
+    checkpoint = opened(source, save(tmp_path / "tuned", tensors, config), tmp_path / "absent", copy)
+    assert [mirror.location.label for mirror in checkpoint.mirrors] == [str(copy)]
+    tuned, absent, same = checkpoint.notes[-3:]
+    assert "other contents" in tuned and "not used" in absent and how in same
+
+
+def test_a_store_is_matched_by_its_manifest(tiny, tmp_path):
+    dw.convert(tiny[0], tmp_path / "a.zarr")
+    dw.convert(save(tmp_path / "tuned", *llama(seed=1)), tmp_path / "tuned.zarr")
+    shutil.copytree(tmp_path / "a.zarr", tmp_path / "b.zarr")
+    checkpoint = opened(tmp_path / "a.zarr", tmp_path / "tuned.zarr", tiny[0], tmp_path / "b.zarr")
+    assert [mirror.location.label for mirror in checkpoint.mirrors] == [str(tmp_path / "b.zarr")]
+
+
+def test_other_zarr_stores_are_compared_by_their_chunks(tmp_path):
+    import zarr
+
+    for name, last in (("a", 1), ("b", 1), ("c", 2)):
+        array = zarr.open_group(tmp_path / name).create_array("w", shape=(8,), chunks=(2,), dtype="f4")
+        array[:] = [1] * 7 + [last]
+    checkpoint = opened(tmp_path / "a", tmp_path / "c", tmp_path / "b")
+    assert [mirror.location.label for mirror in checkpoint.mirrors] == [str(tmp_path / "b")]
+
+
+def test_equal_etags_on_s3_spare_the_samples(tmp_path):
+    folder, s3 = save(tmp_path, *llama(vocab=20_000)), shared_s3()
+    urls = [s3.upload(folder, f"weights/etags-{name}") for name in "ab"]
+    assert "hash of every file" in opened(*urls, storage_options=s3.options).notes[-1]
+
+
+def test_a_mirror_stands_in_for_a_source_that_is_down(web, tiny):
+    shutil.copytree(tiny[0], web.folder, dirs_exist_ok=True)
+    web.proxy.script("503", forever=True)
+    assert "serves instead" in opened(web.url, web.other_url).notes[-1]
+    shard = dw.load_rank(web.url, mirrors=[web.other_url], retries=1)
+    assert all(np.array_equal(shard[name], tensor) for name, tensor in tiny[1].items())
+    web.other.script("403", forever=True)
+    with pytest.raises(dw.StorageError, match=r"503.*No mirror.*403"):
+        opened(web.url, web.other_url)
+
+
+def test_each_host_gets_only_its_own_credentials(web, tiny):
+    shutil.copytree(tiny[0], web.folder, dirs_exist_ok=True)
+    for own, expected in (({}, None), ({web.other_url: {"headers": {"X-Key": "theirs"}}}, "theirs")):
+        web.other.reset()
+        options = {"headers": {"X-Key": "ours"}, "mirrors": own}
+        dw.load_rank(web.url, mirrors=[web.other_url], storage_options=options)
+        assert {request.headers.get("x-key") for request in web.other.requests} == {expected}
+        assert {request.headers.get("x-key") for request in web.proxy.requests} == {"ours"}
+    with pytest.raises(dw.ConfigError, match="not in mirrors"):
+        opened(web.url, storage_options=options)

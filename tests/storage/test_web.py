@@ -1,0 +1,130 @@
+import datetime
+import ipaddress
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import dask_weights as dw
+from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
+from dask_weights.tally import Tally
+from tests.support.reading import DATA, canned_server, fetch, retries, storage_at
+from tests.support.servers import http_server
+
+OBJECT = StoredObject("data", len(DATA))
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
+    day, host = datetime.timedelta(1), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    signed = builder.add_extension(x509.SubjectAlternativeName([host]), False).sign(key, hashes.SHA256())
+    path, pem = tmp_path_factory.mktemp("tls") / "server.pem", serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(signed.public_bytes(pem) + private)
+    return str(path)
+
+
+def test_connections_are_kept_alive(web, fast):
+    storage = storage_at(web.url, fast=fast)
+    for start in range(5):
+        fetch(storage, storage.stat("data"), start, 100_000)
+    assert len({request.connection for request in web.proxy.requests}) == 1
+
+
+def test_a_server_that_ignores_ranges_gives_right_bytes_or_one_refusal(web, fast):
+    web.proxy.script("ignore-range", forever=True)
+    storage = storage_at(web.url, fast=fast)
+    assert fetch(storage, storage.stat("data"), 0, 9) == DATA[:9]
+    with pytest.raises(dw.StorageError, match="ignores range requests"):
+        fetch(storage, OBJECT, 1, 9)
+    assert len(web.proxy.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "complaint"),
+    [
+        ({"Content-Range": "bytes 0-3/10"}, "another range"),
+        ({"Content-Range": "bytes 2-9/10"}, "another range"),
+        ({}, "another range"),
+        ({"Content-Range": "bytes 2-4/10"}, "Content-Length"),
+        ({"Content-Range": "bytes 2-5/10", "Content-Encoding": "gzip"}, "Content-Encoding"),
+    ],
+)
+def test_an_answer_that_is_not_the_range_is_refused(fast, headers, complaint):
+    with (
+        canned_server(lambda *_: (206, headers, b"abcd")) as url,
+        pytest.raises(dw.StorageError, match=complaint),
+    ):
+        fetch(storage_at(url, fast=fast), StoredObject("x"), 2, 6)
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+def test_an_answer_without_a_length_is_read_up_to_the_limit(fast, chunked):
+    headers = {"Content-Length": None, "Transfer-Encoding": "chunked" if chunked else None}
+    body = b"2710\r\n" + DATA[:10_000] + b"\r\n0\r\n\r\n" if chunked else DATA[:10_000]
+    with canned_server(lambda *_: (200, headers, body)) as url:
+        assert storage_at(url, fast=fast).read("x", 10_000) == DATA[:10_000]
+        with pytest.raises(dw.StorageError, match="limit"):
+            storage_at(url, fast=fast).read("x", 9_999)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"headers": {"X-Key": "private"}}, {"client_kwargs": {"headers": {"X-Key": "private"}}}],
+    ids=["request", "session"],
+)
+def test_credentials_follow_a_redirect_only_within_their_origin(web, fast, options):
+    storage = storage_at(web.url.replace("//", "//me:pass%2F@") + "?sig=private", options, fast=fast)
+    web.proxy.script("redirect", forever=True)
+    assert fetch(storage, OBJECT, 1, 9) == DATA[1:9]
+    sent = [(request.headers["x-key"], request.headers["authorization"]) for request in web.proxy.requests]
+    assert sent == [("private", "Basic bWU6cGFzcy8=")] * 2
+    assert web.proxy.requests[0].path.endswith("/data?sig=private")
+    web.proxy.configure(redirect_to=web.other.url)
+    assert fetch(storage, OBJECT, 1, 9) == DATA[1:9]
+    (request,) = web.other.requests
+    assert not {"x-key", "authorization"} & request.headers.keys()
+
+
+def test_a_target_that_keeps_refusing_fails_after_one_renewal(web, fast):
+    tally = Tally()
+    web.proxy.reset(redirect_to=web.other.url, expires_in=-1)
+    web.proxy.script("redirect", forever=True)
+    with pytest.raises(dw.StorageError, match="403"):
+        fetch(storage_at(web.url, fast=fast), OBJECT, tally=tally)
+    assert (len(web.other.requests), retries(tally)) == (2, {"expired": 1})
+
+
+@pytest.mark.parametrize(
+    ("target", "complaint"), [("/again", "more than 10"), ("file:///x", "other than HTTP")]
+)
+def test_redirects_that_lead_nowhere_are_refused(fast, target, complaint):
+    with canned_server(lambda *_: (302, {"Location": target}, b"")) as url:
+        with pytest.raises(dw.StorageError, match=complaint):
+            storage_at(url, fast=fast).stat("x")
+
+
+def test_a_url_signed_for_one_file_hides_its_neighbours(web, fast):
+    web.proxy.script("403")
+    with pytest.raises(AbsentOrDeniedError, match="403"):
+        storage_at(web.url + "?sig=abc", fast=fast).stat("config.json")
+
+
+def test_certificates_are_verified_as_the_options_say(web, fast, certificate):
+    with http_server(web.folder, certificate) as server:
+        for trust in (certificate, False):
+            assert fetch(storage_at(server.url, {"ssl": trust}, fast=fast), OBJECT) == DATA
+        tally = Tally()
+        with pytest.raises(dw.StorageError, match="certificate"):
+            fetch(storage_at(server.url, fast=fast), OBJECT, tally=tally)
+        assert retries(tally) == {}
+
+
+def test_a_proxy_in_the_options_is_used(web):
+    with canned_server(lambda path, _: (200, {}, path.encode())) as proxy:
+        assert storage_at(web.url, {"proxy": proxy}).read("data", 999) == f"{web.url}/data".encode()
+    assert web.proxy.requests == []
