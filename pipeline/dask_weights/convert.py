@@ -84,7 +84,7 @@ def convert(
         origin = sources.StoredSource.open(loading)
     given = None if config is None else blueprint.given_config(config, loading)
     planned = blueprint.draw_up(origin, loading.dtype, given, earlier, tp_plan)
-    with jobs.chosen_client(client, scheduler, loading.patience) as cluster:
+    with jobs.chosen_client(client, scheduler) as cluster:
         outcome = stores.write_store(
             origin, planned, target, loading.dtype, None if in_memory else cluster, progress
         )

@@ -81,7 +81,7 @@ def verify(
         checkpoint = index_of(manifest, folder.location)
         problems = audit_files(manifest, folder.storage)
         jobs = _object_jobs(manifest, checkpoint, Policy.of(loading))
-    with chosen_client(client, scheduler, loading.patience) as cluster:
+    with chosen_client(client, scheduler) as cluster:
         found = run_jobs("verify", jobs, cluster, progress, loading.patience)
     return VerifyResult(
         folder.label(),

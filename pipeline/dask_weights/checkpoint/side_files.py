@@ -8,6 +8,7 @@ from typing import Any
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import check_nesting
 from dask_weights.checkpoint.folder import Folder
+from dask_weights.errors import CheckpointError
 
 CONFIG = "config.json"
 
@@ -70,7 +71,9 @@ def probed_side_files(folder: Folder) -> tuple[str, ...]:
 
 
 def _read(folder: Folder, name: str) -> dict[str, Any]:
-    document = folder.read_json(name, limits.CONFIG_BYTES) or {}
+    document = folder.read_json(name, limits.CONFIG_BYTES)
+    if document is None:
+        raise CheckpointError(f"{folder.label(name)} does not exist, or is a link to nothing.")
     check_nesting(document, folder.label(name))
     return document
 

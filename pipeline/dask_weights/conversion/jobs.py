@@ -8,12 +8,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from dask_weights.cluster.connection import Connection
 from dask_weights.errors import CancelledError, ClusterError, ConfigError
-from dask_weights.storage.secrets import label_of
 from dask_weights.tally import Tally
 
 T = TypeVar("T")
@@ -63,23 +63,18 @@ def holding(nbytes: int) -> Iterator[None]:
 
 
 @contextmanager
-def chosen_client(client: Any, scheduler: str | None, patience: float) -> Iterator[Any]:
+def chosen_client(client: Any, scheduler: str | None) -> Iterator[Any]:
     """The client given, one for `scheduler`, or the current one; None means this process's threads."""
-    if client is not None and scheduler is not None:
-        raise ConfigError("Pass client= or scheduler=, not both.")
-    if client is not None and getattr(client, "asynchronous", True):
-        raise ConfigError("client= must be a synchronous dask.distributed Client.")
-    if scheduler is None:
-        yield client or _current_client()
+    unasked = client is None and scheduler is None
+    # A task that waits for its own cluster may hold the only thread there is.
+    connection = None if unasked and _in_a_task() else Connection.existing(client, scheduler)
+    if connection is None or (unasked and (connection.client.asynchronous or not connection.usable)):
+        yield None
         return
-    from distributed import Client
-
-    try:
-        client = Client(scheduler, set_as_default=False, timeout=min(patience, 10))
-    except (OSError, ValueError) as error:
-        raise ClusterError(f"Cannot reach a Dask scheduler at {label_of(scheduler)}: {error}") from None
-    with client:
-        yield client
+    with closing(connection):
+        if connection.client.asynchronous or not connection.usable:
+            raise ConfigError("client= must be an open, synchronous Client.")
+        yield connection.client
 
 
 def run_jobs(
@@ -102,18 +97,10 @@ def run_jobs(
     )
 
 
-def _current_client() -> Any:
-    if "distributed" not in sys.modules:
-        return None
-    from distributed import default_client, get_worker
-
-    with suppress(ValueError):
-        get_worker()
-        return None  # a task that waits for its own cluster may hold the only thread there is
-    with suppress(ValueError):
-        client = default_client()
-        return None if client.asynchronous else client
-    return None
+def _in_a_task() -> bool:
+    with suppress(KeyError, ValueError):
+        return sys.modules["distributed"].get_worker() is not None
+    return False
 
 
 def _on_threads(jobs: dict[Any, Job], finished: Callable[[Any], None]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dask_weights.checkpoint import limits
@@ -15,6 +16,7 @@ Documents = dict[str, dict[str, Any]]
 _MARKERS = ("zarr.json", ".zarray", ".zmetadata", ".zgroup")
 # TensorStore writes arrays without a group. So many folders are searched for one before giving up.
 _SEARCHED = 256
+_CHUNK_KEY = re.compile(r"(c|\d+)(\.\d+)*")
 
 
 def find_arrays(folder: Folder) -> Documents | None:
@@ -43,7 +45,7 @@ def _walk(folder: Folder) -> Documents:
             raise CheckpointError(f"Cannot list {folder.label(path)}, so arrays in it would be missed.")
         if CLAIM in names:
             raise _ours(folder, path)
-        if any(name in ("c/", "c", ".zattrs") or name[0].isdigit() for name in names) and node is None:
+        if node is None:
             _refuse_orphans(folder, path, names)
         return None, _children(path, names)
 
@@ -63,7 +65,7 @@ def _walk(folder: Folder) -> Documents:
 
 def _refuse_orphans(folder: Folder, path: str, names: list[str]) -> None:
     """Chunk files in a folder with no metadata are an array that would otherwise go missing unnoticed."""
-    if ".zgroup" not in names and any(name.removeprefix("c").replace(".", "").isdigit() for name in names):
+    if ".zgroup" not in names and any(map(_CHUNK_KEY.fullmatch, names)):
         raise CheckpointError(
             f"{folder.label(path)} holds chunks, but its array has no zarr.json or .zarray. "
             "Copy the store again."
