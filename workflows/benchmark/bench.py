@@ -1,0 +1,105 @@
+"""What the cases share: checkpoints, servers, clusters and the peers' processes."""
+
+import functools
+import gc
+import logging
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+import dask.config
+from distributed import Client, LocalCluster
+
+import dask_weights as dw
+from dask_weights.memory.devices import visible_gpus
+from workflows.benchmark.checkpoints import Checkpoint
+from workflows.benchmark.crew import Crew, threads_each
+from workflows.benchmark.digests import compare, digests
+from workflows.benchmark.race import Entrant
+from workflows.benchmark.shapes import Llama
+from workflows.testbed.proxy import fault_proxy
+from workflows.testbed.servers import s3_server
+
+OURS = "dask-weights"
+
+
+class Bench:
+    def __init__(self, options):
+        self.options, self.device, self.repeats = options, options.device, options.repeats
+        self.model = self.model_of(options.size)
+        self.run_scope, self.case_scope = ExitStack(), ExitStack()
+        self._crews, self._uploads = {}, {}
+
+    def close(self):
+        with self.run_scope, self.case_scope:
+            for crew in self._crews.values():
+                crew.close()
+
+    def model_of(self, nbytes):
+        return Checkpoint(self.options.work_dir, Llama.of_size(nbytes))
+
+    def scratch(self):
+        """A folder that goes at the end of the case."""
+        return Path(self.case_scope.enter_context(tempfile.TemporaryDirectory(dir=self.options.work_dir)))
+
+    @functools.cached_property
+    def s3(self):
+        return self.run_scope.enter_context(s3_server(self.options.work_dir))
+
+    def on_s3(self, folder):
+        if folder not in self._uploads:
+            self._uploads[folder] = self.s3.upload(folder, f"weights/{folder.parent.name}/{folder.name}")
+        return self._uploads[folder]
+
+    def proxy(self, **settings):
+        """A proxy in front of the S3 server, and the `storage_options` that lead through it."""
+        proxy = self.case_scope.enter_context(fault_proxy(self.s3.endpoint, **settings))
+        return proxy, self.s3.options_via(proxy.url)
+
+    def cluster(self, workers, threads=None):
+        """A client of fresh workers. They go at the end of the case, as even idle ones take CPU time."""
+        with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads or threads_each(workers),
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
+            )
+        self.case_scope.enter_context(cluster)
+        return self.case_scope.enter_context(Client(cluster, set_as_default=False))
+
+    def load(self, client, source, **options):
+        if self.device == "cuda":
+            options["ranks_per_device"] = -(-len(client.nthreads()) // len(visible_gpus()))
+        return dw.load(source, client=client, device=self.device, **options)
+
+    def ours(self, client, source, name=OURS, before=None, **options):
+        """`dw.load` as an entrant. Planning is timed; checking and closing are not."""
+        expected = self.model.expected(options.get("tp", 1)) * options.get("dp", 1)
+
+        def run():
+            gc.collect()
+            if before:
+                before()
+            began = time.perf_counter()
+            with self.load(client, source, **options) as model:
+                seconds = time.perf_counter() - began
+                compare(model.run(digests), expected)
+            return seconds
+
+        return Entrant(name, "ours", run)
+
+    def crew(self, python, world, environment=(), torchrun=False):
+        """Kept for the whole run: a crew that waits takes no CPU time."""
+        key = python, world, environment, torchrun
+        if key not in self._crews or self._crews[key].closed:
+            self._crews[key] = Crew(*key)
+        return self._crews[key]
+
+    def job(self, source, **fields):
+        return {"source": str(source), "llama": asdict(self.model.llama), "kind": self.device, **fields}

@@ -1,0 +1,59 @@
+"""The floor: each rank reads its share of the file's bytes into huge pages, and does nothing else."""
+
+import http.client
+import mmap
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import numpy as np
+
+_HUGE = 2 << 20
+
+
+def spans(size, world):
+    edges = [size * rank // world // mmap.PAGESIZE * mmap.PAGESIZE for rank in range(world)]
+    return list(zip(edges, [*edges[1:], size], strict=True))
+
+
+def from_file(job, size, threads, direct=False):
+    def load():
+        file = os.open(job.source, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+        try:
+            return _fill(job, size, threads, 8 << 20, lambda view, start, _: os.preadv(file, [view], start))
+        finally:
+            os.close(file)
+
+    return load
+
+
+def from_url(job, size, threads):
+    url, own = urlsplit(job.source), threading.local()
+
+    def read(view, start, stop):
+        if not hasattr(own, "connection"):
+            own.connection = http.client.HTTPConnection(url.netloc)
+        own.connection.request(
+            "GET", f"{url.path}?{url.query}", headers={"Range": f"bytes={start}-{stop - 1}"}
+        )
+        own.connection.getresponse().readinto(view[: stop - start])
+
+    return lambda: _fill(job, size, threads, 16 << 20, read)
+
+
+def _fill(job, size, threads, step, read):
+    first, last = spans(size, job.world)[job.rank]
+    memory = mmap.mmap(-1, last - first + _HUGE + step, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    array = array[-array.ctypes.data % _HUGE :]
+
+    def read_step(start):
+        stop = min(start + step, last)
+        # Direct I/O takes whole pages only.
+        read(array.data[start - first : stop - first + -stop % mmap.PAGESIZE], start, stop)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read_step, range(first, last, step)))
+    return {"span": array[: last - first]}

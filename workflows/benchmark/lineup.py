@@ -1,0 +1,145 @@
+"""The peers, and the settings among which each one's best is picked on the machine at hand."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from workflows.benchmark import floor
+from workflows.benchmark.checkpoints import FILE, finished
+from workflows.benchmark.crew import threads_each
+from workflows.benchmark.digests import compare
+from workflows.benchmark.race import Entrant
+
+PEERS = ("safetensors", "runai", "fastsafetensors", "tensorstore", "dcp")
+# Page faults are most of a warm load. These make torch and malloc ask for huge pages, as we do.
+HUGE_PAGES = (("THP_MEM_ALLOC_ENABLE", "1"), ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"))
+AS_INSTALLED = "safetensors, as installed"
+RUNAI = "Run:ai Model Streamer"
+
+
+@dataclass(frozen=True)
+class Setting:
+    recipe: str  # a function of peers.py
+    name: str
+    label: str
+    options: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
+    form: str = "safetensors"  # what it reads: that, "store" or "dcp"
+    huge_pages: bool = True
+
+
+def local_settings(world, cold, device):
+    yield Setting("safetensors", AS_INSTALLED, "mmap", huge_pages=False)
+    for backend, threads in [("mmap", 1), ("mmap", 8), ("pread", 1), ("pread", 8)]:
+        options = {"backend": backend, "threads": threads}
+        yield Setting("safetensors", "safetensors", f"{backend}, threads={threads}", options)
+
+    for mode, strategy in [("direct", "io_uring_direct,libaio_direct"), ("buffered", "sync_buffered")]:
+        yield from _runai(f"{RUNAI}, {mode}", world, {"RUNAI_STREAMER_FS_STRATEGY": strategy})
+
+    fast = functools.partial(Setting, "fastsafetensors", "fastsafetensors")
+    yield fast("defaults")
+    yield fast("256 MiB blocks", {"block": 256 << 20})
+    if cold:
+        yield fast("O_DIRECT", environment={"FASTSAFETENSORS_ODIRECT": "1"})
+    if world > 1:
+        yield fast("scatter", {"scatter": True})
+    if device == "cuda":
+        yield fast("GPUDirect Storage", {"gds": True, "scatter": world > 1})
+
+    cores = {"limit": threads_each(world)}
+    contexts = {
+        "defaults": {},
+        "a reader per core": {"file_io_concurrency": cores, "data_copy_concurrency": cores},
+        "direct I/O" if cold else "memmap": {"file_io_mode": {"mode": "direct" if cold else "memmap"}},
+    }
+    for label, context in contexts.items():
+        yield Setting("tensorstore", "TensorStore", label, {"context": context}, form="store")
+
+    yield Setting("dcp", "PyTorch DCP", "its own format", form="dcp")
+    yield Setting("dcp", "PyTorch DCP", "from safetensors", {"form": "safetensors"})
+
+
+def s3_settings(world):
+    """The other peers read local files only."""
+    path_style = {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}
+    for setting in _runai(RUNAI, world, path_style):
+        yield setting
+        if world == 1 or setting.options["distributed"]:
+            fewer = {"RUNAI_STREAMER_CONCURRENCY": "2", "RUNAI_STREAMER_CHUNK_BYTESIZE": str(16 << 20)}
+            label = f"{setting.label}, concurrency 2, 16 MiB"
+            yield replace(setting, label=label, environment=setting.environment | fewer)
+    for requests in (8, 32):
+        context = {"s3_request_concurrency": {"limit": requests}}
+        yield Setting(
+            "tensorstore", "TensorStore", f"{requests} requests", {"context": context}, form="store"
+        )
+
+
+def _runai(name, world, environment):
+    if world == 1:
+        yield Setting("runai", name, "owned tensors", environment=environment)
+        return
+    ring = {"RUNAI_STREAMER_MEMORY_LIMIT": str(1200 << 20)}
+    for label, distributed in [("each rank reads all", False), ("distributed", True)]:
+        options = {"owned": False, "distributed": distributed}
+        yield Setting("runai", name, label, options, environment | ring | {"RUNAI_STREAMER_DIST": "1"})
+
+
+def peers(bench, settings, world, prepare=None, endpoint=None, alone=False):
+    """Entrants that read local files, each after `prepare(folder)`, or else S3 at `endpoint`."""
+
+    def run(setting):
+        crew = bench.crew(bench.options.peers_python, world, HUGE_PAGES if setting.huge_pages else ())
+        folder = (
+            dcp_folder(bench, crew, world) if setting.form == "dcp" else getattr(bench.model, setting.form)
+        )
+        environment = setting.environment | (bench.s3.environment(endpoint) if endpoint else {})
+        job = bench.job(bench.on_s3(folder) if endpoint else folder, environment=environment, alone=alone)
+        recipe, before = f"workflows.benchmark.peers:{setting.recipe}", prepare and (lambda: prepare(folder))
+        seconds, found = crew.run(recipe, job, setting.options, before)
+        compare(found, bench.model.expected() * world if alone else bench.model.expected(world))
+        return seconds
+
+    return [
+        Entrant(s.name, "peer", functools.partial(run, s), s.label + ", huge pages" * s.huge_pages)
+        for s in settings
+        if s.recipe in bench.options.peers
+    ]
+
+
+def dcp_folder(bench, crew, world, layout="tp"):
+    """The model as DCP saves it from this layout, which is its quickest to load."""
+    folder = bench.model.folder / f"dcp-{layout}-{world}"
+    if not folder.exists():
+        with finished(folder) as draft:
+            job = bench.job(bench.model.safetensors, layout=layout)
+            crew.run("workflows.benchmark.peers:dcp_save", job, {"destination": str(draft)})
+    return folder
+
+
+def floors(bench, world, prepare=None):
+    """From the local file after `prepare(folder)`, and without that from S3."""
+    folder = bench.model.safetensors
+    size = (folder / FILE).stat().st_size
+
+    def run(options):
+        if prepare:
+            recipe, source, before = "from_file", folder / FILE, lambda: prepare(folder)
+        else:
+            recipe, source, before = (
+                "from_url",
+                bench.s3.filesystem.sign(f"{bench.on_s3(folder)}/{FILE}"),
+                None,
+            )
+        crew = bench.crew(bench.options.peers_python, world, HUGE_PAGES)
+        job = bench.job(source, kind="cpu")
+        seconds, found = crew.run(
+            f"workflows.benchmark.floor:{recipe}", job, {"size": size, **options}, before
+        )
+        compare(found, bench.model.expected_spans(floor.spans(size, world)))
+        return seconds
+
+    settings = {f"threads={count}": {"threads": count} for count in (threads_each(world), 8)}
+    if prepare:
+        settings["O_DIRECT, threads=8"] = {"threads": 8, "direct": True}
+    return [Entrant("floor", "floor", functools.partial(run, settings[label]), label) for label in settings]

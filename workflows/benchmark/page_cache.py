@@ -1,0 +1,59 @@
+"""Putting files into the page cache or out of it, and checking that it happened."""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+
+_TOLERANCE = 0.01
+
+
+def resident_share(folder):
+    mincore, resident, pages = ctypes.CDLL(None, use_errno=True).mincore, 0, 0
+    for file in _files(folder):
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+            address = ctypes.c_void_p(np.frombuffer(mapped, np.uint8).ctypes.data)
+            flags = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+            if mincore(address, ctypes.c_size_t(len(mapped)), ctypes.c_void_p(flags.ctypes.data)):
+                raise OSError(ctypes.get_errno(), f"mincore failed on {file.name}")
+        resident, pages = resident + np.count_nonzero(flags & 1), pages + flags.size
+    return resident / pages
+
+
+def make_cold(folder):
+    _evict(folder)
+    if (share := resident_share(folder)) > _TOLERANCE:
+        raise RuntimeError(
+            f"{share:.0%} of {folder} stays in the page cache. Is it on tmpfs, or mapped by some process?"
+        )
+
+
+def make_warm(folder):
+    if resident_share(folder) > 1 - _TOLERANCE / 10:
+        return
+    buffer = bytearray(8 << 20)
+    for file in _files(folder):
+        while file.readinto(buffer):
+            pass
+    if (share := resident_share(folder)) < 1 - _TOLERANCE:
+        raise RuntimeError(f"Only {share:.0%} of {folder} stays in the page cache. Try a smaller --size.")
+
+
+def warm_afresh(folder):
+    """How a file came into the cache sets the size of its folios, and so how fast it is read from there."""
+    _evict(folder)
+    make_warm(folder)
+
+
+def _evict(folder):
+    for file in _files(folder):
+        os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _files(folder):
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path.stat().st_size:
+            with open(path, "rb", buffering=0) as file:
+                yield file

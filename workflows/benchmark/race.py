@@ -1,0 +1,74 @@
+"""Timing loaders in turn, so that a slow spell of the machine falls on all of them."""
+
+import random
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from workflows.benchmark.crew import Missing
+from workflows.benchmark.digests import WrongBytes
+
+CLOSE_CALL = 1.15  # a loader's second-best settings go on too, if they came this near
+FAR_BEHIND = 2.0  # a peer this far behind the fastest one gets two rounds only
+
+
+@dataclass
+class Entrant:
+    """A loader at some settings. `run` gives its seconds, having checked its bytes."""
+
+    name: str
+    role: str  # "ours", "peer" or "floor"
+    run: Callable[[], float]
+    settings: str = ""
+    trial: float | None = None
+    seconds: list[float] = field(default_factory=list)
+    status: str = "ok"  # or "missing", "failed" or "wrong"
+    problem: str | None = None
+
+    @property
+    def median(self):
+        return statistics.median(self.seconds) if self.seconds and self.status == "ok" else None
+
+    def attempt(self):
+        try:
+            return self.run()
+        except Exception as error:
+            kinds = {Missing: "missing", WrongBytes: "wrong"}
+            self.status, self.problem = kinds.get(type(error), "failed"), str(error) or repr(error)
+            print(f"  {self.name} ({self.settings}) {self.status}: {self.problem}", file=sys.stderr)
+            return None
+
+    def to_dict(self):
+        return {key: value for key, value in vars(self).items() if key != "run"} | {"median": self.median}
+
+
+def race(entrants, repeats):
+    """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
+    for entrant in entrants:
+        entrant.trial = entrant.attempt()
+    tried = sorted((entrant for entrant in entrants if entrant.status == "ok"), key=lambda e: e.trial)
+    finalists = []
+    for name in dict.fromkeys(entrant.name for entrant in tried):
+        own = [entrant for entrant in tried if entrant.name == name][:2]
+        finalists += [entrant for entrant in own if entrant.trial <= CLOSE_CALL * own[0].trial]
+    peers = [entrant for entrant in finalists if entrant.role == "peer"]
+    for number in range(repeats):
+        if number == 2 and (lead := fastest(peers, role="peer")):
+            behind = [peer for peer in peers if peer.median and min(peer.seconds) > FAR_BEHIND * lead.median]
+            finalists = [entrant for entrant in finalists if entrant not in behind]
+        # In a new order each round, as what ran before affects how free memory lies.
+        for entrant in random.Random(number).sample(finalists, len(finalists)):
+            if entrant.status == "ok" and (seconds := entrant.attempt()) is not None:
+                entrant.seconds.append(seconds)
+    return entrants
+
+
+def fastest(entrants, **wanted):
+    """Of those with these attributes and the right bytes, the one with the least median; or None."""
+    found = [e for e in entrants if e.median and all(getattr(e, key) == wanted[key] for key in wanted)]
+    return min(found, key=lambda entrant: entrant.median, default=None)
+
+
+def ratio(slower, faster):
+    return slower.median / faster.median if slower and faster and slower.median and faster.median else None
