@@ -53,6 +53,10 @@ def test_each_built_in_strategy_is_a_plugin_of_its_own():
         (HOOK + "def weights_strategies(): raise OSError('no disk')", "no disk"),
         (HOOK + "def weights_strategies(): return ['mine']", "offered a str"),
         (HOOK + "def weights_architectures(): return 3", "not iterable"),
+        (
+            HOOK + "def weights_architectures(): dw.Architecture('x', [dw.Stack('h', 1, {'a': 1})])",
+            "not a rule",
+        ),
         (HOOK + "def weights_strategies(): return [dw.Strategy('x', ['sp'], print)]", "axes of 'x'"),
     ],
 )

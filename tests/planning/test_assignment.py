@@ -1,3 +1,5 @@
+import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -77,3 +79,18 @@ def test_replicas_repeat_the_slices_under_their_own_ranks():
 def test_a_cast_changes_floating_tensors_only():
     tensors = shaped({"a.weight": (2,)}, "float32") | shaped({"a.position_ids": (2,)}, "int64")
     assert [piece.dtype for piece in planned(tensors, {}, dtype="float16").slices[0]] == ["float16", "int64"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "novel"])
+def test_any_value_in_a_config_gives_a_plan_or_a_clear_refusal(model_type):
+    tensors, config = llama(layers=2)
+    config["model_type"] = model_type
+    keys = [*config, "text_config", "quantization_config", "num_nextn_predict_layers"]
+    odd = [None, True, 0, -1, 10**30, 2.5, float("inf"), "", "4", [], [4], {}, {"model_type": {}}]
+    plan = {"layers.*.self_attn.k_proj": "colwise"}
+    for key, value in itertools.product(keys, odd):
+        damaged = config | {key: value}
+        assert len(planned(tensors, damaged).slices[0]) == len(tensors)
+        with suppress(dw.PlanError):
+            slices = planned(tensors, damaged, tp=2, pp=2, tp_plan=plan).slices
+            assert slices[1]["model.layers.0.self_attn.k_proj.weight"].shape == (8, 32), (key, value)

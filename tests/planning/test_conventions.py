@@ -74,3 +74,10 @@ def test_a_resnets_stages_follow_one_another():
 def test_sparse_numbers_and_odd_names_are_no_trouble(names):
     assignment = planned(shaped(dict.fromkeys(names, (4,))), {}, pp=2)
     assert [holders(assignment, name) for name in names[:2]] == [[0], [1]]
+
+
+def test_a_model_of_sound_has_its_features_first_and_its_heads_last():
+    first = ["feature_extractor.conv_layers.0.w", "feature_projection.w", "encoder.layers.0.w"]
+    last = ["encoder.layers.1.w", "lm_head.weight", "vocab_projector.bias", "bbox_predictor.layers.0.w"]
+    assignment = planned(shaped(dict.fromkeys(first + last, (4, 4))), {}, pp=2)
+    assert [[piece.name for piece in slices] for slices in assignment.slices] == [first, last]

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dask_weights as dw
-from tests.support.checkpoints import llama
+from tests.support.checkpoints import llama, save
 from tests.support.planning import planned, shaped, shards
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -286,3 +286,14 @@ def test_a_cast_spares_bitsandbytes_state_and_the_scales_of_stacked_experts():
     tensors = shaped(dict.fromkeys([*kept, "a.bias", "experts.up_bias", "experts.gain"], (2,)), "float32")
     slices = planned(tensors | shaped({"experts.up": (2,)}, "float8_e4m3fn"), {}, dtype="float16").slices[0]
     assert [piece.name for piece in slices if piece.dtype == "float32"] == kept
+
+
+@pytest.mark.parametrize("name", ["gptq-3-32-True", "awq-32", "fp8-block"])
+def test_a_store_gives_the_same_bits_and_is_aligned_to_the_packing(tmp_path, name):
+    tensors, config, _ = quantized(SCHEMES[name], **SIZES)
+    tensors = {name: array.copy(order="C") for name, array in tensors.items()}
+    dw.convert(save(tmp_path / "model", tensors, config), tmp_path / "model.zarr")
+    shard = dw.load_rank(tmp_path / "model.zarr", 3, tp=4, device="cpu")
+    for name, expected in shards(tensors, config, tp=4)[3].items():
+        assert (shard[name].dtype, shard[name].tobytes()) == (expected.dtype, expected.tobytes()), name
+    assert shard.stats.bytes_transferred <= 1.05 * shard.slices.nbytes

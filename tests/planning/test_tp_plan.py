@@ -106,3 +106,11 @@ def test_a_pattern_does_not_match_inside_a_longer_name():
 def test_a_mistaken_plan_is_refused(plan, message):
     with pytest.raises(dw.WeightsError, match=message):
         planned(llama()[0], {}, tp=2, tp_plan=plan)
+
+
+@pytest.mark.parametrize(("style", "rows"), [("unit_colwise", (0, 8)), ("colwise_gather_output", (4, 8))])
+def test_kv_heads_repeat_only_under_styles_that_attend_on_each_rank(style, rows):
+    tensors, config = llama()
+    plan = {"layers.*.self_attn.k_proj": style}
+    slices = planned(tensors, config | {"model_type": "novel"}, tp=4, tp_plan=plan).slices[1]
+    assert slices["model.layers.0.self_attn.k_proj.weight"].parts[0].box[0] == rows

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 import dask_weights as dw
 from dask_weights import registry
 from dask_weights_plugins.architectures import llama as tables
-from tests.support.checkpoints import llama
+from tests.support.checkpoints import llama, save
 from tests.support.planning import holders, offering, planned, shaped, shards
 
 WIDTH = dw.Units("expert features", 16)
@@ -146,3 +146,15 @@ def test_experts_in_a_scheme_that_cannot_be_cut_still_spread_whole():
     tensors |= shaped({LAYER + "experts.7.up.weight.absmax": (8,)})
     config["quantization_config"] = {"quant_method": "bitsandbytes"}
     assert holders(planned(tensors, config, ep=2), LAYER + "experts.7.up.weight.absmax") == [1]
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_rank_reads_only_its_own_experts(tmp_path, converted):
+    tensors, config = model()
+    source = save(tmp_path / "model", tensors, config)
+    if converted:
+        dw.convert(source, source := tmp_path / "model.zarr")
+    shard = dw.load_rank(source, 1, ep=3, device="cpu")
+    assert_array_equal(shard[LAYER + "experts.in_out"], tensors[LAYER + "experts.in_out"][4:8])
+    own = sum(array.nbytes // (3 if ".experts." in name else 1) for name, array in tensors.items())
+    assert shard.stats.bytes_transferred == pytest.approx(own, rel=0.01)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dask_weights.planning.patterns import Match, Patterns, is_number
-from dask_weights.planning.rules import RuleSource, Size
+from dask_weights.planning.rules import Rule, RuleSource, Size
 
 Table = Mapping[str, RuleSource]
 Position = Literal["layer", "first", "last", "every"]
@@ -54,6 +54,11 @@ class Architecture:
             raise TypeError(f"model_types and prefixes of {self.name!r} must be lists of strings.")
         if not self.stacks or not all(isinstance(stack, Stack) for stack in self.stacks):
             raise TypeError(f"stacks of {self.name!r} must be a list of at least one dw.Stack.")
+        tables = [getattr(o, part) for o in (self, *self.stacks) for part in ("first", "last", "every")]
+        for table in (*tables, *(stack.rules for stack in self.stacks)):
+            for pattern, rule in table.items():
+                if not isinstance(pattern, str) or not (isinstance(rule, Rule) or callable(rule)):
+                    raise TypeError(f"{self.name!r} maps {pattern!r} to {rule!r}, which is not a rule.")
         object.__setattr__(self, "model_types", tuple(self.model_types or (self.name,)))
 
 

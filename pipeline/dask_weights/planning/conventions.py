@@ -14,10 +14,23 @@ from dask_weights.planning.architecture import Position, Site
 from dask_weights.planning.patterns import is_number
 
 _LAYER_WORDS = {"layers", "layer", "h", "blocks", "block", "blk", "stages", "resblocks"}
-_TOWER_WORDS = {"vision", "visual", "audio", "image", "projector", "connector", "extractor"}
+_TOWER_WORDS = {"vision", "visual", "audio", "image", "modal", "mm", "connector", "extractor"}
 _INPUT_WORDS = {"embed", "embedding", "embeddings", "embedder", "emb", "embd", "wte", "wpe", "shared", "stem"}
-_INPUT_WORDS |= {"patch", "token", "pos", "position", "conv", "bn", "pre", "input", "rotary", "rope"}
+_INPUT_WORDS |= {
+    "patch",
+    "token",
+    "pos",
+    "position",
+    "conv",
+    "bn",
+    "pre",
+    "feature",
+    "input",
+    "rotary",
+    "rope",
+}
 _OUTPUT_WORDS = {"head", "out", "output", "final", "classifier"}
+_TASK_WORDS = {"head", "heads", "predictor", "classifier"}
 _HEAD_NAMES = {"lm_head", "embed_out", "output", "head", "proj_out", "output_layer", "vocab_projector"}
 _TOKEN_NAMES = {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "shared"}
 _TOKEN_NAMES |= {"embedding", "embeddings", "embed", "token_embedding", "tok_emb", "token_embd"}
@@ -74,7 +87,7 @@ def _first_number(name: str) -> tuple[str, int] | None:
 
 def _stacks(sizes: Mapping[str, int]) -> list[str]:
     """The numbered lists that are layers, in running order. A small list is a head or a projector."""
-    body = [path for path in sizes if not _words(path) & _TOWER_WORDS] or list(sizes)
+    body = [path for path in sizes if not _words(path) & (_TOWER_WORDS | _TASK_WORDS)] or list(sizes)
     largest = max((sizes[path] for path in body), default=0)
     layers = [
         path for path in body if sizes[path] * 4 >= largest or _words(path.rpartition(".")[2]) & _LAYER_WORDS

@@ -11,7 +11,7 @@ from typing import Any
 
 from dask_weights import registry
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
-from dask_weights.errors import PlanError
+from dask_weights.errors import PlanError, PluginError
 from dask_weights.planning import conventions
 from dask_weights.planning.architecture import Architecture, Site, find_sites
 from dask_weights.planning.cutting import Cutter, Treatment
@@ -45,11 +45,7 @@ def describe(
     unnamed = [name for name in tensors if name not in sites]
     sites |= {name: Site(conventions.guess_position(name), None, None, None) for name in unnamed}
     rules = _rules(sites, settings)
-    ties = (
-        _ties(sites, rules, tensors)
-        if family
-        else {name: conventions.guess_tie(name) for name in _outer(sites)}
-    )
+    ties = _ties(sites, rules, tensors) if family else _guessed_ties(sites, settings)
     if tp_plan:
         rules |= apply_tp_plan(tp_plan, tensors, rules, settings)
 
@@ -135,6 +131,8 @@ def _rules(sites: Mapping[str, Site], settings: Settings) -> dict[str, Match[Rul
                 chosen[source] = settings.evaluate(source, "layout")
             except PlanError as error:
                 chosen[source] = uncut(str(error))
+            if not isinstance(chosen[source], Rule):
+                raise PluginError(f"The family's function for {name} gave {chosen[source]!r}, not a rule.")
         rules[name] = site.match._replace(value=chosen[source])
     return rules
 
@@ -181,6 +179,12 @@ def _ties(
         if name in rules
         and (rules[name].leaf != "bias" and (rules[name].leaf or len(tensors[name].shape) == 2))
     }
+
+
+def _guessed_ties(sites: Mapping[str, Site], settings: Settings) -> dict[str, str | None]:
+    ties = {name: conventions.guess_tie(name) for name in _outer(sites)}
+    # A head with no embedding may just belong to a model of sound or images.
+    return ties if "embedding" in ties.values() or settings.get("tie_word_embeddings") else {}
 
 
 def _tied_needs(

@@ -32,8 +32,8 @@ _COLUMN, _ROW = Rule("output", _features(1)), Rule("input", _features(1))
 _STYLES = {
     style: rule
     for styles, rule in [
-        ("colwise colwise_rep colwise_gather_output local_colwise", _COLUMN),
-        ("rowwise rowwise_rep rowwise_split_input local_rowwise", _ROW),
+        ("colwise colwise_rep colwise_gather_output local_colwise unit_colwise", _COLUMN),
+        ("rowwise rowwise_rep rowwise_split_input local_rowwise unit_rowwise", _ROW),
         ("packed_colwise", Rule("output", _features(2))),
         ("packed_rowwise local_packed_rowwise", Rule("input", _features(2))),
         ("embedding_rowwise", Rule("output", vocabulary=True)),
@@ -45,6 +45,8 @@ _STYLES = {
 }
 # These wrap a module's forward pass and say nothing of the tensors below it.
 _WRAPPING = ("gather", "local", "local_params", "all_reduce", "moe_tp_experts", "ep_dispatch_experts")
+# Under the other styles the ranks join their features again, so a head may be split.
+_BY_HEADS = ("colwise", "rowwise", "local_colwise", "local_rowwise")
 _KV_MODULES = {"k_proj", "v_proj", "key", "value", "wk", "wv"}
 _HEAD_MODULES = {"q_proj", "o_proj", "out_proj", "query", "wq", "wo"}
 
@@ -82,7 +84,7 @@ def apply_tp_plan(
         stack = tensor.shape[0] if not leaf and len(tensor.shape) == 3 else None
         key = (match.value, module.rpartition(".")[2], stack, id(known and known.value))
         if key not in fitted:
-            fitted[key] = _fit(_STYLES[tp_plan[match.value]], module, stack, known and known.value, settings)
+            fitted[key] = _fit(tp_plan[match.value], module, stack, known and known.value, settings)
         rules[name] = Match(fitted[key], leaf, known and known.expert)
     for pattern, style in tp_plan.items():
         # A tied head is in the plan but not in the files.
@@ -106,8 +108,9 @@ def _check_styles(tp_plan: Mapping[str, str]) -> None:
             raise ConfigError(f"tp_plan has the unknown style {style!r} for {pattern!r}. {hint}")
 
 
-def _fit(rule: Rule, module: str, stack: int | None, known: Rule | None, settings: Settings) -> Rule:
+def _fit(style: str, module: str, stack: int | None, known: Rule | None, settings: Settings) -> Rule:
     """A style knows neither shapes nor heads; this adds what the tensor, the family and the config tell."""
+    rule = _STYLES[style]
     if rule.stacked:
         return replace(rule, experts=stack or _expert_count)
     if rule.kind not in ("output", "input") or rule.vocabulary:
@@ -120,8 +123,11 @@ def _fit(rule: Rule, module: str, stack: int | None, known: Rule | None, setting
         return _STYLES["embedding_rowwise" if rule.kind == "input" else "embedding_colwise"]
     if tie == "head" and rule is _COLUMN and not any(map(str.isdigit, module.split("."))):
         return _STYLES["embedding_rowwise"]
-    if rule in (_COLUMN, _ROW):
-        rule = replace(rule, units=_heads_or_features(module.rpartition(".")[2], settings))
+    last = module.rpartition(".")[2]
+    if style.startswith("unit_"):
+        rule = replace(rule, units=(_KV_HEADS if last in _KV_MODULES else _HEADS,))
+    elif style in _BY_HEADS:
+        rule = replace(rule, units=_heads_or_features(last, settings))
     return replace(rule, transposed=known.transposed, experts=known.experts) if known else rule
 
 
