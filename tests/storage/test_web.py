@@ -103,9 +103,11 @@ def test_a_target_that_keeps_refusing_fails_after_one_renewal(web, fast):
     ("target", "complaint"), [("/again", "more than 10"), ("file:///x", "other than HTTP")]
 )
 def test_redirects_that_lead_nowhere_are_refused(fast, target, complaint):
-    with canned_server(lambda *_: (302, {"Location": target}, b"")) as url:
-        with pytest.raises(dw.StorageError, match=complaint):
-            storage_at(url, fast=fast).stat("x")
+    with (
+        canned_server(lambda *_: (302, {"Location": target}, b"")) as url,
+        pytest.raises(dw.StorageError, match=complaint),
+    ):
+        storage_at(url, fast=fast).stat("x")
 
 
 def test_a_url_signed_for_one_file_hides_its_neighbours(web, fast):

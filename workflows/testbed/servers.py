@@ -121,14 +121,26 @@ def s3_server(directory=None):
         with subprocess.Popen(command, cwd=data, env=os.environ | keys, stdout=log, stderr=log) as process:
             try:
                 server.pid = process.pid
-                _await_writable(server, ports["s3.port"], process, Path(log.name))
-                yield server
+                with _guard(process.pid):
+                    _await_writable(server, ports["s3.port"], process, Path(log.name))
+                    yield server
             finally:
                 process.kill()
                 for part in ("master", "volume", "filer", "s3"):  # no flag moves these
                     Path(f"/tmp/seaweedfs-{part}-grpc-{ports[part + '.port.grpc']}.sock").unlink(
                         missing_ok=True
                     )
+
+
+@contextmanager
+def _guard(pid):
+    """Ends the server if this process is killed, which it notices by the end of its stdin."""
+    command = ["sh", "-c", f"read _; kill -9 {pid}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
 
 
 def _free_ports(count):

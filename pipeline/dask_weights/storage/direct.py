@@ -74,7 +74,7 @@ _buffers = _Buffers()
 
 
 class DirectReader:
-    """Reads a range, through an aligned buffer if need be. Until `close`, the descriptor serves for nothing else."""
+    """Reads a range, through an aligned buffer if need be. It owns the descriptor until `close`."""
 
     def __init__(self, fd: int, stop: int, buffer: np.ndarray) -> None:
         self._fd, self._stop, self._buffer = fd, stop, buffer
