@@ -164,6 +164,6 @@ def test_a_plugins_mistake_is_laid_at_its_door(npy, changes, cause):
         )
         return checkpoint
 
-    with registry.registered(Offer(dw.Format("careless", careless))):
-        with pytest.raises(dw.PluginError, match=f"'careless'.*{cause}"):
-            opened(npy[1])
+    plugin = Offer(dw.Format("careless", careless))
+    with registry.registered(plugin), pytest.raises(dw.PluginError, match=f"'careless'.*{cause}"):
+        opened(npy[1])
