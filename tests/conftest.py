@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.checkpoints import llama, save
+import dask_weights as dw
+from tests.support.checkpoints import MEDIUM, llama, save
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -15,12 +16,30 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_store(tiny, tmp_path_factory):
+    """The same as a store."""
+    store = tmp_path_factory.mktemp("tiny-store") / "model.zarr"
+    dw.convert(tiny[0], store)
+    return store, tiny[1]
+
+
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """A Llama of 20 MB, which has many chunks and tasks: a folder with `plain` and `model.zarr`."""
+    root = tmp_path_factory.mktemp("medium")
+    tensors, config = llama(**MEDIUM)
+    dw.convert(save(root / "plain", tensors, config, files=2), root / "model.zarr")
+    return root, tensors
+
+
+@pytest.fixture(scope="session")
 def cluster_client():
     from distributed import Client, LocalCluster
 
     options = {
         "threads_per_worker": 1,
         "host": "127.0.0.1",
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
         "dashboard_address": None,
         "memory_limit": "4GiB",
     }

@@ -63,7 +63,7 @@ class DistributedWeightLoader:
 
     @property
     def dashboard_link(self) -> str | None:
-        """The address of the Weights page, which the first load installs; None where there is no dashboard."""
+        """The address of the Weights page; None where the scheduler serves no dashboard."""
         from dask_weights.cluster.survey import dashboard_link
 
         connection = self._connect()

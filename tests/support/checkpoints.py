@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+MEDIUM = {"hidden": 256, "heads": 8, "kv_heads": 4, "head_size": 32, "intermediate": 1024, "vocab": 2048}
+
 
 def llama(
     layers=4, hidden=32, heads=4, kv_heads=2, head_size=8, intermediate=64, vocab=96, tied=False, seed=0
@@ -66,3 +68,34 @@ def save(folder, tensors, config=None, files=1):
         weight_map |= dict.fromkeys(map(str, names), file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def expected_shard(tensors, rank, tp=1, pp=1, kv_heads=2, layers=4):
+    """What a rank of a `llama()` must hold, worked out with NumPy alone. Stages have equal layers."""
+    stage, part, shard = rank // tp % pp, rank % tp, {}
+    for name, tensor in tensors.items():
+        if ".layers." in name:
+            home = int(name.split(".")[2]) * pp // layers
+        else:
+            home = 0 if "embed_tokens" in name else pp - 1
+        if home != stage:
+            continue
+        if "norm" in name:
+            shard[name] = tensor
+        elif "o_proj" in name or "down_proj" in name:
+            shard[name] = np.split(tensor, tp, axis=1)[part]
+        elif ("k_proj" in name or "v_proj" in name) and tp > kv_heads:
+            shard[name] = np.split(tensor, kv_heads)[part * kv_heads // tp]
+        else:
+            shard[name] = np.split(tensor, tp)[part]
+    return shard
+
+
+def assert_shards(shards, tensors, **layout):
+    """`shards` are every rank's arrays, in rank order."""
+    assert shards
+    for rank, shard in enumerate(shards):
+        expected = expected_shard(tensors, rank, **layout)
+        assert set(shard) == set(expected)
+        for name, array in expected.items():
+            np.testing.assert_array_equal(shard[name], array, f"rank {rank}: {name}", strict=True)

@@ -46,7 +46,7 @@ def warm(source: str, cache_dir: str, as_json: bool, **options: Any) -> None:
     done = warm_cache(open_mirrored(loading), loading)
     if not as_json:
         click.echo(
-            f"Fetched {byte_size(done['fetched_bytes'])}; {byte_size(done['cached_bytes'])} were cached already."
+            f"Fetched {byte_size(done['fetched_bytes'])}; {byte_size(done['cached_bytes'])} were there."
         )
     _report(cache_dir, as_json, done)
 
@@ -72,8 +72,5 @@ def _report(folder: str, as_json: bool, facts: dict[str, int]) -> None:
     if as_json:
         output.print_json({"cache_dir": folder, **usage._asdict(), **facts})
     else:
-        output.print_lines(
-            [
-                f"{folder}: {counted(usage.entries, 'chunk')}, {byte_size(usage.nbytes)} of {byte_size(usage.limit)}."
-            ]
-        )
+        fill = f"{byte_size(usage.nbytes)} of {byte_size(usage.limit)}"
+        output.print_lines([f"{folder}: {counted(usage.entries, 'chunk')}, {fill}."])

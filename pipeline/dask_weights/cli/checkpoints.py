@@ -35,7 +35,7 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
     """Write a checkpoint as a store, or resume an interrupted convert."""
     result = _run(partial(dw.convert, source, destination), "convert", as_json, options)
     if not as_json:
-        size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)} in {counted(result.chunks, 'chunk')}"
+        size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
         resumed = (
             [f"Resumed: {byte_size(result.reused_bytes)} were there already."] if result.reused_bytes else []
         )
@@ -130,7 +130,7 @@ def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
     from dask_weights.checkpoint.formats import open_checkpoint
     from dask_weights.planning.assignment import describe
 
-    checkpoint = open_checkpoint(loading)
+    checkpoint = open_checkpoint(loading, converting=True)
     notes = list(checkpoint.notes)
     try:
         model = describe(checkpoint, tp_plan)

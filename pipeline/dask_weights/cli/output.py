@@ -71,7 +71,7 @@ def write_report(path: Path, snapshot: dict[str, Any]) -> None:
 
 @contextmanager
 def progress_bars(wanted: bool) -> Iterator[Callable[[str, int, int], None] | None]:
-    """A function of (label, bytes done, bytes in all) that draws a bar for each label; None off a terminal."""
+    """A function of (label, bytes done, bytes in all) that draws a bar per label; None off a terminal."""
     if not (wanted and sys.stderr.isatty()):
         yield None
         return

@@ -99,8 +99,8 @@ def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) ->
             pool += tier
     if len(pool) < layout.world_size:
         raise ClusterError(
-            f"The layout needs {counted(layout.world_size, 'rank')}, but the cluster has room for {len(pool)} "
-            f"on {counted(workers, 'free worker')}. Add workers, choose smaller sizes or raise "
+            f"The layout needs {counted(layout.world_size, 'rank')}, but the cluster has room for "
+            f"{len(pool)} on {counted(workers, 'free worker')}. Add workers, choose smaller sizes or raise "
             "ranks_per_device."
         )
     level = _levels(pool)

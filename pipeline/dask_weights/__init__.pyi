@@ -1,0 +1,81 @@
+# The public names. Each is imported on first use, so loading one rank never pays for `distributed`.
+from .checkpoint.folder import Folder as Folder
+from .checkpoint.formats import Format as Format
+from .checkpoint.index import CHUNK as CHUNK, Checkpoint as Checkpoint, StoredTensor as StoredTensor
+from .cluster.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
+from .cluster.tasks import ShardRef as ShardRef
+from .config import (
+    DistributedConfig as DistributedConfig,
+    ModelParallelStrategy as ModelParallelStrategy,
+    WeightLoadingConfig as WeightLoadingConfig,
+)
+from .convert import ConvertResult as ConvertResult, convert as convert
+from .errors import (
+    CapacityError as CapacityError,
+    CheckpointError as CheckpointError,
+    ClusterError as ClusterError,
+    ConfigError as ConfigError,
+    DeviceError as DeviceError,
+    IntegrityError as IntegrityError,
+    ModelStateError as ModelStateError,
+    NodeLostError as NodeLostError,
+    NotFoundError as NotFoundError,
+    PlanError as PlanError,
+    PluginError as PluginError,
+    SourceChangedError as SourceChangedError,
+    StorageError as StorageError,
+    WeightsError as WeightsError,
+)
+from .exporting import ExportResult as ExportResult, export as export
+from .hookspecs import hookimpl as hookimpl
+from .iteration import iter_weights as iter_weights
+from .loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
+from .memory.shard import Shard as Shard
+from .planning.authoring import (
+    AFTER_REDUCE as AFTER_REDUCE,
+    EMBEDDING as EMBEDDING,
+    HEAD as HEAD,
+    PAD_VOCAB as PAD_VOCAB,
+    STAGES as STAGES,
+    WHOLE as WHOLE,
+    Architecture as Architecture,
+    Block as Block,
+    Cut as Cut,
+    Option as Option,
+    PackedWeight as PackedWeight,
+    Packing as Packing,
+    Quantization as Quantization,
+    Role as Role,
+    Rule as Rule,
+    Settings as Settings,
+    Stack as Stack,
+    Strategy as Strategy,
+    Units as Units,
+    along as along,
+    check_cuts as check_cuts,
+    column as column,
+    expert as expert,
+    expert_ways as expert_ways,
+    row as row,
+    split_stages as split_stages,
+    stacked as stacked,
+    uncut as uncut,
+    vocabulary as vocabulary,
+)
+from .planning.plan import LoadDistributionPlan as LoadDistributionPlan
+from .planning.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
+from .rank import load_rank as load_rank
+from .resident import (
+    attach as attach,
+    resident_models as resident_models,
+    telemetry_of as telemetry_of,
+    unload as unload,
+)
+from .storage.base import Storage as Storage, StoredObject as StoredObject
+from .telemetry.statistics import (
+    DistributedStats as DistributedStats,
+    TensorParallelismStatistics as TensorParallelismStatistics,
+)
+from .verification import VerifyResult as VerifyResult, verify as verify
+
+__version__: str

@@ -1,0 +1,122 @@
+import time
+
+import numpy as np
+import pytest
+
+import dask_weights as dw
+from tests.support.checkpoints import assert_shards, llama, save
+from tests.support.proxy import fault_proxy
+from tests.support.servers import http_server
+
+UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.2.mlp.down_proj.weight"
+
+
+@pytest.fixture
+def model(medium, client):
+    with dw.load(medium[0] / "model.zarr", tp=2, dp=2, client=client) as model:
+        yield model
+
+
+@pytest.fixture
+def publish(medium, tmp_path):
+    def publish(**changed):
+        tensors = medium[1] | changed
+        dw.convert(tensors, tmp_path / "v2", like=medium[0] / "model.zarr")
+        return tmp_path / "v2", tensors
+
+    return publish
+
+
+def test_a_reload_keeps_every_address_and_fetches_the_changed_tensors_once(medium, model, publish):
+    store, tensors = publish(**{name: -medium[1][name] for name in (UP, DOWN)})
+    before = model.run(lambda shard: {name: array.ctypes.data for name, array in shard.items()})
+    with http_server(store) as server, fault_proxy(server.url) as proxy:
+        model.reload(proxy.url)
+        fetched = sum(request.nbytes for request in proxy.requests if "/c." in request.path)
+
+    assert_shards(model.run(dict), tensors, tp=2, kv_heads=4)
+    assert model.run(lambda shard: {name: array.ctypes.data for name, array in shard.items()}) == before
+    assert fetched == model.stats.bytes_transferred == model.plan.bytes_to_read == 2 * (1 << 20)
+    assert model.stats.bytes_reused == model.plan.bytes_kept - 2 * fetched
+
+
+def test_one_changed_element_costs_one_chunk(medium, model, publish):
+    changed = medium[1][DOWN].copy()
+    changed[200, 700] = 0
+    store, tensors = publish(**{DOWN: changed})
+    model.reload(store)
+    assert_shards(model.run(dict), tensors, tp=2, kv_heads=4)
+    assert (
+        model.stats.bytes_transferred == 2 * changed.nbytes // 8
+    )  # by two replicas, of eight columns of chunks
+
+
+def test_changed_rows_in_a_tensor_of_many_chunks_are_found(tmp_path, client):
+    old = np.arange(3_000_000, dtype=np.float32).reshape(3000, 1000)
+    new = old.copy()
+    new[[0, 1500, 2999], 5] = -1
+    dw.convert({"w": old}, tmp_path / "v1")
+    dw.convert({"w": new}, tmp_path / "v2", like=tmp_path / "v1")
+    with dw.load(tmp_path / "v1", client=client) as model:
+        model.reload(tmp_path / "v2")
+        np.testing.assert_array_equal(model.run(dict)[0]["w"], new)
+        assert 0 < model.stats.bytes_transferred <= 3 << 20
+
+
+def test_only_a_full_reload_undoes_writes_to_the_weights(medium, model):
+    model.run(lambda shard: shard[UP].fill(0))
+    model.reload(medium[0] / "model.zarr")
+    assert model.stats.bytes_transferred == 0 and model.run(lambda shard: shard[UP].any()) == [False] * 4
+    model.reload(medium[0] / "model.zarr", full=True)
+    assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+
+
+def test_safetensors_are_read_whole_and_so_is_the_store_after_them(medium, model, tmp_path):
+    newer = {name: -tensor for name, tensor in medium[1].items()}
+    for source, tensors in (
+        (save(tmp_path, newer, model.config), newer),
+        (medium[0] / "model.zarr", medium[1]),
+    ):
+        model.reload(source)
+        assert model.stats.bytes_transferred == model.plan.bytes_kept
+        assert_shards(model.run(dict), tensors, tp=2, kv_heads=4)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"vocab": 128}, r"has shape \[128, 32\], not \[96, 32\]"),
+        ({"layers": 3}, "lacks 'model.layers.3"),
+        ({"layers": 5}, "adds 'model.layers.4"),
+        (
+            {"heads": 8, "kv_heads": 4, "head_size": 4},
+            "cuts 'model.layers.0.self_attn.k_proj.weight' differently",
+        ),
+    ],
+)
+def test_another_model_is_refused_and_nothing_changes(tiny, client, tmp_path, other, message):
+    with dw.load(tiny[0], tp=4, client=client) as model:
+        with pytest.raises(dw.PlanError, match=message):
+            model.reload(save(tmp_path, *llama(**other, seed=1)))
+        assert_shards(model.run(dict), tiny[1], tp=4)
+
+
+def test_another_stored_dtype_needs_a_model_that_casts(tiny, client, tmp_path):
+    tensors, config = llama(seed=1)
+    save(tmp_path, {name: tensor.astype(np.float64) for name, tensor in tensors.items()}, config)
+    with (
+        dw.load(tiny[0], tp=2, client=client) as model,
+        pytest.raises(dw.PlanError, match="float64, not float32"),
+    ):
+        model.reload(tmp_path)
+    with dw.load(tiny[0], tp=2, dtype="float32", client=client) as model:
+        model.reload(tmp_path)
+        assert_shards(model.run(dict), tensors, tp=2)
+
+
+def test_a_reload_waits_for_submitted_calls(medium, model, publish):
+    store, _ = publish(**{UP: -medium[1][UP]})
+    futures = model.submit(lambda shard: time.sleep(0.5) or bool((shard[UP] > 0).all()))
+    model.reload(store)
+    assert model.client.gather(futures) == [True] * 4
+    assert model.run(lambda shard: bool((shard[UP] < 0).all())) == [True] * 4

@@ -1,0 +1,47 @@
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dask_weights as dw
+from tests.support.checkpoints import assert_shards, save
+
+
+def test_each_rank_loads_by_itself(tiny_store):
+    shards = [dw.load_rank(tiny_store[0], rank, tp=2, pp=2) for rank in range(4)]
+    assert_shards(shards, tiny_store[1], tp=2, pp=2)
+    assert [shard.stats.bytes_verified for shard in shards] == [shard.nbytes for shard in shards]
+    assert shards[3].slices["lm_head.weight"].parts == ((((48, 96), (0, 32)), (0, 0)),)
+
+
+def test_arrays_outlive_their_shard(tiny):
+    array = dw.load_rank(tiny[0])["lm_head.weight"]
+    gc.collect()
+    np.testing.assert_array_equal(array, tiny[1]["lm_head.weight"])
+
+
+def test_the_rank_defaults_to_torchruns(tiny, monkeypatch):
+    with pytest.raises(dw.ConfigError, match="Pass rank="):
+        dw.load_rank(tiny[0], tp=2)
+    monkeypatch.setenv("RANK", "3")
+    assert dw.load_rank(tiny[0], tp=4).rank == 3
+    assert dw.load_rank(tiny[0], 1, tp=4).rank == 1
+    assert len(dw.load_rank(tiny[0])) == len(tiny[1])
+    with pytest.raises(dw.ConfigError, match=r"ranks 0 to 1, not 3 \(the RANK variable"):
+        dw.load_rank(tiny[0], tp=2)
+
+
+def test_a_load_needs_only_its_shard_and_bounded_staging_and_imports_nothing_heavy(tmp_path):
+    save(tmp_path, {f"w{n}": np.ones((5000, 5000), np.float32) for n in range(4)})
+    code = f"""
+import re, sys, dask_weights as dw
+peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+dw.plan({str(tmp_path)!r})
+idle = peak()
+shard = dw.load_rank({str(tmp_path)!r}, dtype="float16")
+print(peak() - idle - shard.nbytes, *{{"torch", "cupy", "distributed", "zarr"}} & set(sys.modules))
+"""
+    staging, *imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert int(staging) < 128 << 20 and not imported

@@ -1,0 +1,84 @@
+"""`cache_dir` in whole loads, with the bytes counted at the server."""
+
+import pytest
+
+import dask_weights as dw
+from tests.support.checkpoints import MEDIUM, assert_shards, llama, save
+from tests.support.proxy import fault_proxy
+from tests.support.servers import http_server
+
+
+def weight_bytes(proxy):
+    """What the server sent for ranges that start past any header, or of a store's objects."""
+    return sum(
+        request.nbytes
+        for request in proxy.requests
+        if "/c." in request.path or not request.headers.get("range", "bytes=0-").startswith("bytes=0-")
+    )
+
+
+@pytest.mark.parametrize("form", ["model.zarr", "plain"])
+def test_a_second_load_in_another_layout_takes_no_weight_from_the_source(medium, client, tmp_path, form):
+    root, tensors = medium
+    with http_server(root) as server, fault_proxy(server.url) as proxy:
+        source = f"{proxy.url}/{form}"
+        with dw.load(source, pp=2, cache_dir=tmp_path, client=client) as model:
+            first = model.stats
+        assert first.cache_hits == 0 and first.cache_misses > 0
+        assert weight_bytes(proxy) == first.bytes_transferred == sum(t.nbytes for t in tensors.values())
+
+        proxy.reset()
+        with dw.load(source, tp=4, cache_dir=tmp_path, share=False, client=client) as model:
+            assert_shards(model.run(dict), tensors, tp=4, kv_heads=4)
+            assert weight_bytes(proxy) == model.stats.bytes_transferred == model.stats.cache_misses == 0
+            assert model.stats.cache_hits >= first.cache_misses and model.stats.cache_hit_rate() == 1
+            assert model.stats.bytes_from_cache == model.plan.bytes_to_read
+
+
+def test_a_later_version_fetches_only_the_chunks_that_the_cache_lacks(medium, tmp_path):
+    root, tensors = medium
+    name = "model.layers.2.mlp.up_proj.weight"
+    newer = tensors | {name: -tensors[name]}
+    dw.convert(newer, tmp_path / "v2", like=root / "model.zarr")
+    dw.load_rank(root / "model.zarr", cache_dir=tmp_path / "cache")
+
+    shard = dw.load_rank(tmp_path / "v2", cache_dir=tmp_path / "cache")
+
+    assert_shards([shard], newer)
+    assert shard.stats.bytes_transferred == tensors[name].nbytes
+
+
+def test_safetensors_replaced_under_the_same_name_are_not_served_from_the_cache(tmp_path):
+    with http_server(tmp_path) as server:
+        for seed in (0, 1):
+            tensors, config = llama(seed=seed)
+            save(tmp_path / "model", tensors, config)
+            shard = dw.load_rank(f"{server.url}/model", cache_dir=tmp_path / "cache")
+            assert_shards([shard], tensors)
+            assert shard.stats.cache_hits == 0
+
+
+def test_a_damaged_cache_heals(medium, tmp_path):
+    root, tensors = medium
+    dw.load_rank(root / "model.zarr", cache_dir=tmp_path)
+    entry = max(
+        (path for path in tmp_path.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    entry.write_bytes(damaged)
+
+    for misses in (1, 0):
+        shard = dw.load_rank(root / "model.zarr", cache_dir=tmp_path)
+        assert_shards([shard], tensors)
+        assert shard.stats.cache_misses == misses
+
+
+def test_a_load_without_verification_cannot_put_wrong_bytes_in_the_cache(tmp_path):
+    tensors, config = llama(**MEDIUM | {"vocab": 64, "intermediate": 64})
+    dw.convert(tensors, tmp_path / "store", config=config)
+    with http_server(tmp_path) as server, fault_proxy(server.url) as proxy:
+        proxy.script("flip", match="lm_head")
+        shard = dw.load_rank(f"{proxy.url}/store", verify=False, cache_dir=tmp_path / "cache")
+    assert shard.stats.retries_by_cause == {"digest": 1}
+    assert_shards([shard], tensors)

@@ -1,0 +1,128 @@
+"""Any boxes of any tensor, from every kind of source, against NumPy's own slicing."""
+
+import dataclasses
+
+import dask
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+
+import dask_weights as dw
+from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights.planning.reads import reads_of
+from dask_weights.tally import REQUESTS, RETRY, SOURCE_BYTES, Tally
+from dask_weights.transfer.arrays import read_arrays
+from dask_weights.transfer.source import Source
+from tests.support.checkpoints import save
+from tests.support.proxy import fault_proxy
+from tests.support.servers import http_server
+
+SHAPES = {
+    "scalar": (),
+    "vector": (300_001,),
+    "matrix": (701, 523),
+    "stack": (5, 301, 211),
+    "long rows": (3, 400_003),
+    "small": (3, 4, 5, 6),
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("boxes")
+    random = np.random.default_rng(0)
+    tensors = {name: np.asarray(random.standard_normal(shape), np.float32) for name, shape in SHAPES.items()}
+    dw.convert(save(root / "plain", tensors), root / "store")
+    with http_server(root) as server:
+        yield root, server.url, tensors
+
+
+@st.composite
+def slices(draw):
+    """One to three boxes of a tensor, side by side along one dim with a gap of zeros between them."""
+    name = draw(st.sampled_from(sorted(SHAPES)))
+    shape = SHAPES[name]
+
+    def span(size):
+        start = draw(st.integers(0, size - 1))
+        return draw(st.sampled_from([(0, size), (start, draw(st.integers(start + 1, size)))]))
+
+    box = tuple(map(span, shape))
+    dtype = draw(st.sampled_from(["float32", "bfloat16"]))
+    if not shape:
+        return dw.TensorSlice.of_box(name, dtype, shape)
+    dim, parts, at = draw(st.integers(0, len(shape) - 1)), [], 0
+    for _ in range(draw(st.integers(1, 3))):
+        start, stop = span(shape[dim])
+        offset = tuple(at if d == dim else 0 for d in range(len(shape)))
+        parts.append(dw.Part((*box[:dim], (start, stop), *box[dim + 1 :]), offset))
+        at += stop - start + draw(st.integers(0, 2))
+    local = tuple(at if d == dim else stop - start for d, (start, stop) in enumerate(box))
+    return dw.TensorSlice(name, 0, dtype, shape, local, tuple(parts))
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+@pytest.mark.parametrize("place", ["{root}/plain", "{root}/store", "{url}/plain", "{url}/store"])
+@given(piece=slices(), gap=st.sampled_from([2000, 1 << 20]))
+def test_a_slice_equals_numpy_and_costs_the_planned_bytes(files, place, fast_paths, piece, gap):
+    root, url, tensors = files
+    with dask.config.set(
+        {"weights.fast-paths": fast_paths, "weights.gap-bytes": gap if piece.name != "matrix" else "1MiB"}
+    ):
+        loading = dw.WeightLoadingConfig(place.format(root=root, url=url))
+    checkpoint, tally = open_checkpoint(loading), Tally()
+
+    [array] = read_arrays(checkpoint, [piece], loading, tally)
+
+    expected = np.zeros(piece.shape, np.float32)
+    for box, offset in piece.parts:
+        values = tensors[piece.name][tuple(slice(*span) for span in box)]
+        expected[tuple(slice(at, at + n) for at, n in zip(offset, values.shape, strict=True))] = values
+    assert array.tobytes() == expected.astype(getattr(ml_dtypes, piece.dtype, np.float32)).tobytes()
+    _, costs = Source.of(checkpoint, loading, checkpoint.tensors.values())
+    assert tally.drain()[SOURCE_BYTES] == sum(
+        read.stored_size for read in reads_of(checkpoint, 0, [piece], costs)
+    )
+
+
+def column_cut(source, name, columns, **options):
+    loading, tally = dw.WeightLoadingConfig(source, **options), Tally()
+    box = ((0, SHAPES[name][0]), columns)
+    piece = dw.TensorSlice.of_box(name, "float32", SHAPES[name], box)
+    return read_arrays(open_checkpoint(loading), [piece], loading, tally)[0], tally.drain()
+
+
+def test_a_remote_column_cut_of_short_rows_is_one_request_for_the_whole_span(files):
+    _, url, tensors = files
+    array, counts = column_cut(f"{url}/plain", "matrix", (100, 200))
+    np.testing.assert_array_equal(array, tensors["matrix"][:, 100:200])
+    assert (counts[REQUESTS], counts[SOURCE_BYTES]) == (1, 701 * 523 * 4)
+
+
+def test_a_remote_column_cut_skips_gaps_that_cost_more_than_a_request(files):
+    _, url, tensors = files
+    array, counts = column_cut(f"{url}/plain", "long rows", (0, 100_000))
+    np.testing.assert_array_equal(array, tensors["long rows"][:, :100_000])
+    assert (counts[REQUESTS], counts[SOURCE_BYTES]) == (3, 3 * 100_000 * 4)
+
+
+def test_a_local_column_cut_reads_only_its_columns(files):
+    assert column_cut(files[0] / "plain", "matrix", (100, 200))[1][SOURCE_BYTES] == 701 * 100 * 4
+
+
+def test_a_bit_flipped_in_transit_is_fetched_again_unless_verification_is_off(files):
+    _, url, tensors = files
+    with fault_proxy(url) as proxy:
+        proxy.script("flip", match="small")
+        loading, tally = dw.WeightLoadingConfig(f"{proxy.url}/store"), Tally()
+        checkpoint, whole = (
+            open_checkpoint(loading),
+            [dw.TensorSlice.of_box("small", "float32", SHAPES["small"])],
+        )
+        np.testing.assert_array_equal(read_arrays(checkpoint, whole, loading, tally)[0], tensors["small"])
+        assert tally.drain()[RETRY + "digest"] == 1
+
+        proxy.script("flip", match="small")
+        [unchecked] = read_arrays(checkpoint, whole, dataclasses.replace(loading, verify=False))
+        assert unchecked.tobytes() != tensors["small"].tobytes()
