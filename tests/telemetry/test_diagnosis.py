@@ -59,10 +59,10 @@ def test_a_stall_is_named_with_its_retries():
     load = Scripted(description())
     load.run(1, [4] * 4)
     load.record.apply(event(3, {"retry:timeout": 3, "retry:reset": 1}))
-    expected = f"Rank 3 on {node(3)} has received nothing for 6.0 s, with 4 retries (mostly timeout)."
+    expected = f"Rank 3 on {node(3)} has finished no read for 6.0 s, with 4 retries (mostly timeout)."
     assert diagnose(load.run(6, [4, 4, 4, 0])) == expected
     assert diagnose(load.run(7, [0] * 4)).startswith(
-        "No rank has received a byte from s3://models/llama for 7.0 s"
+        "No rank has finished a read from s3://models/llama for 7.0 s"
     )
 
 

@@ -44,6 +44,7 @@ def test_ranks_on_one_node_share_its_row():
     described["ranks"][1]["node"] = described["ranks"][0]["node"]
     (node,) = overview(Scripted(described).run(2, [3, 4]))["nodes"]
     assert (node["ranks"], node["rate"], node["placed_bytes"]) == ([0, 1], 7 * MIB, 14 * MIB)
+    assert (node["bytes_kept"], node["capacity"]) == (80 * MIB, 160 * MIB)
     assert node["phases"]["read"] == pytest.approx(3.6)
 
 

@@ -10,6 +10,8 @@ CPU seconds are those of the client, the scheduler (both in this process) and th
 import argparse
 import json
 import time
+from functools import partial
+from itertools import cycle, islice
 from statistics import median
 
 from distributed import Client, LocalCluster, get_worker
@@ -21,7 +23,7 @@ from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.record import TOPIC, LoadRecord
 from dask_weights.telemetry.statistics import distributed_stats
 
-REPLAYS = 500
+REPLAYS, ROUNDS = 200, 5
 GAP = 0.01  # seconds between replayed events, so that Dask cannot save by sending them in batches
 
 
@@ -47,20 +49,26 @@ def count_additions():
     Tally.add = lambda *args: (Tally.calls.append(None), add(*args))[1]
 
 
-def replay(events, send):
-    for number in range(REPLAYS):
+def task(events, gap, send, _after=None):
+    for event in events:
+        time.sleep(gap)
         if send:
-            get_worker().log_event(TOPIC, events[number % len(events)])
-        time.sleep(GAP)
+            get_worker().log_event(TOPIC, event)
 
 
-def event_cpu(client, events):
-    """From a task's call to the scheduler's record, less what the cluster uses when idle for as long."""
+def events_cpu(client, events, at_end):
+    """From a task's call to the scheduler's record, less what the same tasks use when they send nothing."""
+    replays = list(islice(cycle(events), REPLAYS))
+    batches, gap = ([[event] for event in replays], 0) if at_end else ([replays], GAP)
 
-    def replayed(send):
-        return cluster_cpu(client, lambda: client.submit(replay, events, send, pure=False).result())
+    def run(send):
+        future = None
+        for batch in batches:  # one after another, so that no two share a message
+            future = client.submit(task, batch, gap, send, future, pure=False)
+        future.result()
 
-    return median(replayed(True) - replayed(False) for _ in range(3)) / REPLAYS
+    pairs = [[cluster_cpu(client, partial(run, send)) for send in (True, False)] for _ in range(ROUNDS)]
+    return len(events) * median(sent - silent for sent, silent in pairs) / REPLAYS
 
 
 def measure(client, source, repeats, **options):
@@ -75,6 +83,7 @@ def measure(client, source, repeats, **options):
     telemetry = client.cluster.scheduler.plugins[Telemetry.name]
     snapshot = telemetry.stats()["loads"][-1]
     events = [event for _, event in client.get_events(TOPIC) if event["load"] == snapshot["load"]]
+    last, others = [e for e in events if "task" in e], [e for e in events if "task" not in e]
 
     def account():  # its description and its snapshot each cross the network once
         distributed_stats(json.loads(json.dumps(LoadRecord(json.loads(json.dumps(snapshot))).snapshot())))
@@ -83,7 +92,8 @@ def measure(client, source, repeats, **options):
     addition_cpu = each(lambda: tally.add(SECONDS + PLACED_BYTES, time.perf_counter()), 200_000)
     parts = {
         f"{additions:,} counter updates": additions * addition_cpu,
-        f"{len(events):,} events": len(events) * event_cpu(client, events),
+        f"{len(last):,} events that end a task": events_cpu(client, last, at_end=True),
+        f"{len(others):,} other events": events_cpu(client, others, at_end=False),
         "opening and closing the record": each(account, 200),
     }
     print(f"load of {snapshot['placed_bytes'] / 1e9:.2f} GB: {load_cpu:.3f} s of CPU")
@@ -118,7 +128,8 @@ def main():
     parser.add_argument("--pp", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    settings["scheduler_kwargs"] = {"dashboard": False}
     with LocalCluster(n_workers=args.tp * args.pp, **settings) as cluster, Client(cluster) as client:
         measure(client, args.source, args.repeats, tp=args.tp, pp=args.pp)
 

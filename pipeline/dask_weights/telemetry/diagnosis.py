@@ -76,8 +76,8 @@ def _stalled(snapshot: Snapshot, stalled: list[Pace], total: int) -> str:
     if len(stalled) == total > 1:
         quiet = duration(min(pace.silence for pace in stalled))
         source = _origin(snapshot, "source")
-        return f"No rank has received a byte from {source} for {quiet}{_retries(snapshot['counts'])}"
-    text = f"Rank {_who(worst)} has received nothing for {duration(worst.silence)}"
+        return f"No rank has finished a read from {source} for {quiet}{_retries(snapshot['counts'])}"
+    text = f"Rank {_who(worst)} has finished no read for {duration(worst.silence)}"
     if worst.rank["began"] is None:
         text += " and has not reported a start, so its worker may be busy or paused"
     return text + _retries(worst.rank["counts"]) + _company(stalled, "have stalled")

@@ -16,7 +16,7 @@ from dask_weights.text import printable
 MAX_COLUMNS = 128  # of the map; with more layers than that, a column covers several
 CHART_NODES = 8  # the slowest get a band of their own in the throughput chart
 MAX_BINS = 60
-MIN_BIN = 0.5  # seconds: tasks report a few times a second, and narrower bins would show that rhythm
+MIN_BIN = 0.5  # seconds: narrower bins would show the rhythm in which tasks report
 
 
 def layout_label(layout: Mapping[str, int]) -> str:
@@ -120,7 +120,7 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
         "device": printable(ranks[0]["device"]),
         "placed_bytes": placed,
         "bytes_kept": sum(rank["bytes_kept"] for rank in ranks),
-        "capacity": sum(capacities) if all(capacities) else None,
+        "capacity": max(capacities) if all(capacities) else None,  # a node's ranks share one device
         "rate": round(sum(pace.rate for pace in busy) if busy else mean),
         "phases": {phase: round(s, 4) for phase, s in phase_seconds(counts).items()},
         "retries": sum(labelled(counts, tally.RETRY).values()),

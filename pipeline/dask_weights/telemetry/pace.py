@@ -9,8 +9,9 @@ from typing import Any
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.timeline import Points, placed_at
 
-WINDOW = 5.0  # seconds of the recent past that a current rate is taken over
-STALL = 5.0  # seconds without a byte after which a rank counts as stalled
+# A current rate is taken over the last third of the load, within these seconds: readers finish in bursts.
+MIN_WINDOW, MAX_WINDOW = 5.0, 30.0
+STALL = 5.0  # seconds without a finished read after which a rank counts as stalled
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Pace:
     done: bool
     rate: float  # bytes a second: recent while it loads, else its mean
     finish: float  # seconds into the load, past or expected; infinite if it is not moving
-    silence: float  # seconds since its last byte arrived; zero unless it is loading
+    silence: float  # seconds since it last reported bytes; zero unless it is loading
 
     @property
     def stalled(self) -> bool:
@@ -55,6 +56,6 @@ def _recent_rate(points: Points, now: float) -> float:
     last, placed = points[-1]
     # Reports come in steps. Ending the window at the newest one keeps the rate from sagging between them.
     end = max(last, now - 1.0)
-    start = max(0.0, end - WINDOW)
+    start = max(0.0, end - min(max(MIN_WINDOW, now / 3), MAX_WINDOW))
     before = placed_at(points, start)
     return (placed - before) / (end - start) if end > start and placed > before else 0.0

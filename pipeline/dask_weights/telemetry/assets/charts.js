@@ -109,6 +109,9 @@ function bandColour(load, index) {
   return index < load.node_rates.length ? BANDS[node.ranks[0] % BANDS.length] : INK.rest;
 }
 
+// Readers finish in bursts, which say nothing about the link. This keeps the area under the curve.
+const smooth = (rates) => rates.map((rate, i) => ((rates[i - 1] ?? rate) + 2 * rate + (rates[i + 1] ?? rate)) / 4);
+
 // The total, with a band for each of the slowest nodes and those to blame at the bottom.
 function drawThroughput(canvas, load, height) {
   const [pen, width] = surface(canvas, height);
@@ -117,9 +120,9 @@ function drawThroughput(canvas, load, height) {
   const layers = [];
   for (const index of [...load.node_rates.keys()].sort((a, b) => place(a) - place(b))) {
     const below = layers.at(-1)?.[0];
-    layers.push([load.node_rates[index].map((rate, i) => rate + (below?.[i] ?? 0)), bandColour(load, index)]);
+    layers.push([smooth(load.node_rates[index]).map((rate, i) => rate + (below?.[i] ?? 0)), bandColour(load, index)]);
   }
-  if (load.nodes.length > layers.length) layers.push([load.total_rates, INK.rest]);
+  if (load.nodes.length > layers.length) layers.push([smooth(load.total_rates), INK.rest]);
 
   const peak = Math.max(1024, largest(layers.flatMap(([stack]) => stack)));
   const unit = 1024 ** Math.floor(Math.log(peak) / Math.log(1024));

@@ -106,7 +106,7 @@ function nodeRows(load) {
     return h(`tr.${kind === "failed" ? "blamed" : ""}`, null,
       h("td.name", { title: node.node },
         h("i.swatch", { style: { background: bandColour(load, index) } }),
-        node.worker && h("b", null, node.worker, " "), node.node),
+        node.worker && h("b", null, /^\d+$/.test(node.worker) ? `worker ${node.worker}` : node.worker, " "), node.node),
       h("td.name", null, node.ranks.join(", ")),
       gauge(bar([[kind, node.placed_bytes]], node.bytes_kept), percent(node.placed_bytes, node.bytes_kept)),
       gauge(bar([[kind, node.rate]], fastest), speed(node.rate)),
