@@ -69,7 +69,11 @@ class S3Server:
         self.bucket(prefix.partition("/")[0])
         for path in sorted(Path(folder).rglob("*")):
             if path.is_file():
-                self.filesystem.put_file(str(path), f"{prefix}/{path.relative_to(folder).as_posix()}")
+                # In one piece if it can be: SeaweedFS gzips compressible parts of a multipart upload,
+                # and then spends its time unpacking them for every range.
+                whole = {"chunksize": 2 << 30} if path.stat().st_size < 4 << 30 else {}
+                key = f"{prefix}/{path.relative_to(folder).as_posix()}"
+                self.filesystem.put_file(str(path), key, **whole)
         return f"s3://{prefix}"
 
 
