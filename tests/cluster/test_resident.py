@@ -47,7 +47,8 @@ def test_a_name_is_taken_once_and_ranks_are_checked(tiny, address):
 def test_a_reload_is_refused_while_a_process_is_attached_and_not_after_it_crashed(tiny, address, tmp_path):
     tensors, config = llama(seed=1)
     save(tmp_path, tensors, config)
-    code = f"import dask_weights as dw; s = dw.attach('chat', 1, scheduler={address!r}); print(len(s), flush=True); input()"
+    code = f"import dask_weights as dw; shard = dw.attach('chat', 1, scheduler={address!r})"
+    code += "; print(len(shard), flush=True); input()"
     with dw.load(tiny[0], tp=2, name="chat", scheduler=address) as model:
         with subprocess.Popen(
             [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE

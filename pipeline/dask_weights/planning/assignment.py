@@ -50,7 +50,7 @@ def choose_layout(
     strategy = _choose_strategy(distributed.strategy, {axis for axis, size in sizes.items() if size > 1})
     strategy.parse_options(distributed.strategy_options or {})
     dp = distributed.dp
-    if not sizes:
+    if not sizes and (dp is None or distributed.strategy is not None):
         axis = strategy.axes[0]
         # Experts are spread over the replicas; the other axes divide each replica.
         size = (dp or nodes or 1) if axis == "ep" else max(1, (nodes or 1) // (dp or 1))
