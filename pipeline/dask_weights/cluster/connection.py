@@ -30,7 +30,7 @@ class Connection:
 
     def __init__(self, client: Any, owned: ExitStack | None = None, owns_cluster: bool = False) -> None:
         self.client, self.owns_cluster = client, owns_cluster
-        self._owned = owned
+        self._owned, self._pid = owned, os.getpid()
         if owned is not None:
             atexit.register(self.close)
 
@@ -58,7 +58,7 @@ class Connection:
             if "scheduler_file" in where:
                 os.stat(scheduler)  # the Client would wait for it without end
             client = Client(**where, set_as_default=False)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise unreachable(scheduler, error) from None
         owned.callback(client.close)
         return cls(client, owned)
@@ -68,12 +68,15 @@ class Connection:
         """To a new cluster on loopback, which takes over `processes`. Worker n has GPU n as its first."""
         with ExitStack() as owned:
             owned.callback(processes.close)
-            from distributed import Client, LocalCluster
+            from distributed import Client, LocalCluster, Security
+
+            security = Security()
 
             cluster = LocalCluster(
                 n_workers=0,
                 host="127.0.0.1",
-                protocol="tcp://",
+                protocol="tls://" if security.require_encryption else "tcp://",
+                security=security,
                 dashboard_address=f"127.0.0.1:{_dashboard_port()}" if tuning.dashboard else None,
                 scheduler_kwargs={}
                 if tuning.dashboard
@@ -105,25 +108,30 @@ class Connection:
         if not self.usable:
             work.close()
             raise ClusterError("The Dask client is closed, or has lost its scheduler.")
-        ended = threading.Event()
+        loop, ended = self.client.loop.asyncio_loop, threading.Event()
+        tasks: list[asyncio.Task[Any]] = []
 
-        async def noting_the_end() -> Any:
-            try:
-                return await work
-            finally:
-                ended.set()
+        def begin() -> None:
+            tasks.append(loop.create_task(work))
+            tasks[0].add_done_callback(end)
 
-        future = asyncio.run_coroutine_threadsafe(noting_the_end(), self.client.loop.asyncio_loop)
+        def end(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled():
+                task.exception()  # or, after Ctrl-C, asyncio logs that nobody looked
+            ended.set()
+
         try:
-            while not ended.wait(1) and self.client.loop.asyncio_loop.is_running():
+            loop.call_soon_threadsafe(begin)
+            while not ended.wait(1) and loop.is_running():
                 pass
         except BaseException:  # Ctrl-C: the work frees what it took before the caller goes on
-            future.cancel()
-            ended.wait(_CLEAN_UP_SECONDS)
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else ended.set())
+                ended.wait(_CLEAN_UP_SECONDS)
             raise
-        if not ended.is_set():
+        if not ended.is_set() or tasks[0].cancelled():
             raise ClusterError("The Dask client was closed meanwhile.")
-        return future.result()
+        return tasks.pop().result()
 
     async def awaited(self, work: Coroutine[Any, Any, Any]) -> Any:
         """Run `work` on the client's loop, from any loop."""
@@ -132,7 +140,8 @@ class Connection:
         )
 
     def close(self) -> None:
-        if self._owned is not None:
+        # A forked child inherits the exit handler, but the cluster is its parent's.
+        if self._owned is not None and os.getpid() == self._pid:
             atexit.unregister(self.close)
             self._owned.close()
 
@@ -145,6 +154,8 @@ async def ask(scheduler: Any, op: str, seconds: float, **fields: Any) -> Any:
         answer = await asyncio.wait_for(getattr(scheduler, f"weights_{op}")(**fields), seconds)
     except (OSError, RuntimeError) as error:  # RuntimeError: the client's connections were closed
         raise unreachable(scheduler.address, error) from None
+    if answer is None:  # Dask's reply where it has no such handler
+        raise ClusterError("The Dask scheduler was replaced, and its models went with it. Load again.")
     if isinstance(answer, dict) and "error" in answer:
         raise ModelStateError(answer["error"])
     return answer

@@ -5,36 +5,36 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
-from distributed.metrics import time
 
 from dask_weights import __version__
-from dask_weights.cluster.dask_private import cancel_on_scheduler
-from dask_weights.cluster.graph import KEY_PREFIX
+from dask_weights.cluster.roster import Roster
 from dask_weights.cluster.tasks import SEALED_TOPIC
 from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.scheduler_http import dashboard_prefix
 
 logger = logging.getLogger(__name__)
 
-Info = dict[str, Any]  # a model as `Lease.info` describes it
-_ANSWER_SECONDS = 3.0  # for a worker that seems alive
-_QUIET_SECONDS = 10.0  # without a heartbeat, after which it is not waited for
+Info = dict[str, Any]  # a model as `lease.describe` gives it, or one of its ranks
+
+_UNLOADED = {"error": "The model was unloaded, or freed when its client lost the scheduler. Load it again."}
 
 
 @dataclass
 class _Model:
     info: Info
-    owner: str | None  # a client's id
-    orphaned: Info | None  # what the model becomes if its owner goes; None frees it
+    frozen_after: float
+    owner: str | None = None  # a client's id
+    orphaned: Info | None = None  # what the model becomes if its owner goes; None frees it
     load: str | None = None  # the one under way
     unsealed: set[int] | None = None  # of a load that no client supervises
+    # Slots that were lost or freed. Their address proves nothing: a worker may return to it, empty.
+    gone: set[str] = field(default_factory=set)
 
 
 class Custody(SchedulerPlugin):
@@ -50,22 +50,14 @@ class Custody(SchedulerPlugin):
     def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.telemetry: Telemetry = scheduler.plugins[Telemetry.name]
-        for handler in (
-            self.workers,
-            self.hold,
-            self.poll,
-            self.move,
-            self.end,
-            self.release,
-            self.resident,
-            self.locate,
-        ):
+        self.roster: Roster = scheduler.plugins[Roster.name]
+        for handler in (self.hold, self.poll, self.move, self.end, self.release, self.resident, self.locate):
             scheduler.handlers[f"weights_{handler.__name__}"] = handler
-        scheduler.set_metadata(["dask-weights"], __version__)  # tells any client that those exist
+        self.restart(scheduler)
 
-    def workers(self) -> dict[str, float]:
-        """Running workers, with the seconds since each was heard from."""
-        return {ws.address: time() - ws.last_seen for ws in self.scheduler.running}
+    def restart(self, scheduler: Any) -> None:
+        """Tell any client that the handlers exist; again after `Client.restart`, which clears metadata."""
+        scheduler.set_metadata(["dask-weights"], __version__)
 
     async def hold(
         self,
@@ -73,17 +65,18 @@ class Custody(SchedulerPlugin):
         owner: str,
         orphaned: Info | None,
         new: bool,
+        frozen_after: float,
         begin: Info | None = None,
         supervised: bool = True,
     ) -> Info:
         """Record a model's present ranks and state, and the load that `begin` describes."""
         model = self.models.get(info["model"])
-        if model is None and not new:
-            return {"error": "The model was unloaded."}
-        if model is None and info["name"] is not None and self._named(info["name"]):
+        if (model is None and not new) or owner not in self.scheduler.clients:
+            return _UNLOADED
+        if model is None and self._named(info["name"]):
             return {"error": f"A model named {info['name']!r} exists. Unload it or choose another name."}
-        model = self.models.setdefault(info["model"], _Model(info, owner, orphaned))
-        model.orphaned = orphaned
+        model = self.models.setdefault(info["model"], _Model(info, frozen_after))
+        model.owner, model.orphaned, model.frozen_after = owner, orphaned, frozen_after
         if begin is not None:
             self.telemetry.begin(begin)
             model.load = begin["load"]
@@ -92,11 +85,11 @@ class Custody(SchedulerPlugin):
         return {}
 
     def poll(self, model: str, load: str | None = None, snapshot: bool = False) -> Info:
-        """Each rank's node as [rank, condition, seconds since it was heard from], and the load's progress."""
-        if model not in self.models:
-            return {"error": "The model was unloaded."}
-        ranks = self.models[model].info["ranks"]
-        answer: Info = {"nodes": [[rank["rank"], *self._condition(rank["node"])] for rank in ranks]}
+        """By slot, its worker's condition and seconds of silence; and the load's progress."""
+        held = self.models.get(model)
+        if held is None:
+            return _UNLOADED
+        answer: Info = {"slots": {rank["slot"]: self._condition(held, rank) for rank in held.info["ranks"]}}
         if record := self.telemetry.loads.get(load or ""):
             answer |= {"activity": record.activity, "snapshot": record.snapshot() if snapshot else None}
         return answer
@@ -110,8 +103,7 @@ class Custody(SchedulerPlugin):
         if held := self.models.get(model):
             held.load = None
             if error is not None:
-                for node, slots in _by_node(held.info["ranks"]).items():
-                    self._tell(node, "weights-stop", slots)
+                self._tell(held, "stop")
         return {"snapshot": self.telemetry.end(load, error) if load in self.telemetry.loads else None}
 
     async def release(self, model: str | None = None, name: str | None = None) -> Info:
@@ -122,7 +114,7 @@ class Custody(SchedulerPlugin):
         return {}
 
     def resident(self) -> list[Info]:
-        return [self._shown(model.info) for model in self.models.values() if model.info["name"] is not None]
+        return [self._shown(model) for model in self.models.values() if model.info["name"] is not None]
 
     async def locate(self, name: str, rank: int) -> Info:
         """The handle by which a process on the same host maps a rank's shard."""
@@ -132,47 +124,41 @@ class Custody(SchedulerPlugin):
         info = model.info
         if not 0 <= rank < len(info["ranks"]):
             return {"error": f"Model {name!r} has ranks 0 to {len(info['ranks']) - 1}, not {rank}."}
-        place = info["ranks"][rank]
-        if self._condition(place["node"])[0] == "dead":
-            return {
-                "error": f"Rank {rank} of {name!r} was lost with {place['node']}. Repair or load it again."
-            }
-        handle = info["state"] == "ready" and await self._ask(
-            place["node"], "weights_handle", slot=place["slot"]
-        )
+        node, slot = info["ranks"][rank]["node"], info["ranks"][rank]["slot"]
+        if self._condition(model, info["ranks"][rank])[0] == "dead":
+            return {"error": f"Rank {rank} of {name!r} was lost with {node}. Repair or load it again."}
+        ready = info["state"] == "ready"
+        handle = ready and await self.roster.ask(node, "handle", model.frozen_after, slot=slot)
         if not handle:
-            state = "not answering or about to be reloaded" if info["state"] == "ready" else info["state"]
+            state = "not answering or about to be reloaded" if ready else info["state"]
             return {"error": f"Rank {rank} of {name!r} cannot be attached now: it is {state}."}
         return {"handle": handle, "layout": info["layout"]}
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for model in [model for model in self.models.values() if model.owner == client]:
             model.owner = None
+            if model.orphaned is not None and model.orphaned["state"] == "ready":
+                self._tell(model, "publish")  # it may have been withdrawn for a reload that never began
             self._later(self._abandon(model, model.orphaned, "Its client went away."))
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         for model in self.models.values():
-            lost = [rank["rank"] for rank in model.info["ranks"] if rank["node"] == worker]
+            lost = [rank for rank in _kept(model) if rank["node"] == worker]
+            model.gone.update(rank["slot"] for rank in lost)
             if lost:
-                self.telemetry.hold(model.info["model"], self._shown(model.info))
+                self.telemetry.hold(model.info["model"], self._shown(model))
             if lost and scheduler.status == Status.running:
-                label = model.info["name"] or model.info["source"]
                 logger.warning(
-                    "Worker %s left with rank %s of %r; model.repair() restores it.", worker, lost, label
+                    "Worker %s left with rank %s of %r; model.repair() restores it.",
+                    worker,
+                    ", ".join(str(rank["rank"]) for rank in lost),
+                    model.info["name"] or model.info["source"],
                 )
 
     def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
         """A worker with a shard looks idle to Dask, but adaptive scaling must not take it."""
-        held = {rank["node"] for model in self.models.values() for rank in model.info["ranks"]}
+        held = {rank["node"] for model in self.models.values() for rank in _kept(model)}
         return [ws for ws in workers if ws.address not in held]
-
-    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        """A task pinned to a dead worker would wait for ever."""
-        if finish == "no-worker" and isinstance(key, tuple) and str(key[0]).startswith(KEY_PREFIX):
-            nodes = self.scheduler.tasks[key].worker_restrictions or ()
-            if nodes and not any(node in self.scheduler.workers for node in nodes):
-                message = f"Rank {key[1]} was lost with worker {', '.join(nodes)}."
-                asyncio.get_running_loop().call_soon(cancel_on_scheduler, self.scheduler, key, message)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == SEALED_TOPIC:
@@ -190,46 +176,34 @@ class Custody(SchedulerPlugin):
 
     async def _become(self, model: _Model, info: Info | None) -> None:
         """Change the record at once, and then free the slots that it no longer lists."""
-        before, identity = model.info["ranks"], model.info["model"]
-        if info is None or identity not in self.models:
-            info = None
+        identity = model.info["model"]
+        info = info if identity in self.models else None
+        listed = {rank["slot"] for rank in info["ranks"]} if info else set()
+        dropped = [rank for rank in _kept(model) if rank["slot"] not in listed]
+        model.gone.update(rank["slot"] for rank in dropped)
+        if info is None:
             self.models.pop(identity, None)
             self.telemetry.drop(identity)
         else:
             model.info = info
-            self.telemetry.hold(identity, self._shown(info))
-        kept = {rank["slot"] for rank in info["ranks"]} if info else set()
-        dropped = _by_node(rank for rank in before if rank["slot"] not in kept)
-        await asyncio.gather(*[self._free(node, slots) for node, slots in dropped.items()])
+            model.gone.update(r["slot"] for r in info["ranks"] if r["node"] not in self.scheduler.workers)
+            self.telemetry.hold(identity, self._shown(model))
+        await asyncio.gather(*[self._free(model, node, slots) for node, slots in _by_node(dropped).items()])
 
-    async def _free(self, node: str, slots: list[str]) -> None:
-        if not await self._ask(node, "weights_release", slots=slots):
-            # The worker's stream keeps this for as long as the worker is frozen.
-            self._tell(node, "weights-release", slots)
+    async def _free(self, model: _Model, node: str, slots: list[str]) -> None:
+        if not await self.roster.ask(node, "release", model.frozen_after, slots=slots):
+            self.roster.tell(node, "release", slots=slots)
 
-    async def _ask(self, node: str, op: str, **fields: Any) -> Any:
-        condition, quiet = self._condition(node)
-        if condition != "dead" and quiet < _QUIET_SECONDS:
-            with suppress(OSError, TimeoutError):
-                return await asyncio.wait_for(
-                    getattr(self.scheduler.rpc(node), op)(**fields), _ANSWER_SECONDS
-                )
-        return None
+    def _tell(self, model: _Model, op: str) -> None:
+        for node, slots in _by_node(_kept(model)).items():
+            self.roster.tell(node, op, slots=slots)
 
-    def _tell(self, node: str, op: str, slots: list[str]) -> None:
-        if node in self.scheduler.workers:
-            self.scheduler.worker_send(node, {"op": op, "slots": slots})
+    def _condition(self, model: _Model, rank: Info) -> tuple[str, float]:
+        return ("dead", 0.0) if rank["slot"] in model.gone else self.roster.condition(rank["node"])
 
-    def _condition(self, node: str) -> tuple[str, float]:
-        ws = self.scheduler.workers.get(node)
-        if ws is None or ws.status in (Status.closing, Status.closed):
-            return "dead", 0.0
-        return {Status.closing_gracefully: "retiring", Status.paused: "paused"}.get(
-            ws.status, "running"
-        ), time() - ws.last_seen
-
-    def _shown(self, info: Info) -> Info:
-        ranks = [{**rank, "alive": self._condition(rank["node"])[0] != "dead"} for rank in info["ranks"]]
+    def _shown(self, model: _Model) -> Info:
+        info = model.info
+        ranks = [rank | {"alive": self._condition(model, rank)[0] != "dead"} for rank in info["ranks"]]
         degraded = info["state"] == "ready" and not all(rank["alive"] for rank in ranks)
         return info | {"ranks": ranks, "state": "degraded" if degraded else info["state"]}
 
@@ -246,7 +220,11 @@ class Custody(SchedulerPlugin):
         task.add_done_callback(self._background.discard)
 
 
-def _by_node(ranks: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
+def _kept(model: _Model) -> list[Info]:
+    return [rank for rank in model.info["ranks"] if rank["slot"] not in model.gone]
+
+
+def _by_node(ranks: Iterable[Info]) -> dict[str, list[str]]:
     slots = defaultdict(list)
     for rank in ranks:
         slots[rank["node"]].append(rank["slot"])
@@ -255,6 +233,6 @@ def _by_node(ranks: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
 
 async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
     """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
-    for plugin in (Telemetry(history), Custody()):
+    for plugin in (Telemetry(history), Roster(history), Custody()):
         await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)
-    return __version__, dask_scheduler.plugins[Custody.name].workers(), dashboard_prefix(dask_scheduler)
+    return __version__, dask_scheduler.plugins[Roster.name].workers(), dashboard_prefix(dask_scheduler)

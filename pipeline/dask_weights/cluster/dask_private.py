@@ -42,6 +42,45 @@ def cancel_on_scheduler(scheduler: Any, key: Any, message: str) -> None:
         scheduler.client_releases_keys(keys=keys, client=client, stimulus_id="dask-weights-node-lost")
 
 
+def silence(scheduler: Any, ws: Any) -> float:
+    """Seconds since a worker was heard from, less what a large cluster adds between heartbeats."""
+    from distributed.metrics import time
+    from distributed.scheduler import heartbeat_interval
+
+    slower = heartbeat_interval(len(scheduler.workers)) - heartbeat_interval(1)
+    return float(max(0.0, time() - ws.last_seen - slower))
+
+
+def span_of(scheduler: Any, key: Any) -> str | None:
+    return scheduler.tasks[key].group.span_id  # type: ignore[no-any-return]
+
+
+def forget_span(scheduler: Any, identity: str, prefix: str) -> bool:
+    """Drop a span that has ended, stands alone and holds only tasks whose keys begin with `prefix`."""
+    spans = scheduler.extensions["spans"]
+    span = spans.spans[identity]
+    if span.id != identity or span.parent or span.children or not span.done:
+        return False
+    if not all(group.name.startswith(prefix) for group in span.groups):
+        return False
+    spans.root_spans.remove(span)
+    for index, name in ((spans.spans_search_by_name, span.name), (spans.spans_search_by_tag, span.name[0])):
+        index[name].remove(span)
+        if not index[name]:
+            del index[name]
+    # A late heartbeat may name the span, and fails if it is unknown. So its id stays, leading to a sink.
+    if prefix not in spans.spans:
+        spans.spans[prefix] = type(span)((prefix,), prefix, None, scheduler.total_nthreads_history)
+    spans.spans[identity] = spans.spans[prefix]
+    return True
+
+
+def forget_span_metrics(worker: Any, span: str) -> None:
+    for metrics in (worker.digests_total, worker.digests_max, worker.digests or {}):
+        for key in [key for key in metrics if isinstance(key, tuple) and key[1:2] == (span,)]:
+            del metrics[key]
+
+
 def dependency_transfer_seconds(worker: Any) -> float:
     """How long the worker spent fetching the running task's inputs from other workers."""
     task = worker.state.tasks.get(worker.get_current_task())

@@ -51,6 +51,7 @@ class Holding:
         self._writers: set[Tally] = set()
         self._readers = 0
         self._released = False
+        self._stopped = -1  # the generation that takes no more writers
         self._shard: Shard | None = None
 
     @property
@@ -63,6 +64,8 @@ class Holding:
             if generation > self.generation:
                 self.stop()
                 self._wait_for_quiet(opening.source.policy.timeout)
+            if self._released:
+                raise CancelledError(f"The load of rank {self.rank} was stopped.")
             if generation <= self.generation:
                 return
             self.withdraw()
@@ -74,7 +77,7 @@ class Holding:
     def writing(self, generation: int) -> Iterator[Tally]:
         tally = Tally()
         with self._changed:
-            if self._released or generation != self.generation:
+            if generation != self.generation or generation == self._stopped or self._released:
                 raise CancelledError(f"The load of rank {self.rank} was stopped.")
             self._writers.add(tally)
         try:
@@ -144,7 +147,9 @@ class Holding:
                 self.handle = self.arena.publish(self.rank, self.opening.layout, self.opening.config)
 
     def stop(self) -> None:
+        """End this generation's writers, and turn away those that Dask has yet to start."""
         with self._changed:
+            self._stopped = self.generation
             for tally in self._writers:
                 tally.stop.set()
 

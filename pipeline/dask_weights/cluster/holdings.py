@@ -6,13 +6,14 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import psutil
 from distributed.diagnostics.plugin import WorkerPlugin
 
 from dask_weights import __version__
-from dask_weights.cluster.dask_private import worker_threshold
+from dask_weights.cluster.dask_private import forget_span_metrics, worker_threshold
 from dask_weights.cluster.holding import Holding, Opening
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
@@ -22,6 +23,7 @@ from dask_weights.transfer.batch import unpack_slices
 from dask_weights.transfer.this_node import this_node
 
 PLUGIN = "dask-weights"
+EQUIPPED_TOPIC = "dask-weights-equipped"
 _RELEASE_WAIT_SECONDS = 2.5
 
 
@@ -43,6 +45,9 @@ class Holdings(WorkerPlugin):
         worker.handlers["weights_handle"] = self.handle
         worker.stream_handlers["weights-release"] = self.release
         worker.stream_handlers["weights-stop"] = self.stop
+        worker.stream_handlers["weights-publish"] = self.publish
+        worker.stream_handlers["weights-forget"] = partial(forget_span_metrics, worker)
+        worker.log_event(EQUIPPED_TOPIC, {"node": worker.address})
 
     def teardown(self, worker: Any) -> None:
         self.release(list(self.slots))
@@ -96,6 +101,11 @@ class Holdings(WorkerPlugin):
             if holding := self.slots.get(slot):
                 holding.stop()
 
+    def publish(self, slots: Sequence[str]) -> None:
+        for slot in slots:
+            if holding := self.slots.get(slot):
+                holding.publish()
+
     def release(self, slots: Sequence[str]) -> list[Holding]:
         with self._lock:
             self._released.extend(slots)
@@ -131,6 +141,4 @@ def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:
 
 
 def publish(slots: Sequence[str], dask_worker: Any) -> None:
-    for slot in slots:
-        if holding := dask_worker.plugins[PLUGIN].slots.get(slot):
-            holding.publish()
+    dask_worker.plugins[PLUGIN].publish(slots)

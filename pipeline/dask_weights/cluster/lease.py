@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any, NamedTuple
 
-from dask_weights.cluster.connection import ask
+from dask_weights.cluster.connection import ask, unreachable
+from dask_weights.cluster.survey import frozen_after
 from dask_weights.cluster.tasks import ShardRef
+from dask_weights.errors import ClusterError
 from dask_weights.planning.placement import Seat
 from dask_weights.transfer.job import Job
 
+POLL_SECONDS = 0.2
 # The scheduler's event loop stalls on a large graph, so it gets at least this long to answer.
 _LEAST_ANSWER_SECONDS = 30.0
+_LATE_SECONDS = 3600.0  # for which a change still waits for a scheduler that may thaw
 
 
 class Place(NamedTuple):
@@ -61,24 +67,55 @@ class Lease:
         self.model = uuid.uuid4().hex
         self._seconds = max(patience, _LEAST_ANSWER_SECONDS)
         self._held = False
+        self._change: asyncio.Future[Any] | None = None  # the latest
+        self._unanswered_until = 0.0
 
     async def hold(self, residence: Residence, orphaned: Residence | None, **fields: Any) -> None:
         """Make `residence` the record; slots that it drops are freed. A named model whose client goes
         becomes `orphaned`, and any other is freed."""
         left = self._info(orphaned) if orphaned is not None and self.name is not None else None
-        info = self._info(residence)
-        await self.ask("hold", info=info, owner=self.client.id, orphaned=left, new=not self._held, **fields)
+        fields |= {"new": not self._held, "frozen_after": frozen_after(residence.job.loading)}
         self._held = True
+        await self.change("hold", info=self._info(residence), owner=self.client.id, orphaned=left, **fields)
 
     async def poll(self, load: str | None = None, snapshot: bool = False) -> dict[str, Any]:
         answer: dict[str, Any] = await self.ask("poll", model=self.model, load=load, snapshot=snapshot)
         return answer
 
     async def release(self) -> None:
-        await self.ask("release", model=self.model)
+        await self.change("release", model=self.model)
 
     async def ask(self, op: str, **fields: Any) -> Any:
-        return await ask(self.client.scheduler, op, self._seconds, **fields)
+        asking = background(ask(self.client.scheduler, op, _LATE_SECONDS, **fields))
+        try:
+            return await self._answer(asking)
+        finally:
+            asking.cancel()
+
+    async def change(self, op: str, **fields: Any) -> Any:
+        """Changes reach the scheduler in order, and also if the caller is interrupted or stops waiting."""
+        earlier = self._change
+
+        async def in_turn() -> Any:
+            if earlier is not None and not earlier.done():
+                await asyncio.wait([earlier])
+            return await ask(self.client.scheduler, op, _LATE_SECONDS, **fields)
+
+        self._change = background(in_turn())
+        return await self._answer(self._change)
+
+    async def _answer(self, asking: asyncio.Future[Any]) -> Any:
+        """Dask would go on dialling a dead scheduler for half a minute, and wait on a frozen one for ever."""
+        # The clean-up after one question went unanswered does not wait all over again.
+        deadline = monotonic() + (POLL_SECONDS if monotonic() < self._unanswered_until else self._seconds)
+        while self.client.status == "running":
+            if (await asyncio.wait([asking], timeout=POLL_SECONDS))[0]:
+                return asking.result()
+            if monotonic() > deadline:
+                self._unanswered_until = monotonic() + 5 * POLL_SECONDS
+                raise unreachable(self.client.scheduler.address, TimeoutError())
+        asking.cancel()
+        raise ClusterError("The Dask client is closed, or has lost its scheduler.")
 
     def _info(self, residence: Residence) -> dict[str, Any]:
         return {"model": self.model, "name": self.name, **describe(residence)}
@@ -105,11 +142,26 @@ def describe(residence: Residence) -> dict[str, Any]:
     }
 
 
-def lost_ranks(answer: Mapping[str, Any], frozen_after: float) -> dict[int, str]:
-    """From a poll: the ranks that cannot be used now, each with what its worker did."""
-    reasons = {"dead": "died or left the cluster", "retiring": "is being retired"}
-    return {
-        rank: reasons.get(condition) or f"froze: it has been silent for {quiet:.0f} s"
-        for rank, condition, quiet in answer["nodes"]
-        if condition in reasons or quiet > frozen_after
-    }
+def lost_ranks(answer: Mapping[str, Any], residence: Residence, frozen_after: float) -> dict[int, str]:
+    """From a poll: the ranks of `residence` that cannot be used now, each with what its worker did."""
+    reasons = {"dead": "died or left the cluster", "retiring": "is being retired", "": "was replaced"}
+    lost = {}
+    for rank, place in enumerate(residence.places):
+        condition, silence = answer["slots"].get(place.slot, ("", 0.0))
+        if condition in reasons or silence > frozen_after:
+            lost[rank] = reasons.get(condition) or f"froze: it has been silent for {silence:.0f} s"
+    return lost
+
+
+def describe_loss(residence: Residence, lost: Mapping[int, str]) -> str:
+    return " ".join(
+        f"Lost rank {rank}: worker {residence.places[rank].seat.node} {reason}."
+        for rank, reason in lost.items()
+    )
+
+
+def background(work: Any) -> asyncio.Future[Any]:
+    """A task whose error is not logged if nobody waits for it any more."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return task

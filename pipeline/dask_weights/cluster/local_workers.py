@@ -18,7 +18,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-_NEVER_STARTED = 78  # a worker's exit status; starting it again would fail again
+_NEVER_STARTED = 78  # a worker's exit status
+_RESTART_TRIES = 10  # the scheduler refuses a worker's name until it has seen the last one of that name go
 # As a nanny sets them: no thread pools sized for the whole host in every worker.
 _DEFAULT_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -51,12 +52,14 @@ class LocalWorkers:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGTERM)
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
+        # Closing the pipe would not do, as a process that the caller forked may hold it open.
+        with contextlib.suppress(BrokenPipeError, ValueError), self._process.stdin as pipe:
+            pipe.write(b".")
         self._process.wait()
 
 
 def serve() -> NoReturn:
+    caller = os.getppid()
     import dask.config
 
     import dask_weights.cluster.tasks  # noqa: F401
@@ -66,27 +69,32 @@ def serve() -> NoReturn:
     except EOFError:
         os._exit(0)
     dask.config.update(dask.config.config, config)
-    # From here the closed pipe ends this process, so that it outlives its workers and tidies up.
+    # From here only the pipe ends this process, so that it outlives its workers and tidies up.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with tempfile.TemporaryDirectory(prefix="dask-weights-", ignore_cleanup_errors=True) as scratch:
-        _keep_running(scheduler, environments, scratch)
+        _keep_running(scheduler, environments, scratch, caller)
     os._exit(0)
 
 
-def _keep_running(scheduler: str, environments: Sequence[Mapping[str, str]], scratch: str) -> None:
+def _keep_running(
+    scheduler: str, environments: Sequence[Mapping[str, str]], scratch: str, caller: int
+) -> None:
     def fork(number: int) -> int:
         threads = max(1, (os.cpu_count() or 1) // len(environments))
         return os.fork() or _work(scheduler, number, threads, environments[number], scratch)
 
     workers = {fork(number): number for number in range(len(environments))}
-    while workers and not select.select([sys.stdin], [], [], 0.2)[0]:
+    tries_left = dict.fromkeys(workers.values(), 0)
+    while workers and not select.select([sys.stdin], [], [], 0.2)[0] and os.getppid() == caller:
         pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid in workers:
-            number, code = workers.pop(pid), os.waitstatus_to_exitcode(status)
-            if code == _NEVER_STARTED:
-                break
-            if code:
-                workers[fork(number)] = number
+        if pid not in workers:
+            continue
+        number, code = workers.pop(pid), os.waitstatus_to_exitcode(status)
+        if code == _NEVER_STARTED and not tries_left[number]:
+            break  # at its first start: the caller is waiting, and must be told
+        tries_left[number] = tries_left[number] - 1 if code == _NEVER_STARTED else _RESTART_TRIES
+        if code and tries_left[number]:
+            workers[fork(number)] = number
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
     for pid in workers:

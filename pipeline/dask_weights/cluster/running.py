@@ -13,11 +13,10 @@ from dask.task_spec import DataNode
 
 from dask_weights.cluster import process_groups
 from dask_weights.cluster.graph import Graph
-from dask_weights.cluster.lease import Lease, Residence, lost_ranks
+from dask_weights.cluster.lease import Lease, Residence, describe_loss
 from dask_weights.cluster.operation import submit
-from dask_weights.cluster.supervision import POLL_SECONDS, describe_loss, settled
 from dask_weights.cluster.tasks import ShardRef, holding_of
-from dask_weights.errors import CancelledError, ClusterError, ConfigError, NodeLostError
+from dask_weights.errors import ClusterError, ConfigError, NodeLostError
 from dask_weights.memory.cuda import on_gpu
 from dask_weights.planning.slices import Layout
 
@@ -75,10 +74,10 @@ async def open_group(client: Any, residence: Residence) -> Group:
     return Group(rendezvous, len(gpus) == len(seats), max(patience, 60))
 
 
-async def close_group(client: Any, residence: Residence, group: Group) -> None:
-    await on_nodes(
-        client, dict.fromkeys(residence.slots_by_node(), group.rendezvous[0]), _abort, _ABORT_SECONDS
-    )
+async def close_group(client: Any, residence: Residence, group: Group, ended_well: bool) -> None:
+    """After a failure some worker may never answer. The others get the message all the same."""
+    tokens = dict.fromkeys(residence.slots_by_node(), group.rendezvous[0])
+    await on_nodes(client, tokens, _abort, _ABORT_SECONDS if ended_well else 1.0)
 
 
 async def on_nodes(
@@ -95,45 +94,6 @@ async def on_nodes(
 
     await asyncio.gather(*map(visit, arguments))
     return results
-
-
-async def results_of(lease: Lease, residence: Residence, futures: list[Any]) -> list[Any]:
-    """The results in rank order, or the first error as soon as there is one."""
-
-    async def collect() -> list[Any]:
-        await settled(futures)
-        errors = [await future.exception() for future in futures if future.status == "error"]
-        if errors:
-            raise min(errors, key=lambda error: isinstance(error, CancelledError))
-        if any(future.status != "finished" for future in futures):
-            raise ClusterError("The call was cancelled.")
-        return list(await lease.client.gather(futures))
-
-    collecting = asyncio.ensure_future(collect())
-    try:
-        while True:
-            await asyncio.wait([collecting], timeout=POLL_SECONDS)
-            ended = collecting.done()
-            if ended and not collecting.exception():
-                return collecting.result()
-            # A function may hold the GIL for long, so here only `timeout` of silence counts as a freeze.
-            await check_alive(lease, residence, residence.job.loading.patience)
-            if ended:
-                return collecting.result()
-    finally:
-        collecting.cancel()
-        for future in futures:
-            future.release()
-
-
-async def check_alive(lease: Lease, residence: Residence, frozen_after: float) -> None:
-    lost = {
-        rank: why
-        for rank, why in lost_ranks(await lease.poll(), frozen_after).items()
-        if rank < len(residence.places)
-    }
-    if lost:
-        raise NodeLostError(f"{describe_loss(residence, lost)} Call model.repair() to restore what is gone.")
 
 
 async def _open_rendezvous(world_size: int, dask_worker: Any) -> process_groups.Rendezvous:

@@ -10,17 +10,15 @@ from time import monotonic
 from typing import Any
 
 from dask_weights.cluster.dask_private import finished
-from dask_weights.cluster.lease import Residence, lost_ranks
+from dask_weights.cluster.lease import POLL_SECONDS, describe_loss, lost_ranks
 from dask_weights.cluster.operation import Operation
-from dask_weights.cluster.seating import reseat
-from dask_weights.cluster.survey import frozen_after, survey_again
-from dask_weights.errors import CapacityError, ClusterError, NodeLostError, WeightsError
-from dask_weights.planning.placement import Seat
+from dask_weights.cluster.recovery import find_seats
+from dask_weights.cluster.survey import frozen_after
+from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
 from dask_weights.storage.secrets import redact
 
 Progress = Callable[[dict[str, Any]], object]
 
-POLL_SECONDS = 0.2
 MAX_MOVES = 3  # of one rank in one operation; more, and it is the rank that kills its workers
 
 
@@ -39,7 +37,9 @@ async def supervise(operation: Operation, progress: Progress | None = None) -> N
 
 
 async def _end(operation: Operation, error: str | None) -> None:
-    answer = await operation.lease.ask("end", model=operation.lease.model, load=operation.load, error=error)
+    answer = await operation.lease.change(
+        "end", model=operation.lease.model, load=operation.load, error=error
+    )
     operation.snapshot = answer["snapshot"] or operation.snapshot
 
 
@@ -60,60 +60,31 @@ async def _ended_well(future: Any) -> bool:
     return bool(future.status == "finished")
 
 
-async def find_seats(
-    client: Any, residence: Residence, lost: Mapping[int, str], per_device: int, seconds: float
-) -> dict[int, Seat]:
-    """Seats for lost ranks, waiting `seconds` for a worker to restart or join."""
-    job, seats = residence.job, residence.seats
-    deadline = monotonic() + seconds
-    busy = {seat.node for rank, seat in enumerate(seats) if rank not in lost and per_device == 1}
-    while True:
-        try:
-            visit = survey_again(client, job.loading, busy)
-            nodes = (await asyncio.wait_for(visit, max(deadline - monotonic(), 2.0))).nodes
-            return reseat(job, seats, lost, nodes, per_device)
-        except (ClusterError, CapacityError, TimeoutError) as refusal:
-            if monotonic() + POLL_SECONDS > deadline:
-                cause = str(refusal) or "No spare worker answered."
-                raise NodeLostError(
-                    f"{describe_loss(residence, lost)} {cause} Add a worker and try again."
-                ) from None
-        await asyncio.sleep(POLL_SECONDS)
-
-
-def describe_loss(residence: Residence, lost: Mapping[int, str]) -> str:
-    return " ".join(
-        f"Lost rank {rank}: worker {residence.places[rank].seat.node} {reason}."
-        for rank, reason in lost.items()
-    )
-
-
 class _Supervisor:
     def __init__(self, operation: Operation, progress: Progress | None) -> None:
         self.operation, self.progress = operation, progress
         self.lease, self.loading = operation.lease, operation.residence.job.loading
         self.pending = set(operation.ranks)
         self.watched = self.pending.union(*operation.donors.values())
-        self.moves: Counter[int] = Counter()
+        self.losses: Counter[int] = Counter()
         self.activity, self.progressed = 0, monotonic()
         self.silent: Collection[int] = ()
 
     async def run(self) -> None:
+        together = True
         while self.pending:
-            graph = await asyncio.to_thread(
-                self.operation.graph, sorted(self.pending), together=not self.moves
-            )
-            futures = self.operation.submit(graph)
+            graph = await asyncio.to_thread(self.operation.graph, sorted(self.pending), together)
+            futures, moved, together = self.operation.submit(graph), set(), False
             del graph
             try:
-                lost = await self._watch(futures)
+                if lost := await self._watch(futures):
+                    moved = await self._move(lost)  # the other ranks load on meanwhile
                 self.pending -= {rank for rank, future in futures.items() if future.status == "finished"}
+                self.pending |= moved
             finally:
                 # Tasks that are running go on, and the ledgers let their successors skip what they did.
                 for future in futures.values():
                     future.release()
-            if lost:
-                await self._move(lost)
 
     async def _watch(self, futures: Mapping[int, Any]) -> dict[int, str]:
         """Until all are sealed or some rank is lost."""
@@ -135,19 +106,21 @@ class _Supervisor:
             waiting.cancel()
 
     def _lost(self, answer: Mapping[str, Any]) -> dict[int, str]:
-        gone, suspects = lost_ranks(answer, float("inf")), lost_ranks(answer, frozen_after(self.loading))
+        gone = lost_ranks(answer, self.operation.residence, float("inf"))
+        suspects = lost_ranks(answer, self.operation.residence, frozen_after(self.loading))
         # After a stall of the scheduler's own, every worker looks silent until its heartbeat is read.
         lost = {rank: why for rank, why in suspects.items() if rank in gone or rank in self.silent}
         self.silent = suspects
         return {rank: why for rank, why in lost.items() if rank in self.watched}
 
     async def _raise_failure(self, futures: Mapping[int, Any]) -> None:
-        for rank, future in futures.items():
-            if future.status == "error":
-                error = await future.exception()
-                if isinstance(error, WeightsError):
-                    raise error
-                raise ClusterError(redact(f"Rank {rank} failed: {type(error).__name__}: {error}")) from error
+        errors = {rank: await f.exception() for rank, f in futures.items() if f.status == "error"}
+        if errors:
+            rank, error = min(errors.items(), key=lambda entry: isinstance(entry[1], CancelledError))
+            if isinstance(error, WeightsError):
+                raise error
+            message = f"Rank {rank} failed: {type(error).__name__}: {error}"
+            raise ClusterError(redact(message)) from (error if redact(message) == message else None)
         for rank, future in futures.items():
             if future.status != "finished" and future.status != "pending":
                 raise ClusterError(
@@ -162,9 +135,9 @@ class _Supervisor:
             self.activity, self.progressed = answer.get("activity", 0), monotonic()
         elif monotonic() - self.progressed > self.loading.patience:
             source = self.operation.description["source"]
-            conditions = {rank: condition for rank, condition, _ in answer["nodes"]}
+            places = self.operation.residence.places
             waiting = [
-                f"rank {rank} on {self.operation.residence.places[rank].seat.node} ({conditions[rank]})"
+                f"rank {rank} on {places[rank].seat.node} ({answer['slots'][places[rank].slot][0]})"
                 for rank, future in futures.items()
                 if future.status != "finished"
             ]
@@ -174,31 +147,27 @@ class _Supervisor:
                 "the workers be busy with other tasks or paused for memory. Mend that, or raise `timeout`."
             )
 
-    async def _move(self, lost: Mapping[int, str]) -> None:
+    async def _move(self, lost: Mapping[int, str]) -> set[int]:
+        """Give lost ranks other workers. Those that are not in the result came back by themselves."""
         operation, loading = self.operation, self.loading
-        self.moves.update(lost.keys())
+        loss = describe_loss(operation.residence, lost)
+        self.losses.update(lost.keys())
         if not lost.keys() <= set(operation.ranks):
+            raise NodeLostError(f"{loss} Call model.repair(), then try again.")
+        if max(self.losses.values()) > MAX_MOVES:
             raise NodeLostError(
-                f"{describe_loss(operation.residence, lost)} Call model.repair(), then try again."
-            )
-        if max(self.moves.values()) > MAX_MOVES:
-            raise NodeLostError(
-                f"{describe_loss(operation.residence, lost)} That happened {MAX_MOVES + 1} times, so the "
-                "load may be what kills them: look for out-of-memory errors in the workers' logs."
+                f"{loss} That happened {MAX_MOVES + 1} times, so the load may be what kills them: look for "
+                "out-of-memory errors in the workers' logs."
             )
         # Part of `timeout` went into noticing a freeze.
-        seconds = min(
-            loading.tuning.restart_wait,
-            loading.patience * (0.4 if any("froze" in why for why in lost.values()) else 0.8),
-        )
+        share = 0.3 if any("froze" in why for why in lost.values()) else 0.8
+        seconds = min(loading.tuning.restart_wait, loading.patience * share)
         per_device = operation.distributed.ranks_per_device
-        seats = await find_seats(self.lease.client, operation.residence, lost, per_device, seconds)
+        seats = await find_seats(self.lease, operation.residence, lost, per_device, seconds)
         operation.residence = operation.residence.moved(seats)
         await self.lease.hold(operation.residence, operation.orphaned)
         for rank, seat in seats.items():
-            reason = f"its worker {lost[rank]}"
-            await self.lease.ask(
-                "move", load=operation.load, rank=rank, node=seat.node, host=seat.host, reason=reason
-            )
-        self.pending |= seats.keys()
+            fields = {"node": seat.node, "host": seat.host, "reason": f"its worker {lost[rank]}"}
+            await self.lease.change("move", load=operation.load, rank=rank, **fields)
         self.silent = ()
+        return set(seats)

@@ -34,7 +34,7 @@ def frozen_after(loading: WeightLoadingConfig) -> float:
 async def survey(client: Any, loading: WeightLoadingConfig) -> Survey:
     """Install our plugins where they are missing, and check every node's version."""
     workers, _ = await _install(client, loading)
-    return await _visit(client, loading, workers)
+    return await _visit_all(client, loading, workers)
 
 
 async def dashboard_link(client: Any, loading: WeightLoadingConfig) -> str | None:
@@ -47,6 +47,8 @@ async def dashboard_link(client: Any, loading: WeightLoadingConfig) -> str | Non
 
 
 async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str, float], str | None]:
+    if client.status != "running":
+        raise ClusterError("The Dask client is closed, or has lost its scheduler.")
     try:
         installing = client.run_on_scheduler(install, loading.tuning.history)
         version, *found = await asyncio.wait_for(
@@ -54,7 +56,7 @@ async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str,
         )
     except OSError as error:
         raise unreachable(client.scheduler.address, error) from None
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
         raise ClusterError(f"The scheduler cannot run dask-weights: {error}. {_INSTALL}") from None
     if version != __version__:
         raise ClusterError(f"The scheduler has dask-weights {version}. {_INSTALL}")
@@ -63,19 +65,20 @@ async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str,
 
 async def survey_again(client: Any, loading: WeightLoadingConfig, skip: Collection[str]) -> Survey:
     workers = await ask(client.scheduler, "workers", loading.patience)
-    return await _visit(
+    return await _visit_all(
         client, loading, {address: quiet for address, quiet in workers.items() if address not in skip}
     )
 
 
-async def _visit(client: Any, loading: WeightLoadingConfig, workers: dict[str, float]) -> Survey:
+async def _visit_all(client: Any, loading: WeightLoadingConfig, workers: dict[str, float]) -> Survey:
     addresses = [address for address, quiet in workers.items() if quiet < frozen_after(loading)]
-    found = await asyncio.gather(*[_introduce(client, address, loading) for address in addresses])
+    found = await asyncio.gather(*[visit(client, address, loading) for address in addresses])
     nodes = [node for node in found if node is not None]
     return Survey(nodes, sorted(workers.keys() - {node.address for node in nodes}))
 
 
-async def _introduce(client: Any, address: str, loading: WeightLoadingConfig) -> Node | None:
+async def visit(client: Any, address: str, loading: WeightLoadingConfig) -> Node | None:
+    """What a worker can hold; None if it does not answer."""
     # A first visit imports the package and may load a GPU driver, which takes a few seconds at worst.
     seconds = min(loading.tuning.frozen_after, loading.patience)
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,12 +11,13 @@ from typing import Any
 
 from dask_weights.checkpoint.mirrors import open_mirrored
 from dask_weights.cluster import holdings, running
-from dask_weights.cluster.dask_private import finished
+from dask_weights.cluster.calls import Calls
 from dask_weights.cluster.lease import Lease, Place, Residence, lost_ranks
 from dask_weights.cluster.operation import Operation
+from dask_weights.cluster.recovery import find_seats
 from dask_weights.cluster.revisions import reload_job, scaled
 from dask_weights.cluster.seating import Seating
-from dask_weights.cluster.supervision import Progress, find_seats, supervise
+from dask_weights.cluster.supervision import Progress, supervise
 from dask_weights.cluster.survey import frozen_after, survey_again
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ModelStateError, NodeLostError, WeightsError
@@ -41,7 +41,7 @@ class Tenant:
         self.closed = False
         self._notes = seating.notes
         self._changing = asyncio.Lock()
-        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._calls = Calls(self.lease)
         self.latest = self._operation("load", self.residence, range(len(seating.seats)), planning_seconds)
         self.whole = self.latest  # the latest that took in every rank
 
@@ -60,33 +60,26 @@ class Tenant:
 
     async def lost(self) -> dict[int, str]:
         self._check_open()
-        lost = lost_ranks(await self.lease.poll(), frozen_after(self.loading))
-        return {rank: why for rank, why in lost.items() if rank < len(self.residence.places)}
+        return lost_ranks(await self.lease.poll(), self.residence, frozen_after(self.loading))
 
     async def submit(self, call: bytes) -> list[Any]:
         async with self._changing:
             await self._check_ready()
-            return self._submit(call, None)
+            return self._calls.submit(self.residence, call)
 
     def submit_now(self, call: bytes) -> list[Any]:
         """Without waiting: the scheduler cancels the future of a rank that is gone."""
         self._check_usable()
         if self._changing.locked():
             raise ModelStateError("The model is being reloaded, repaired or scaled. Wait for that first.")
-        return self._submit(call, None)
+        return self._calls.submit(self.residence, call)
 
     async def run(self, call: bytes, process_group: bool) -> list[Any]:
         async with self._changing:
             await self._check_ready()
-            residence = self.residence
-            group = await running.open_group(self.client, residence) if process_group else None
-            futures = self._submit(call, group)
-        try:
-            return await running.results_of(self.lease, residence, futures)
-        finally:
-            self._calls -= futures
-            if group is not None:
-                await running.close_group(self.client, residence, group)
+            group = await self._calls.open_group(self.residence) if process_group else None
+        # Nothing is awaited between the lock and the call, so no reload slips in.
+        return await self._calls.run(self.residence, call, group)
 
     async def reload(self, loading: WeightLoadingConfig, full: bool, progress: Progress | None) -> None:
         async with self._changing:
@@ -109,16 +102,16 @@ class Tenant:
                 )
                 await self._rewrite("repair", job, progress)
                 return list(range(len(held.places)))
-            if lost:
-                seconds = min(self.loading.tuning.restart_wait, self.loading.patience)
-                seats = await find_seats(self.client, held, lost, self.distributed.ranks_per_device, seconds)
+            seconds = min(self.loading.tuning.restart_wait, 0.8 * self.loading.patience)
+            per_device = self.distributed.ranks_per_device
+            seats = await find_seats(self.lease, held, lost, per_device, seconds) if lost else {}
+            if seats:
                 job = await asyncio.to_thread(
-                    Job.of, checkpoint, self.loading, assignment, ranks=sorted(lost)
+                    Job.of, checkpoint, self.loading, assignment, ranks=sorted(seats)
                 )
-                await self._extend(
-                    self._operation("repair", replace(held.moved(seats), job=job), sorted(lost)), progress
-                )
-            return sorted(lost)
+                moved = replace(held.moved(seats), job=job)
+                await self._extend(self._operation("repair", moved, sorted(seats)), progress)
+            return sorted(seats)
 
     async def scale(self, dp: int, progress: Progress | None) -> None:
         async with self._changing:
@@ -134,6 +127,7 @@ class Tenant:
                 donors = {rank: tuple(range(rank % group, before, group)) for rank in added}
                 await self._extend(self._operation("scale", wanted, added, donors=donors), progress)
             else:
+                await self._calls.drain(self.loading.patience)
                 await self._settle(wanted, "ready")
 
     async def release(self) -> None:
@@ -147,7 +141,7 @@ class Tenant:
     ) -> None:
         """Write over every rank in place. From the first byte until the last, the model is no version."""
         held = self.residence
-        await self._wait_for_calls()
+        await self._calls.drain(self.loading.patience)
         await self._withdraw()
         wanted = replace(held, job=job, generation=held.generation + 1, state="loading")
         operation = self._operation(
@@ -203,21 +197,6 @@ class Tenant:
             await running.on_nodes(self.client, slots, holdings.publish, seconds)
             raise
 
-    async def _wait_for_calls(self) -> None:
-        pending = [finished(future) for future in self._calls if future.status == "pending"]
-        try:
-            await asyncio.wait_for(asyncio.gather(*pending), self.loading.patience)
-        except TimeoutError:
-            raise ModelStateError(
-                f"A function is still running on the model after {self.loading.patience:g} s, so nothing was "
-                "changed. Wait for it and try again."
-            ) from None
-
-    def _submit(self, call: bytes, group: running.Group | None) -> list[Any]:
-        futures = running.submit_call(self.lease, self.residence, call, group)
-        self._calls.update(futures)
-        return futures
-
     def _operation(
         self, kind: str, residence: Residence, ranks: Any, seconds: float = 0.0, **fields: Any
     ) -> Operation:
@@ -239,4 +218,4 @@ class Tenant:
 
     async def _check_ready(self) -> None:
         self._check_usable()
-        await running.check_alive(self.lease, self.residence, self.loading.patience)
+        await self._calls.check_alive(self.residence)

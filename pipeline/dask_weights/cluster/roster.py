@@ -1,0 +1,105 @@
+"""The scheduler plugin that knows the workers: how each is doing, and how to reach it without hanging."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any
+
+from distributed.core import Status
+from distributed.diagnostics.plugin import SchedulerPlugin
+
+from dask_weights.cluster import dask_private
+from dask_weights.cluster.graph import KEY_PREFIX
+from dask_weights.cluster.holdings import EQUIPPED_TOPIC
+
+_ANSWER_SECONDS = 3.0  # for a worker that seems alive
+
+
+class Roster(SchedulerPlugin):
+    """It also clears away what our graphs would leave: tasks that can never run, and old spans."""
+
+    name = "dask-weights-roster"
+    idempotent = True
+
+    def __init__(self, history: int) -> None:
+        self._history = history
+        self._equipped: set[str] = set()
+        # Kept apart, so that a stream of calls does not push the loads off Dask's dashboard.
+        self._load_spans: OrderedDict[str, None] = OrderedDict()
+        self._call_spans: OrderedDict[str, None] = OrderedDict()
+
+    def start(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        scheduler.handlers["weights_workers"] = self.workers
+        scheduler.handlers["weights_cancel"] = self.cancel
+
+    def workers(self) -> dict[str, float]:
+        """Running workers, with the seconds that each has been silent."""
+        return {ws.address: dask_private.silence(self.scheduler, ws) for ws in self.scheduler.running}
+
+    def condition(self, node: str) -> tuple[str, float]:
+        ws = self.scheduler.workers.get(node)
+        if ws is None or ws.status in (Status.closing, Status.closed):
+            return "dead", 0.0
+        silence = dask_private.silence(self.scheduler, ws)
+        if ws.status == Status.closing_gracefully:
+            return "retiring", silence
+        # A task that has begun goes on through a pause.
+        return "paused" if ws.status == Status.paused and not ws.executing else "running", silence
+
+    async def ask(self, node: str, op: str, frozen_after: float, **fields: Any) -> Any:
+        """The worker's answer, or None. One that counts as frozen is not waited for."""
+        condition, silence = self.condition(node)
+        if condition != "dead" and silence < frozen_after:
+            with suppress(OSError):
+                asking = getattr(self.scheduler.rpc(node), f"weights_{op}")(**fields)
+                return await asyncio.wait_for(asking, min(_ANSWER_SECONDS, frozen_after - silence + 0.5))
+        return None
+
+    def tell(self, node: str, op: str, **fields: Any) -> None:
+        """Through the worker's stream, which keeps the message for as long as the worker is frozen."""
+        # A worker dies of a message that it has no handler for.
+        if node in self._equipped:
+            self.scheduler.worker_send(node, {"op": f"weights-{op}", **fields})
+
+    def cancel(self, key: Any, message: str) -> dict[str, Any]:
+        dask_private.cancel_on_scheduler(self.scheduler, tuple(key), message)
+        return {}
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == EQUIPPED_TOPIC and msg["node"] in self.scheduler.workers:
+            self._equipped.add(msg["node"])
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self._equipped.discard(worker)
+        # These had no worker already, while theirs was paused or retiring.
+        for task in list(scheduler.unrunnable):
+            self._cancel_if_stranded(task.key)
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if finish == "no-worker":
+            self._cancel_if_stranded(key)
+
+    def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
+        """Dask keeps a span for every graph, and metrics for it on every worker, for as long as it runs."""
+        if tasks and _is_ours(tasks[0]) and (span := dask_private.span_of(scheduler, tasks[0])):
+            spans = self._call_spans if tasks[0][0].startswith(f"{KEY_PREFIX}run") else self._load_spans
+            spans[span] = None
+            while len(spans) > self._history:
+                oldest, _ = spans.popitem(last=False)
+                if dask_private.forget_span(scheduler, oldest, KEY_PREFIX):
+                    for node in self._equipped:
+                        self.tell(node, "forget", span=oldest)
+
+    def _cancel_if_stranded(self, key: Any) -> None:
+        """A task pinned to a dead worker would wait for ever."""
+        nodes = _is_ours(key) and self.scheduler.tasks[key].worker_restrictions
+        if nodes and not any(node in self.scheduler.workers for node in nodes):
+            message = f"Rank {key[1]} was lost with worker {', '.join(nodes)}."
+            asyncio.get_running_loop().call_soon(self.cancel, key, message)
+
+
+def _is_ours(key: Any) -> bool:
+    return isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(KEY_PREFIX)
