@@ -12,9 +12,9 @@ from pathlib import Path
 from dask.utils import parse_bytes
 
 from dask_weights.memory.devices import visible_gpus
-from workflows.benchmark import report
+from workflows.benchmark import plot, report
 from workflows.benchmark.bench import Bench
-from workflows.benchmark.cases import speed
+from workflows.benchmark.cases import fleet, footprint, frameworks, gpu, network, scaling, speed
 from workflows.benchmark.lineup import PEERS
 from workflows.benchmark.outcome import Outcome
 
@@ -23,6 +23,10 @@ CASES = {
     for case in [
         *(speed.warm_store, speed.warm_safetensors, speed.cold_whole, speed.cold_tp2),
         *(speed.s3_whole, speed.s3_tp2, speed.one_thread),
+        *(network.slow_server, network.failing_requests, network.bytes_read),
+        *(footprint.memory, footprint.command_line, scaling.many_ranks, scaling.many_tensors, gpu.gpu),
+        *(frameworks.first_token, frameworks.dtensors, frameworks.attach),
+        *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]
 }
 
@@ -96,10 +100,11 @@ def main(arguments=None):
         for name in options.cases:
             print(f"{name} ...", file=sys.stderr, flush=True)
             result = results[name] = run_case(bench, CASES[name]) | {"machine": machine}
-            report.save(options.out, results, CASES)
+            merged = report.save(options.out, results, CASES)
             if result["entrants"]:
                 report.show(report.TIMES, report.time_rows(result), result["title"])
     report.show(report.FIGURES, report.figure_rows(results), report.conditions_of(result))
+    plot.draw(merged, options.out / "benchmark.png")
     print(f"Results are in {options.out}.")
     return 0 if all(map(is_sound, results.values())) else 1
 

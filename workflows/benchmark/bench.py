@@ -78,9 +78,13 @@ class Bench:
             options["ranks_per_device"] = -(-len(client.nthreads()) // len(visible_gpus()))
         return dw.load(source, client=client, device=self.device, **options)
 
+    def check(self, model, checkpoint=None):
+        """Raise unless every rank of a loaded model holds the right bytes."""
+        expected = (checkpoint or self.model).expected(model.layout.tp) * model.layout.dp
+        compare(model.run(digests), expected)
+
     def ours(self, client, source, name=OURS, before=None, **options):
         """`dw.load` as an entrant. Planning is timed; checking and closing are not."""
-        expected = self.model.expected(options.get("tp", 1)) * options.get("dp", 1)
 
         def run():
             gc.collect()
@@ -89,7 +93,7 @@ class Bench:
             began = time.perf_counter()
             with self.load(client, source, **options) as model:
                 seconds = time.perf_counter() - began
-                compare(model.run(digests), expected)
+                self.check(model)
             return seconds
 
         return Entrant(name, "ours", run)

@@ -43,6 +43,14 @@ class Entrant:
         return {key: value for key, value in vars(self).items() if key != "run"} | {"median": self.median}
 
 
+def once(entrants):
+    """For runs so long, and so bound by a throttle, that neither a warm-up nor a repeat tells more."""
+    for entrant in entrants:
+        if (seconds := entrant.attempt()) is not None:
+            entrant.seconds.append(seconds)
+    return entrants
+
+
 def race(entrants, repeats):
     """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
     for entrant in entrants:

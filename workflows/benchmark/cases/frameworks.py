@@ -1,0 +1,84 @@
+"""From storage, or from another process's memory, into a model."""
+
+import functools
+import sys
+
+from workflows.benchmark import lineup
+from workflows.benchmark.bench import OURS
+from workflows.benchmark.digests import compare
+from workflows.benchmark.outcome import Figure, Outcome
+from workflows.benchmark.page_cache import make_cold, make_warm
+from workflows.benchmark.race import Entrant, fastest, race, ratio
+
+_RECIPES = "workflows.benchmark.engines"
+
+
+def first_token(bench):
+    """From a store to the first token of a transformers model"""
+    token, outcome = {}, Outcome()
+
+    def run(recipe, folder, prepare):
+        crew, before = bench.crew(sys.executable, 1), functools.partial(prepare, folder)
+        seconds, found = crew.run(f"{_RECIPES}:{recipe}", bench.job(folder), {}, before)
+        token.setdefault("token", found[0]["token"])  # from_pretrained runs first, and sets the standard
+        compare(found, [bench.model.expected()[0] | token])
+        return seconds
+
+    for state, prepare in [("warm", make_warm), ("cold", make_cold)]:
+        theirs = functools.partial(run, "token_from_pretrained", bench.model.safetensors, prepare)
+        ours = functools.partial(run, "token_from_store", bench.model.store, prepare)
+        pair = [
+            Entrant(f"from_pretrained, {state}", "peer", theirs),
+            Entrant(f"{OURS}, {state}", "ours", ours),
+        ]
+        outcome.entrants += race(pair, min(bench.repeats, 3))
+        outcome.figures.append(Figure(f"{state}: speed over from_pretrained's", ratio(*pair)))
+    return outcome
+
+
+def dtensors(bench):
+    """Filling a DTensor model under torchrun, two ranks, warm"""
+    outcome = Outcome()
+
+    def run(layout, form):
+        crew = bench.crew(sys.executable, 2, lineup.HUGE_PAGES, torchrun=True)
+        folder = lineup.dcp_folder(bench, crew, 2, layout) if form == "dcp" else getattr(bench.model, form)
+        job, before = bench.job(folder, layout=layout), functools.partial(make_warm, folder)
+        seconds, found = crew.run(f"{_RECIPES}:fill_dtensors", job, {"form": form}, before)
+        compare(found, bench.model.expected(2, layout))
+        return seconds
+
+    for layout, label in [("tp", "tensor parallel"), ("fsdp", "FSDP2")]:
+        entrants = [
+            Entrant(f"{name}, {label}", role, functools.partial(run, layout, form), f"{settings}, huge pages")
+            for name, role, form, settings in [
+                (OURS, "ours", "store", "from a store"),
+                ("PyTorch DCP", "peer", "dcp", "its own format"),
+                ("PyTorch DCP", "peer", "safetensors", "from safetensors"),
+            ]
+        ]
+        outcome.entrants += race(entrants, bench.repeats)
+        speed = ratio(fastest(entrants, role="peer"), entrants[0])
+        outcome.figures.append(Figure(f"{label}: speed over PyTorch DCP's", speed, at_least=1.3))
+    return outcome
+
+
+def attach(bench):
+    """Attaching to a resident model from another process"""
+    client, pair = bench.cluster(1), []
+
+    def run(checkpoint, name):
+        job = bench.job(client.scheduler.address)
+        seconds, found = bench.crew(sys.executable, 1).run(f"{_RECIPES}:attach", job, {"name": name})
+        compare(found, checkpoint.expected())
+        return seconds
+
+    for name, checkpoint in [
+        ("large", bench.model),
+        ("small", bench.model_of(bench.model.llama.nbytes / 10)),
+    ]:
+        bench.case_scope.callback(bench.load(client, checkpoint.store, name=name).unload)
+        label = f"attach, {checkpoint.llama.nbytes / 1e9:.2g} GB"
+        pair.append(Entrant(label, "ours", functools.partial(run, checkpoint, name), name))
+    race(pair, 2 * bench.repeats)
+    return Outcome([Figure("time for a model 10 times as large", ratio(*pair), at_most=2)], pair)

@@ -1,0 +1,86 @@
+"""Recipes that end in a model, or attach to one. They run in a `Crew` in our own environment."""
+
+import dask_weights as dw
+from workflows.benchmark.peers import dcp_reader
+from workflows.benchmark.shapes import Llama, cut_dim
+
+
+def _skeleton(job):
+    """A function that builds the model on the meta device."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def build():
+        with torch.device("meta"):
+            return LlamaForCausalLM._from_config(LlamaConfig(**Llama(**job.llama).config())).eval()
+
+    return build
+
+
+def _with_first_token(model, device):
+    import torch
+
+    with torch.no_grad():
+        logits = model(torch.arange(8, device=device)[None], logits_to_keep=1).logits
+    return dict(model.named_parameters()) | {"token": logits[0, -1].argmax().reshape(1)}
+
+
+def token_from_store(job):
+    build, device, load_rank = _skeleton(job), job.device, dw.load_rank
+
+    def load():
+        model = build()
+        model.load_state_dict(load_rank(job.source, device=job.kind).to_torch(), strict=False, assign=True)
+        model.tie_weights()
+        # The rotary frequencies are computed, not stored.
+        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+        return _with_first_token(model, device)
+
+    return load
+
+
+def token_from_pretrained(job):
+    from transformers import LlamaForCausalLM
+
+    device = job.device
+    placing = {} if device == "cpu" else {"device_map": device}
+    return lambda: _with_first_token(LlamaForCausalLM.from_pretrained(job.source, **placing), device)
+
+
+def fill_dtensors(job, form):
+    """`form` is "store" for us, and else what DCP reads. The model is built before the clock starts."""
+    import torch
+    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    kind = torch.device(job.device).type
+    model, mesh = _skeleton(job)(), DeviceMesh.from_group(job.group(), kind)
+    if job.layout == "fsdp":
+        for module in [*model.model.layers, model]:
+            fully_shard(module, mesh=mesh)
+    else:
+        for name, whole in list(model.named_parameters()):
+            placement = Replicate() if cut_dim(name) is None else Shard(cut_dim(name))
+            own = distribute_tensor(whole.detach(), mesh, [placement], src_data_rank=None)
+            model.get_submodule(name.removesuffix(".weight")).weight = torch.nn.Parameter(own)
+        model.tie_weights()
+    model.to_empty(device=kind).tie_weights()
+    state = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    load_rank, reader = dw.load_rank, dcp_reader(job.source, form)
+
+    def load():
+        if form == "store":
+            load_rank(job.source, into=model)
+        else:
+            checkpoint.load(state, storage_reader=reader)
+        return {name: tensor.to_local() for name, tensor in state.items()}
+
+    return load
+
+
+def attach(job, name):
+    """The job's source is a scheduler's address."""
+    attach = dw.attach
+    return lambda: attach(name, rank=0, scheduler=job.source)
