@@ -6,6 +6,9 @@ python workflows/generate.py "What is the capital of France?"
 import argparse
 import json
 
+from parallel_forward import generate
+from transformers import AutoTokenizer
+
 import dask_weights as dw
 
 
@@ -21,10 +24,6 @@ def main():
     parser.add_argument("--scheduler", help="a Dask scheduler's address (default: start a local cluster)")
     parser.add_argument("--json", action="store_true", help="print the token ids too")
     args = parser.parse_args()
-
-    # Imported here because the workers of a local cluster import this script as they start.
-    from parallel_forward import generate
-    from transformers import AutoTokenizer
 
     name, revision = args.tokenizer or args.source, ""
     if name.startswith("hf://"):

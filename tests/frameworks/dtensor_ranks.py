@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import dask_weights as dw
 from workflows import fill_dtensors, fill_tensors
@@ -133,7 +133,7 @@ def merged_experts_cut_in_packed_blocks(root, line, grid):
 
 def workflows(root, line, grid):
     logits = fill_dtensors.main([str(root / "llama"), "--tp", "2"])
-    expected = AutoModelForCausalLM.from_pretrained(root / "llama")(TOKENS).logits
+    expected = LlamaForCausalLM.from_pretrained(root / "llama")(TOKENS).logits
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
     fill_tensors.main([str(root / "wide")])
 

@@ -14,6 +14,16 @@ from safetensors.torch import load_file, save_file
 import dask_weights as dw
 from tests.frameworks.models import saved
 
+# torchrun forks its ranks from a process that has done the slow imports, so that they are done once.
+TORCHRUN = "import tests.frameworks.dtensor_ranks, torch.distributed.run as run; run.main()"
+OPTIONS = [
+    "--nproc-per-node=4",
+    "--start-method=fork",
+    "--run-path",
+    "--local-addr=127.0.0.1",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+]
 CHECKS = [
     "every_placement",
     "refusals",
@@ -46,10 +56,16 @@ def launch(tmp_path_factory):
     dw.convert(root / "wide", root / "wide.zarr")
 
     repository = Path(__file__).parents[2]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     result = subprocess.run(
-        [*torchrun, "-m", "tests.frameworks.dtensor_ranks", str(root), *CHECKS],
+        [
+            sys.executable,
+            "-c",
+            TORCHRUN,
+            *OPTIONS,
+            Path(__file__).with_name("dtensor_ranks.py"),
+            root,
+            *CHECKS,
+        ],
         cwd=repository,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

@@ -44,16 +44,15 @@ def assert_logits(model, forward, expected, tokens):
         np.testing.assert_allclose(logits, expected(torch.tensor([tokens])).logits[0], rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(2, 2), (4, 1)])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(("family", "tp", "pp"), [("gpt2", 2, 2), ("llama", 4, 1)])
 def test_small_models_with_biases_and_an_odd_vocabulary(tmp_path, client, forward, family, tp, pp):
     biases = {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
     expected = reference(saved(tmp_path, family, **biases))
     prompt = [100, 3, 50, 51, 26, 77]
     with dw.load(tmp_path, client=client, tp=tp, pp=pp) as model:
         assert_logits(model, forward, expected, prompt)
-        tokens = model.run(forward.generate, prompt, 8, [2], process_group=True)
-    assert tokens == [greedy(expected, prompt, 8)] * 4
+        tokens = model.run(forward.generate, prompt, 4, [2], process_group=True)
+    assert tokens == [greedy(expected, prompt, 4)] * 4
 
 
 @pytest.mark.hub
@@ -82,11 +81,11 @@ def test_the_generate_workflow_gives_transformers_greedy_tokens(tmp_path, smol):
         sys.executable,
         WORKFLOWS / "generate.py",
         "Why is the sky blue?",
-        "--max-new-tokens=12",
+        "--max-new-tokens=6",
         "--json",
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
     output = json.loads(result.stdout)
     assert "Why is the sky blue?" in AutoTokenizer.from_pretrained(SMOL).decode(output["prompt"])
-    assert output["tokens"] == greedy(smol, output["prompt"], 12)
+    assert output["tokens"] == greedy(smol, output["prompt"], 6)

@@ -9,14 +9,13 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from distributed import Client, LocalCluster
 
 import dask_weights as dw
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 # Far below the half hour after which a stuck collective would end by itself.
-PROMPT_SECONDS = 60
+PROMPT_SECONDS = 50
 
 
 def sums(shard):
@@ -114,11 +113,5 @@ def test_a_worker_that_dies_in_a_run_is_named(tiny):
             os._exit(1)
         dist.barrier()
 
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with (
-        LocalCluster(n_workers=2, **options) as cluster,
-        Client(cluster, set_as_default=False) as client,
-        dw.load(tiny[0], client=client, tp=2) as model,
-        pytest.raises(dw.NodeLostError, match=r"(?i)rank 1"),
-    ):
+    with dw.load(tiny[0], tp=2, device="cpu") as model, pytest.raises(dw.NodeLostError, match=r"(?i)rank 1"):
         model.run(work, process_group=True)

@@ -4,8 +4,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, conversion_mapping
-from transformers import core_model_loading as core
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    conversion_mapping,
+    core_model_loading as core,
+)
 
 import dask_weights as dw
 from tests.frameworks.models import SIZES, saved
