@@ -1,13 +1,24 @@
 import functools
+import json
 
 import pytest
+from safetensors.numpy import load_file
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, more threads only spin."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
 def proof_of(tmp_path_factory):
     """The proof for a sample, by name. Its `.folder` is what transformers saved; do not change it."""
-    import torch
-
     from tests.support.family_models import SAMPLES
     from tests.support.family_proof import Proof
 
@@ -16,8 +27,15 @@ def proof_of(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         return Proof(SAMPLES[name].save(folder), folder)
 
-    # On tensors this small, more threads only spin.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield proof
-    torch.set_num_threads(threads)
+    return proof
+
+
+@pytest.fixture
+def stored(proof_of):
+    """A sample's tensors and config as transformers saved them, free to change."""
+
+    def stored(sample):
+        folder = proof_of(sample).folder
+        return load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+
+    return stored

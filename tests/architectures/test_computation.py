@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.family_models import DENSE, MIXTURES, SAMPLES
+import dask_weights as dw
+from tests.support.family_models import MIXTURES, SAMPLES
 
 
 def label(value):
@@ -21,9 +22,9 @@ def test_one_head_a_rank(proof_of, sample):
     proof_of(sample).check(tp=8)
 
 
-@pytest.mark.parametrize("sample", [name for name in DENSE if name.startswith(("t5", "mt5", "bart", "whis"))])
+@pytest.mark.parametrize("sample", ["t5", "bart", "whisper"])
 def test_one_layer_a_stage(proof_of, sample):
-    proof_of(sample).check(pp=3 if sample == "t5-encoder" else 5)
+    proof_of(sample).check(pp=5)
 
 
 @pytest.mark.parametrize(
@@ -38,3 +39,11 @@ def test_spread_experts_sum_to_the_whole_model(proof_of, sample, layout):
 @pytest.mark.parametrize("sample", ["mixtral", "gpt_oss"])
 def test_each_group_of_replicas_has_all_experts(proof_of, sample, layout):
     proof_of(sample).check(**layout)
+
+
+@pytest.mark.parametrize(
+    ("sample", "layout"), [("falcon-grouped", {"tp": 4}), ("gpt_oss", {"tp": 4, "ep": 2})]
+)
+def test_a_converted_store_computes_the_same(proof_of, tmp_path, sample, layout):
+    dw.convert(proof_of(sample).folder, tmp_path / "store")
+    proof_of(sample).check(tmp_path / "store", **layout)

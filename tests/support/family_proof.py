@@ -7,6 +7,7 @@ would do. The partial outputs must sum to the recorded ones.
 """
 
 import copy
+import functools
 import re
 from collections import defaultdict
 from contextlib import contextmanager
@@ -54,11 +55,11 @@ class Proof:
             self.output = self._forward(model)
         assert sum(bool(REDUCED.search(name)) for name in self.recorded) >= 4
 
-    def check(self, **options):
-        """Load every rank of a layout and prove the result."""
-        first = dw.load_rank(self.folder, rank=0, device="cpu", **options)
-        others = range(1, first.layout.world_size)
-        shards = [first, *(dw.load_rank(self.folder, rank=r, device="cpu", **options) for r in others)]
+    def check(self, source=None, **options):
+        """Load every rank of a layout, from the folder or another form of it, and prove the result."""
+        load = functools.partial(dw.load_rank, source or self.folder, device="cpu", **options)
+        first = load(rank=0)
+        shards = [first, *(load(rank=rank) for rank in range(1, first.layout.world_size))]
         self.check_ranks([Rank.of(shard) for shard in shards], first.layout)
 
     def check_ranks(self, ranks, layout):

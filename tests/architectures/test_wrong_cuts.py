@@ -1,0 +1,128 @@
+"""The proof by computation fails for each usual mistake, though every one of them fits the shapes."""
+
+import pytest
+
+import dask_weights as dw
+from dask_weights_plugins.architectures import (
+    bloom,
+    deepseek_v3,
+    falcon,
+    gpt2,
+    gpt_bigcode,
+    gpt_neox,
+    gpt_oss,
+    mixtral,
+    olmo2,
+    opt,
+    phi3,
+    t5,
+    whisper,
+)
+from tests.support.family_proof import Rank, WrongResult
+
+QKV = "self_attention.query_key_value"
+GATE_UP = "{block_sparse_moe,mlp}.experts.gate_up_proj"
+
+
+def features(count):
+    return dw.Units("features", count)
+
+
+# sample, table, pattern, wrong rule
+MISTAKES = {
+    "fused blocks cut as one": ("phi3", phi3.LAYER, "self_attn.qkv_proj", dw.column(features(72))),
+    "gate and up cut as one": ("phi3", phi3.LAYER, "mlp.gate_up_proj", dw.column(features(80))),
+    "GPT-2 cut head by head": ("gpt2", gpt2.LAYER, "attn.c_attn", dw.column(features(144), transposed=True)),
+    "Bloom cut in blocks": ("bloom", bloom.LAYER, QKV, dw.column(*[bloom.HEADS] * 3)),
+    "NeoX cut in blocks": (
+        "gpt_neox",
+        gpt_neox.LAYER,
+        "attention.query_key_value",
+        dw.column(*[gpt_neox.HEADS] * 3),
+    ),
+    "Falcon's groups cut in blocks": (
+        "falcon-grouped",
+        falcon.LAYER,
+        QKV,
+        dw.column(falcon.HEADS, features(12), features(12)),
+    ),
+    "BigCode cut like GPT-2": (
+        "gpt_bigcode-head-by-head",
+        gpt_bigcode.LAYER,
+        "attn.c_attn",
+        dw.column(*[gpt2.HEADS] * 3),
+    ),
+    "a square weight cut on its other side": (
+        "gpt_bigcode-multi-query",
+        gpt_bigcode.LAYER,
+        "attn.c_proj.weight",
+        dw.row(gpt2.HEADS, transposed=True),
+    ),
+    "a bias added on every rank": ("opt", opt.LAYER, "fc2.bias", dw.WHOLE),
+    "a norm across heads cut": ("olmo2", olmo2.LAYER, "self_attn.q_norm", dw.along(0, features(32))),
+    "an MLP left whole": ("t5", t5.BLOCK, "layer.1.DenseReluDense.wi.weight", dw.WHOLE),
+    "a vocabulary left whole": ("whisper", whisper.DECODER.first, "decoder.embed_tokens.weight", dw.WHOLE),
+    "latent keys and values cut in blocks": (
+        "deepseek_v3",
+        deepseek_v3.LAYER,
+        "self_attn.kv_b_proj",
+        dw.column(features(48), features(56)),
+    ),
+    "stacked gate and up cut as one": (
+        "mixtral-stacked",
+        mixtral.LAYER,
+        GATE_UP,
+        dw.stacked(12, dw.along(1, features(48))),
+    ),
+    "alternating gate and up cut in blocks": (
+        "gpt_oss",
+        gpt_oss.LAYER,
+        "mlp.experts.gate_up_proj",
+        dw.stacked(12, dw.along(2, features(24), features(24))),
+    ),
+    "an expert's bias added on every rank": (
+        "gpt_oss",
+        gpt_oss.LAYER,
+        "mlp.experts.down_proj_bias",
+        dw.stacked(12, dw.WHOLE),
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_wrong_rule_fails_the_proof(proof_of, monkeypatch, mistake):
+    sample, table, pattern, rule = MISTAKES[mistake]
+    monkeypatch.setitem(table, pattern, rule)
+    with pytest.raises(WrongResult):
+        proof_of(sample).check(tp=2)
+
+
+def ranks_of(proof, count, **layout):
+    shards = [dw.load_rank(proof.folder, rank=rank, device="cpu", **layout) for rank in range(count)]
+    return [Rank.of(shard) for shard in shards], shards[0].layout
+
+
+def test_repeating_kv_heads_in_turn_fails_the_proof(proof_of):
+    proof = proof_of("mistral")
+    ranks, layout = ranks_of(proof, 4, tp=4)
+    one, two = ranks[1].arrays, ranks[2].arrays
+    for name in [name for name in one if "k_proj" in name or "v_proj" in name]:
+        one[name], two[name] = two[name], one[name]  # heads 0, 1, 0, 1
+    with pytest.raises(WrongResult, match="o_proj is off"):
+        proof.check_ranks(ranks, layout)
+
+
+@pytest.mark.parametrize("sample", ["qwen3_moe", "qwen3_moe-stacked"])
+def test_another_ranks_experts_fail_the_proof(proof_of, sample):
+    proof = proof_of(sample)
+    ranks, layout = ranks_of(proof, 2, ep=2)
+    with pytest.raises(WrongResult, match="experts"):
+        proof.check_ranks(ranks[::-1], layout)
+
+
+def test_a_tied_embedding_missing_from_the_last_stage_fails_the_proof(proof_of):
+    proof = proof_of("gemma2")
+    ranks, layout = ranks_of(proof, 2, pp=2)
+    del ranks[1].arrays["model.embed_tokens.weight"]
+    with pytest.raises(WrongResult, match="lm_head is on no stage"):
+        proof.check_ranks(ranks, layout)
