@@ -6,8 +6,7 @@ import os
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import dask_weights as dw
 from dask_weights.storage import columns, direct, local

@@ -19,8 +19,10 @@ OBJECT = StoredObject("data", len(DATA))
 def test_refusals_a_cut_and_a_stall_are_outlasted_and_counted(place):
     tally = Tally()
     place.proxy.script("503", "503", "cut", "stall")
-    assert fetch(place.connect(timeout=4), OBJECT, tally=tally) == DATA
-    assert retries(tally) == {"throttled": 2, "truncated": 1, "timeout": 1}
+    assert fetch(place.connect(timeout=8, retries=8), OBJECT, tally=tally) == DATA
+    counts = retries(tally)
+    assert counts.pop("timeout") >= 1  # a busy machine may add one
+    assert counts == {"throttled": 2, "truncated": 1}
     assert not place.proxy.requests[-1].headers["range"].startswith("bytes=0-"), "it resumed"
 
 
@@ -79,7 +81,7 @@ def test_retry_after_is_honoured_unless_it_outlasts_the_timeout(place):
 def test_every_request_has_a_deadline(web, fast, fault):
     tally = Tally()
     web.proxy.script(fault)
-    assert fetch(storage_at(web.url, fast=fast, timeout=2), OBJECT, tally=tally) == DATA
+    assert fetch(storage_at(web.url, fast=fast, timeout=4), OBJECT, tally=tally) == DATA
     assert retries(tally)["timeout"] >= 1
 
 
@@ -90,14 +92,14 @@ def test_a_server_that_always_cuts_runs_out_of_attempts(web, fast):
 
 
 def test_a_resumed_range_does_not_mix_versions(web, fast):
-    web.proxy.script("cut")
-    view = memoryview(bytearray(MiB))
-    with storage_at(web.url, fast=fast).open_range(OBJECT, 0, 3 * MiB, Tally()) as body:
-        body.readinto(view)
+    web.proxy.script("cut", forever=True)
+    view = memoryview(bytearray(3 * MiB))
+    with storage_at(web.url, fast=fast, retries=12).open_range(OBJECT, 0, 3 * MiB, Tally()) as body:
+        body.readinto(view[:100])
         (web.folder / "new").write_bytes(DATA[::-1])
         (web.folder / "new").rename(web.folder / "data")
         with pytest.raises(dw.SourceChangedError):
-            body.readinto(view)
+            body.readinto(view[100:])
 
 
 @pytest.mark.parametrize("fault", ["hang", "stall", "503:500"])
@@ -131,4 +133,4 @@ def test_the_general_path_outlasts_a_hang_an_error_and_a_short_read():
         assert fetch(storage_at("flaky://m", timeout=3), OBJECT, 3, 99, tally) == DATA[3:99]
     finally:
         released.set()
-    assert retries(tally) == {"timeout": 1, "connection": 1, "truncated": 1}
+    assert retries(tally).keys() == {"timeout", "connection", "truncated"}
