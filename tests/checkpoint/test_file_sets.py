@@ -152,3 +152,8 @@ def test_one_file_of_several_is_read_alone_with_a_note(sharded):
     checkpoint = opened(sharded[0] / SECOND)
     assert len(checkpoint.tensors) == 4
     assert "one of several files" in checkpoint.notes[0]
+
+
+def test_an_index_with_its_suffix_in_capitals(sharded):
+    folder, tensors = sharded
+    assert_same(loaded((folder / INDEX).rename(folder / "model.safetensors.index.JSON")), tensors)

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import dask_weights as dw
 from dask_weights.checkpoint.formats import open_checkpoint
@@ -201,3 +200,9 @@ def test_pickles_that_exhaust_the_real_unpickler_cost_nothing():
     assert len(describe(io.BytesIO(deep_key))) == 1
     with pytest.raises(ValueError, match="expected"):
         describe(io.BytesIO(b"\x80\x05\x96" + np.uint64(1 << 40).tobytes() + b"."))
+
+
+def test_a_trainers_own_state_is_not_taken_for_the_weights(tmp_path):
+    torch.save({"state": {0: {"exp_avg": torch.ones(1)}}}, tmp_path / "optimizer.pt")
+    with pytest.raises(dw.CheckpointError, match="Found no checkpoint"):
+        dw.convert(tmp_path, tmp_path / "store")

@@ -70,11 +70,12 @@ def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path, name):
     ("text", "cause"),
     [
         ('{"a": 1,}', "not valid JSON.*line 1"),
+        ("// mine\n{}", "line 1, column 1, at '// mine"),
         ("[1]", "must hold a JSON object"),
         ('{"a":' * 70 + "1" + "}" * 70, "nested past the limit of 64"),
         ("[" * 10**6, "nested past the limit of 64"),
     ],
-    ids=["comma", "list", "deep", "deeper"],
+    ids=["comma", "comment", "list", "deep", "deeper"],
 )
 def test_a_bad_config_is_refused(tmp_path, text, cause):
     (save(tmp_path, TENSORS) / "config.json").write_text(text)

@@ -10,8 +10,7 @@ import pytest
 import tensorstore
 import xxhash
 import zarr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import dask_weights as dw
 from dask_weights.checkpoint import limits
@@ -191,7 +190,8 @@ def rewrite(store, edit=None, version=1, tables=lambda data: data):
         (("tensors", 0, 1, ".."), "outside the store"),
         (("tensors", 0, 0, "zeros"), "one name"),
         (("tensors", 0, 2, -1), "no tiling"),
-        (("side_files", "../key", {"size": 1, "digest": ""}), "not a plain path"),
+        (("side_files", "../key", {"size": 1, "digest": ""}), "name of a side file"),
+        (("side_files", "model.safetensors", {"size": 1, "digest": ""}), "name of a side file"),
         (("config", "[" * 5000), "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

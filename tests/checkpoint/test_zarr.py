@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from zarr import codecs
 from zarr.codecs import numcodecs as wrapped
 
@@ -68,6 +67,24 @@ def edit(path, **changes):
 def test_what_zarr_python_writes_loads(tmp_path, options):
     write(tmp_path, **(options() if callable(options) else options))
     assert_same(loaded(tmp_path), {"w": VALUES})
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("BitRound", {"keepbits": 3}),
+        ("Quantize", {"digits": 1, "dtype": "float32"}),
+        ("FixedScaleOffset", {"offset": 3, "scale": 10, "dtype": "float32", "astype": "int16"}),
+        ("Adler32", {}),
+        ("Fletcher32", {}),
+        ("JenkinsLookup3", {}),
+    ],
+)
+def test_lossy_filters_and_checksums_read_as_zarr_reads_them(tmp_path, version, name, options):
+    codec = getattr(numcodecs if version == 2 else wrapped, name)(**options)
+    write(tmp_path, VALUES / 7, zarr_format=version, **{"filters" if options else "compressors": [codec]})
+    assert_same(loaded(tmp_path), {"w": zarr.open_group(tmp_path)["w"][...]})
 
 
 def regular(*shape):

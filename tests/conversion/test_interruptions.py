@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
+from dask_weights.checkpoint.folder import Folder
 from dask_weights.conversion import claims, jobs, objects, targets
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened, random_bits
@@ -309,3 +310,21 @@ def test_a_signed_url_is_not_recorded(source, tmp_path):
     with http_server(source) as server:
         result = dw.convert(f"{server.url}/model.safetensors?token=hunter2hunter2", tmp_path / "store")
     assert b"hunter2" not in repr(result).encode() + b"".join(contents(tmp_path / "store").values())
+
+
+def test_a_source_without_versions_is_never_resumed(source, tmp_path, monkeypatch):
+    stat = Folder.stat
+    monkeypatch.setattr(Folder, "stat", lambda *args: stat(*args)._replace(version=None))
+    interrupt(Place(tmp_path / "store"), source)
+    with pytest.raises(dw.CheckpointError, match="reports no versions"):
+        dw.convert(source, tmp_path / "store")
+
+
+def test_a_cluster_without_workers_is_an_error_and_its_convert_resumes_elsewhere(source, tmp_path):
+    from distributed import Client
+
+    options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None, "set_as_default": False}
+    with Client(**options) as client, pytest.raises(dw.ClusterError, match="no workers"):
+        dw.convert(source, tmp_path / "store", client=client, timeout=0.2)
+    dw.convert(source, tmp_path / "store")
+    Place(tmp_path / "store").assert_holds(TENSORS)

@@ -39,6 +39,10 @@ def parse_object(data: bytes, where: str, *, exact: bool = False) -> dict[str, A
         raise _too_deep(where) from None
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{where} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20]
+        place = f"line {error.lineno}, column {error.colno}, at {found!r}" if found else "it ends too early"
+        raise CheckpointError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
     except ValueError as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

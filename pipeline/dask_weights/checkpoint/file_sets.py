@@ -13,11 +13,13 @@ from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
 
 _NUMBERED = re.compile(r"(.+)-(\d{1,9})-of-(\d{1,9})(\.\w+)")
-_INDEX = re.compile(r"(.+)(\.\w+)\.index(\.\w+)?\.json")
+_INDEX = re.compile(r"(.+)(\.\w+)\.index(\.\w+)?\.json", re.IGNORECASE)
 # In the order in which transformers and diffusers look for them.
 _USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 # Second copies and extras, read only when nothing else is there.
-_LAST_RESORT = ("consolidated", "adapter_model", "training_args", "optimizer", "scheduler", "rng_state")
+_LAST_RESORT = ("consolidated", "adapter_model")
+# What lies beside weights and is none: hidden files, and a trainer's own state.
+_NOT_WEIGHTS = (".", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
 @dataclass
@@ -42,7 +44,7 @@ def choose_set(folder: Folder, suffixes: Sequence[str], usual: Sequence[str]) ->
     if folder.file is not None:
         return named_set(folder, folder.file) if is_weight_file(folder.file, suffixes) else None
     names = folder.existing(usual) if folder.names is None else sorted(folder.names)
-    sets = _group(name for name in names if is_weight_file(name, suffixes) and not name.startswith("."))
+    sets = _group(n for n in names if is_weight_file(n, suffixes) and not n.startswith(_NOT_WEIGHTS))
     if not sets:
         return None
     chosen = _preferred(sets, folder)
@@ -57,7 +59,7 @@ def choose_set(folder: Folder, suffixes: Sequence[str], usual: Sequence[str]) ->
 
 
 def named_set(folder: Folder, name: str) -> FileSet:
-    chosen = FileSet(name, name, [name], is_index=name.endswith(".json"))
+    chosen = FileSet(name, name, [name], is_index=name.lower().endswith(".json"))
     if chosen.is_index:
         _read_index(folder, chosen)
     elif (numbered := _NUMBERED.fullmatch(name)) and int(numbered[3]) > 1:

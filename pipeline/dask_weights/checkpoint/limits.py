@@ -79,6 +79,13 @@ def checked_path(path: object, where: str) -> str:
     return path
 
 
+def is_side_file(name: str) -> bool:
+    """Whether a file of this name can be copied into a store or an export without harm to either."""
+    marks = ("/", "\\", "::", ".safetensors")
+    reserved = name in ("", "zarr.json") or name.startswith((".", "dask-weights."))
+    return name.isprintable() and not reserved and not any(mark in name for mark in marks)
+
+
 def brief(value: object) -> str:
     """A value from a file, short and harmless enough for a message."""
     return _SHORT.repr(value)

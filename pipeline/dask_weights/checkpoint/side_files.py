@@ -62,7 +62,7 @@ def listed_side_files(folder: Folder, config: dict[str, Any]) -> tuple[str, ...]
         return tuple(folder.existing([CONFIG, *_QUANTISER_FILES]))
     # A model with code of its own cannot be opened without it. It is copied, never imported.
     patterns = (*_PATTERNS, "*.py") if "auto_map" in config else _PATTERNS
-    files = [name for name in sorted(folder.names) if not name.endswith("/") and name.isprintable()]
+    files = [name for name in sorted(folder.names) if limits.is_side_file(name)]
     return tuple(name for name in files if name in KNOWN or any(fnmatchcase(name, p) for p in patterns))
 
 

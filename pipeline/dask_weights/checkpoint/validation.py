@@ -34,8 +34,8 @@ def checked_index(checkpoint: object, plugin: str, folder: Folder) -> Checkpoint
             raise PluginError(f"{where} gave tensor {name!r} {fault}.")
     config = dict(checkpoint.config) or read_config(folder)
     side_files = [limits.checked_path(name, where) for name in checkpoint.side_files]
-    if any("/" in name for name in side_files):
-        raise PluginError(f"{where} named side files in other folders: {limits.brief(side_files)}.")
+    if not all(map(limits.is_side_file, side_files)):
+        raise PluginError(f"{where} named side files that cannot be copied: {limits.brief(side_files)}.")
     outline = repr([(t.name, t.dtype, t.shape, t.object, t.offset) for t in tensors.values()])
     return Checkpoint(
         folder.location,

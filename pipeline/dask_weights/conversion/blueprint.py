@@ -142,13 +142,13 @@ def _tilings(
             chunk_shape, cut_dim, expert_dim = grids[name]
             alike[key] = Tiling.of(dtypes[name], tensor.shape, chunk_shape, (expert_dim, cut_dim))
         tilings[name] = reused[name] if name in reused else alike[key]
-    old = earlier.tilings if earlier else {}
-    unlike = [name for name, tiling in tilings.items() if old and tiling != old.get(name)]
+    before = earlier.tilings if earlier else {}
+    unlike = [name for name, tiling in tilings.items() if before and tiling != before.get(name)]
     if not unlike:
         return tilings, []
     return tilings, [
-        f"{counted(len(unlike), 'tensor')} (such as {unlike[0]!r}) cannot be laid out as in the earlier store: "
-        "the name, shape or dtype is new. A reload reads such tensors whole."
+        f"{counted(len(unlike), 'tensor')} (such as {unlike[0]!r}) cannot be laid out as in the earlier "
+        "store: the name, shape or dtype is new. A reload reads such tensors whole."
     ]
 
 

@@ -7,6 +7,7 @@ files, each in one step, and cannot harm each other; any other convert is turned
 from __future__ import annotations
 
 import json
+import uuid
 from contextlib import suppress
 
 from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
@@ -14,6 +15,7 @@ from dask_weights.conversion.targets import Target
 from dask_weights.errors import CheckpointError, StorageError
 
 _LIMIT = 1 << 20
+_UNKNOWN = "unknown-"
 _DIFFERENCES = {
     "source": "another source",
     "version": "another version of the source",
@@ -22,8 +24,9 @@ _DIFFERENCES = {
 }
 
 
-def claim_of(source: str, version: str, dtype: str | None, layout: str) -> bytes:
+def claim_of(source: str, version: str | None, dtype: str | None, layout: str) -> bytes:
     """`source` is a label, which holds no secret; `version` and `layout` are digests."""
+    version = version or f"{_UNKNOWN}{uuid.uuid4().hex}"  # equal to no other, so it never resumes
     return json.dumps({"source": source, "version": version, "dtype": dtype, "layout": layout}).encode()
 
 
@@ -68,5 +71,7 @@ def _difference(found: bytes | None, claim: bytes) -> str:
     with suppress(ValueError, TypeError, KeyError, StopIteration, RecursionError):
         theirs = json.loads(found or b"")
         key = next(key for key in _DIFFERENCES if theirs[key] != ours[key])
+        if key == "version" and ours[key].startswith(_UNKNOWN):
+            return "a source whose storage reports no versions, so that it may have changed since"
         return _DIFFERENCES[key] + (f" ({theirs[key]!r})" if key in ("source", "dtype") else "")
     return "a claim that cannot be read"

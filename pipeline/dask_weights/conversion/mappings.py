@@ -74,12 +74,16 @@ def _is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def _is_cupy(value: Any) -> bool:
+    return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
+
+
 def _array(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if _is_torch(value):
         return _plain_tensor(name, value)
-    if type(value).__module__.startswith("cupy"):
+    if _is_cupy(value):
         return value
     if hasattr(value, "__array__") and hasattr(value, "shape"):
         # A lazy array, such as Dask's or zarr's, is read piece by piece.
@@ -113,7 +117,7 @@ def _describe(name: str, array: Any) -> StoredTensor:
 def _on_host(piece: Any) -> np.ndarray:
     if _is_torch(piece):
         return from_torch(piece.resolve_conj().resolve_neg().cpu())
-    values = piece.get() if type(piece).__module__.startswith("cupy") else np.asarray(piece)
+    values = piece.get() if _is_cupy(piece) else np.asarray(piece)
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 

@@ -39,8 +39,8 @@ class Source(Protocol):
     def only(self, names: Collection[str]) -> Source:
         """What a task that reads these tensors needs to be sent."""
 
-    def version(self) -> str:
-        """A digest that changes whenever a value may have."""
+    def version(self) -> str | None:
+        """A digest that changes whenever a value may have; None if the storage gives no way to tell."""
 
     def side_files(self) -> dict[str, bytes]: ...
 
@@ -84,7 +84,10 @@ class StoredSource:
         part = Checkpoint(whole.location, whole.format, tensors, objects, mirrors=mirrors)
         return StoredSource(part, self.loading)
 
-    def version(self) -> str:
+    def version(self) -> str | None:
+        objects = self.checkpoint.objects
+        if not self.checkpoint.has_digests and any(obj.size and not obj.version for obj in objects):
+            return None
         return digest(repr([self.checkpoint.fingerprint, *self.checkpoint.objects]).encode()).hex()
 
     def side_files(self) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
-from typing import Any
+from typing import IO, Any
 
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import impostor
@@ -61,7 +61,7 @@ class _RangeFile(io.RawIOBase):
         return count
 
 
-def _read_zip(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> tuple[Any, Spans]:
+def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[Any, Spans]:
     where = folder.label(obj.path)
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -91,7 +91,7 @@ def _read_zip(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> tup
     return root, dict(zip(storages, folder.each(span, list(storages.values())), strict=True))
 
 
-def _read_legacy(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> tuple[Any, Spans]:
+def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[Any, Spans]:
     bounded: Any = _Bounded(file)
     _, _, system, root, keys = (describe(bounded) for _ in range(5))
     if not isinstance(system, dict) or not isinstance(keys, list):
@@ -113,7 +113,7 @@ def _read_legacy(folder: Folder, obj: StoredObject, file: io.BufferedReader) -> 
 class _Bounded:
     """A buffered file would allocate whatever length a damaged pickle asks it for."""
 
-    def __init__(self, file: io.BufferedReader) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def read(self, size: int) -> bytes:

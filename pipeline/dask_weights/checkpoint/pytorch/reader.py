@@ -100,7 +100,7 @@ def _tensor(name: str, view: View, position: int, start: int, where: str) -> Sto
 
 
 def _block(shape: Shape, strides: Shape, room: int) -> Shape:
-    """The largest block, grown along the tightest dims first, that holds and spans at most `room` elements."""
+    """The largest block, grown along its tightest dims first, that holds and spans `room` elements."""
     block = [1] * len(shape)
     for dim in sorted(range(len(shape)), key=strides.__getitem__):
         by_span = (room - _span(tuple(block), strides)) // strides[dim] + 1 if strides[dim] else room

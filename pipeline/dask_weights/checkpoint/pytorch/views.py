@@ -77,7 +77,7 @@ def storage_size(reference: Persistent) -> tuple[str, str, int]:
 
 
 def _state_dict(root: Any, where: str) -> tuple[dict[Any, Any], list[str]]:
-    notes = []
+    notes: list[str] = []
     for _ in range(limits.NESTING):
         state = _as_mapping(root)
         if state is None:

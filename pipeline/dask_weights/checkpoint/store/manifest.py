@@ -159,8 +159,8 @@ def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Entr
 def _side_files(records: dict[str, Any], where: str) -> dict[str, SideFile]:
     files = {}
     for name, record in records.items():
-        if "/" in limits.checked_path(name, where):
-            raise _malformed(where, f"the side file {name!r} is not in the store's own folder")
+        if not limits.is_side_file(name):
+            raise _malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
         files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
     return files
 

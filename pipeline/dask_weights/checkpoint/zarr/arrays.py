@@ -134,7 +134,8 @@ def _pipeline(
     codecs: list[Any], order: tuple[int, ...], dtype: str
 ) -> tuple[tuple[int, ...], tuple[str, dict[str, Any]], list[Step]]:
     """The order of dims after the transposes, the codec that makes bytes, and all other steps."""
-    serializer, steps = None, []
+    serializer = None
+    steps: list[Step] = []
     for name, options in map(_named, codecs):
         if name == "transpose" and serializer is None and not steps:
             if sorted(options["order"]) != list(range(len(order))):
