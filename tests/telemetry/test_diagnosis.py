@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from dask_weights.telemetry.diagnosis import diagnose
 from dask_weights.telemetry.overview import overview
@@ -40,6 +39,18 @@ def test_a_slow_mirror_is_named_beside_the_faster_copy():
 def test_a_slow_host_is_named_even_if_it_holds_half_the_ranks(ranks):
     snapshot = Scripted(description(ranks)).run(1, [2 if rank // 8 == 1 else 20 for rank in range(ranks)])
     assert diagnose(snapshot).endswith("8 ranks fell behind, all on host node-1.")
+
+
+def test_a_slow_node_is_found_among_ranks_that_wait_for_its_shared_reads():
+    load = Scripted(description())
+    load.run(4, [5, 5, 5, 4.9], lambda rank: {"read": 1 if rank == 1 else 0.1})
+    load.record.apply(event(0, {"peer_bytes": MIB}))
+    view = overview(load.record.snapshot())
+    assert view["diagnosis"]["sentence"] == (
+        f"Rank 1 on {node(1)} is the slowest at reading from s3://models/llama, at 5.00 MiB/s a reader "
+        "against 50.0 MiB/s for the others, which depend on the reads that it shares."
+    )
+    assert (view["slowest"], view["nodes"][0]["node"]) == (1, node(1))
 
 
 def test_a_rank_that_holds_more_is_not_called_slow():

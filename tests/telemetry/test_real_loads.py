@@ -10,6 +10,7 @@ from dask.utils import key_split
 from distributed import Client, LocalCluster, get_task_stream
 
 import dask_weights as dw
+from dask_weights.telemetry.diagnosis import diagnose
 from dask_weights.telemetry.plugin import Telemetry
 from tests.support.checkpoints import llama, save
 from tests.support.cupy_double import cupy_double
@@ -81,6 +82,15 @@ def test_the_page_names_the_slow_node_during_a_load(page, watched, links):
         page.wait_for_selector("#load[data-state=done]")
         page.wait_for_selector("#models .pill.ready")
     page.wait_for_selector("#models >> text=None")
+
+
+def test_a_slow_node_is_named_when_replicas_wait_for_its_shared_reads(watched, links):
+    (client, _), (source, options, proxies) = watched, links
+    slow = min(proxies)
+    proxies[slow].reset(link_rate=4_000_000)
+    with dw.load(source, client=client, dp=3, share=True, device="cpu", storage_options=options) as model:
+        assert model.stats.bytes_from_peers > 0
+        assert f"({slow}) was the slowest" in diagnose(model.snapshot)
 
 
 def test_the_page_the_series_and_the_statistics_agree(page, watched, store, links, tmp_path):

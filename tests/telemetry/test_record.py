@@ -2,8 +2,7 @@ import json
 
 import msgpack
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.timeline import MAX_POINTS, Timeline, placed_at, rates

@@ -1,8 +1,7 @@
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from dask_weights.text import byte_size, duration, html_table, printable
 from tests.support.telemetry import AWKWARD

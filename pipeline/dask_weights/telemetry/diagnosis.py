@@ -44,9 +44,14 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         text = f"The {snapshot['kind']} failed after {duration(snapshot['seconds'])}: {cause}"
         failed = tuple(pace.rank["rank"] for pace in ranked if pace.rank["failed"])
         return Diagnosis(printable(text), "failed", failed)
-    if slow := [pace for pace in ranked if pace.stalled]:
+    stalled = [pace for pace in ranked if pace.stalled]
+    slow = stalled or _stragglers(snapshot, ranked)
+    feeder = _slow_feeder(snapshot, ranked)
+    if feeder and [pace.rank["rank"] for pace in slow] != [feeder[0].rank["rank"]]:
+        slow, text = [feeder[0]], _feeding(snapshot, *feeder)
+    elif stalled:
         text = _stalled(snapshot, slow, len(ranked))
-    elif slow := _stragglers(snapshot, ranked):
+    elif slow:
         text = _straggling(snapshot, slow, ranked[len(slow) :])
     else:
         text = _even(snapshot, ranked)
@@ -69,6 +74,36 @@ def _stragglers(snapshot: Snapshot, ranked: list[Pace]) -> list[Pace]:
     if ranked[0].finish <= usual * LAG:  # most ranks may be slow, as when one of two hosts is
         usual = ranked[-1 - (len(ranked) - 1) // 4].finish
     return [pace for pace in ranked if pace.finish > max(usual * LAG, usual + MIN_LAG)]
+
+
+def _slow_feeder(snapshot: Snapshot, ranked: list[Pace]) -> tuple[Pace, float, float] | None:
+    """Ranks that share reads keep in step, so a slow one shows only in what its readers get from storage.
+
+    Gives that rank, its readers' rate and the others'.
+    """
+    if not snapshot["counts"].get(tally.PEER_BYTES) or snapshot["seconds"] < MIN_LAG:
+        return None
+    readers = [
+        (counts[tally.SOURCE_BYTES] / seconds, seconds, pace)
+        for pace in ranked
+        if (counts := pace.rank["counts"]).get(tally.SOURCE_BYTES)
+        and (seconds := counts.get(tally.SECONDS + "read"))
+    ]
+    if len(readers) < 2:
+        return None
+    (rate, seconds, worst), *others = sorted(readers, key=lambda reader: reader[0])
+    usual = median(reader[0] for reader in others)
+    mattered = seconds > snapshot["seconds"] / 2 and seconds > LAG * median(reader[1] for reader in others)
+    return (worst, rate, usual) if mattered and rate * 2 < usual else None
+
+
+def _feeding(snapshot: Snapshot, feeder: Pace, rate: float, usual: float) -> str:
+    counts, verb = feeder.rank["counts"], "is" if snapshot["state"] == "loading" else "was"
+    return (
+        f"Rank {_who(feeder)} {verb} the slowest at {_reading(snapshot, counts)}, "
+        f"at {byte_size(rate)}/s a reader against {byte_size(usual)}/s for the others, "
+        f"which depend on the reads that it shares{_retries(counts)}"
+    )
 
 
 def _stalled(snapshot: Snapshot, stalled: list[Pace], total: int) -> str:

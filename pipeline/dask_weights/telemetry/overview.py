@@ -57,6 +57,8 @@ def overview(snapshot: Snapshot, timelines: bool = False) -> dict[str, Any]:
     """One load in full. `timelines` adds each rank's rate over time, which costs more than all the rest."""
     ranked, stats = paces(snapshot), distributed_stats(snapshot)
     diagnosis, live = examine(snapshot, ranked), snapshot["state"] == "loading"
+    left, blamed = seconds_left(snapshot, ranked), set(diagnosis.blamed)
+    ranked = sorted(ranked, key=lambda pace: pace.rank["rank"] not in blamed)
     by_node: dict[str, list[Pace]] = {}  # slowest first
     for pace in ranked:
         by_node.setdefault(pace.rank["node"], []).append(pace)
@@ -76,7 +78,7 @@ def overview(snapshot: Snapshot, timelines: bool = False) -> dict[str, Any]:
         "diagnosis": vars(diagnosis),
         "slowest": ranked[0].rank["rank"] if ranked and snapshot["placed_bytes"] else None,
         "rate": round(sum(pace.rate for pace in ranked if not pace.done) if live else stats.throughput()),
-        "seconds_left": seconds_left(snapshot, ranked),
+        "seconds_left": left,
         "stats": {key: value for key, value in vars(stats).items() if key != "node_load_times"},
         "tasks": sum(rank["tasks"] for rank in snapshot["ranks"]),
         "origins": _origins(snapshot),
