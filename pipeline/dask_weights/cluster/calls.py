@@ -10,8 +10,9 @@ from time import monotonic
 from typing import Any
 
 from dask_weights.cluster import running
+from dask_weights.cluster.connection import background
 from dask_weights.cluster.dask_private import finished
-from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, background, describe_loss, lost_ranks
+from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, describe_loss, lost_ranks
 from dask_weights.cluster.supervision import settled
 from dask_weights.errors import CancelledError, ClusterError, ModelStateError, NodeLostError, WeightsError
 

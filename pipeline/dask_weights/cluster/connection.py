@@ -109,16 +109,11 @@ class Connection:
             work.close()
             raise ClusterError("The Dask client is closed, or has lost its scheduler.")
         loop, ended = self.client.loop.asyncio_loop, threading.Event()
-        tasks: list[asyncio.Task[Any]] = []
+        tasks: list[asyncio.Future[Any]] = []
 
         def begin() -> None:
-            tasks.append(loop.create_task(work))
-            tasks[0].add_done_callback(end)
-
-        def end(task: asyncio.Task[Any]) -> None:
-            if not task.cancelled():
-                task.exception()  # or, after Ctrl-C, asyncio logs that nobody looked
-            ended.set()
+            tasks.append(background(work))
+            tasks[0].add_done_callback(lambda _: ended.set())
 
         try:
             loop.call_soon_threadsafe(begin)
@@ -159,6 +154,13 @@ async def ask(scheduler: Any, op: str, seconds: float, **fields: Any) -> Any:
     if isinstance(answer, dict) and "error" in answer:
         raise ModelStateError(answer["error"])
     return answer
+
+
+def background(work: Any) -> asyncio.Future[Any]:
+    """A task whose error is not logged if nobody waits for it any more."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return task
 
 
 def unreachable(address: str, error: Exception) -> ClusterError:

@@ -84,5 +84,5 @@ def forget_span_metrics(worker: Any, span: str) -> None:
 def dependency_transfer_seconds(worker: Any) -> float:
     """How long the worker spent fetching the running task's inputs from other workers."""
     task = worker.state.tasks.get(worker.get_current_task())
-    spans = [span for dependency in list(task.dependencies) for span in dependency.startstops] if task else []
+    spans = list(task.startstops) if task else []  # Dask books a transfer on the task that it was for
     return max((span["stop"] - span["start"] for span in spans if span["action"] == "transfer"), default=0.0)

@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 from distributed.diagnostics.plugin import WorkerPlugin
 
-from dask_weights import __version__
 from dask_weights.cluster.dask_private import forget_span_metrics, worker_threshold
+from dask_weights.cluster.greeting import PLUGIN
 from dask_weights.cluster.holding import Holding, Opening
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
@@ -22,7 +22,6 @@ from dask_weights.planning.placement import Node
 from dask_weights.transfer.batch import unpack_slices
 from dask_weights.transfer.this_node import this_node
 
-PLUGIN = "dask-weights"
 EQUIPPED_TOPIC = "dask-weights-equipped"
 _RELEASE_WAIT_SECONDS = 2.5
 
@@ -120,14 +119,6 @@ class Holdings(WorkerPlugin):
         while any(holding.busy for holding in holdings) and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.01)
         return True
-
-
-async def introduce(gpus: bool, dask_worker: Any) -> tuple[str, Node]:
-    """Install the plugin on one worker; `register_plugin` would wait for every worker, frozen ones too."""
-    if PLUGIN not in dask_worker.plugins:
-        await dask_worker.plugin_add(Holdings(), name=PLUGIN, catch_errors=False)
-    # The first look at the GPUs loads a driver, for longer than a heartbeat should wait.
-    return __version__, await asyncio.to_thread(dask_worker.plugins[PLUGIN].describe, gpus)
 
 
 def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from dask_weights.cluster.connection import ask, unreachable
+from dask_weights.cluster.connection import ask, background, unreachable
 from dask_weights.cluster.survey import frozen_after
 from dask_weights.cluster.tasks import ShardRef
 from dask_weights.errors import ClusterError
@@ -158,10 +158,3 @@ def describe_loss(residence: Residence, lost: Mapping[int, str]) -> str:
         f"Lost rank {rank}: worker {residence.places[rank].seat.node} {reason}."
         for rank, reason in lost.items()
     )
-
-
-def background(work: Any) -> asyncio.Future[Any]:
-    """A task whose error is not logged if nobody waits for it any more."""
-    task = asyncio.ensure_future(work)
-    task.add_done_callback(lambda task: task.cancelled() or task.exception())
-    return task

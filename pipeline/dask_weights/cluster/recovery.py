@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, background, describe_loss, lost_ranks
+from dask_weights.cluster.connection import background
+from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, describe_loss, lost_ranks
 from dask_weights.cluster.seating import reseat
 from dask_weights.cluster.survey import frozen_after, visit
 from dask_weights.errors import CapacityError, ClusterError, NodeLostError

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Collection
+from time import monotonic
 from typing import Any, NamedTuple
 
 from dask_weights import __version__
-from dask_weights.cluster.connection import ask, unreachable
+from dask_weights.cluster.connection import ask, background, unreachable
 from dask_weights.cluster.custody import install
-from dask_weights.cluster.holdings import introduce
+from dask_weights.cluster.greeting import introduce
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ClusterError
 from dask_weights.planning.placement import Node
 
 _INSTALL = f"Install dask-weights {__version__} on the scheduler and on every worker."
+_PULSE_SECONDS = 1.0
 
 
 class Survey(NamedTuple):
@@ -79,15 +82,22 @@ async def _visit_all(client: Any, loading: WeightLoadingConfig, workers: dict[st
 
 async def visit(client: Any, address: str, loading: WeightLoadingConfig) -> Node | None:
     """What a worker can hold; None if it does not answer."""
-    # A first visit imports the package and may load a GPU driver, which takes a few seconds at worst.
-    seconds = min(loading.tuning.frozen_after, loading.patience)
+    gpus = loading.device != "cpu"
+    asking = background(client.run(introduce, __version__, gpus, workers=[address], on_error="return"))
     try:
-        asking = client.run(introduce, loading.device != "cpu", workers=[address], on_error="return")
-        answer = (await asyncio.wait_for(asking, seconds)).get(address)
+        # A first visit imports the package and may load a GPU driver. It is waited for while its heart beats.
+        deadline = monotonic() + loading.patience
+        while not (await asyncio.wait([asking], timeout=_PULSE_SECONDS))[0]:
+            silence = (await ask(client.scheduler, "workers", loading.patience)).get(address, math.inf)
+            if silence > frozen_after(loading) or monotonic() > deadline:
+                return None
+        answer = asking.result().get(address)
     except (OSError, KeyError):
         return None
     except (ImportError, AttributeError) as error:
         answer = error
+    finally:
+        asking.cancel()
     if answer is None or isinstance(answer, OSError):
         return None
     if isinstance(answer, BaseException):

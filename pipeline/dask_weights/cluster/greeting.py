@@ -1,0 +1,26 @@
+"""The first code of ours that a worker runs. It imports next to nothing, as that stops its heartbeat."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+from typing import Any
+
+import dask_weights
+
+PLUGIN = "dask-weights"
+
+
+async def introduce(version: str, gpus: bool, dask_worker: Any) -> tuple[str, Any]:
+    """The worker's version of the package and, if that is `version`, the Node that it is."""
+    if dask_weights.__version__ != version:
+        return dask_weights.__version__, None
+    if PLUGIN not in dask_worker.plugins:
+        await asyncio.to_thread(importlib.import_module, "dask_weights.cluster.tasks")
+        from dask_weights.cluster.holdings import Holdings
+
+        # On this worker alone: `register_plugin` would wait for every worker, frozen ones too.
+        if PLUGIN not in dask_worker.plugins:  # another load may have been quicker
+            await dask_worker.plugin_add(Holdings(), name=PLUGIN, catch_errors=False)
+    # The first look at the GPUs loads a driver, for longer than a heartbeat should wait.
+    return version, await asyncio.to_thread(dask_worker.plugins[PLUGIN].describe, gpus)

@@ -1,0 +1,203 @@
+"""Workers that die, freeze or retire while a load is under way."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from distributed import Client, LocalCluster, WorkerPlugin
+
+import dask_weights as dw
+from tests.support.checkpoints import assert_shards
+from tests.support.clusters import midway, private_cluster, small_steps, wait_until
+
+MiB = 1 << 20
+
+
+def size_of(tensors):
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_spare_takes_over_and_only_the_lost_rank_is_read_again(medium, link, fault):
+    with private_cluster(3) as cluster, small_steps(frozen_after=3):
+        progress = midway(link, lambda nodes: getattr(cluster.process(nodes[1]), fault)(), share=0.5)
+        with dw.load(f"{link.url}/model.zarr", pp=2, client=cluster.client, progress=progress) as model:
+            assert_shards(model.run(dict), medium[1], pp=2)
+            victim = progress.acted["ranks"][1]["node"]
+            assert victim not in model.plan.participating_nodes and model.stats.moves == 1
+            survivor = [r for r in link.requests if "layers.0." in r.path or "layers.1." in r.path]
+            assert len(survivor) == len({(r.path, r.headers["range"]) for r in survivor}) > 0
+            assert link.bytes_sent <= size_of(medium[1]) + model.plan.ranks[1].bytes_kept + MiB // 8
+            if fault == "suspend":
+                cluster.process(victim).resume()
+                wait_until(lambda: f"{victim}: shards" not in cluster.leftovers())
+                assert_shards(model.run(dict), medium[1], pp=2)
+        assert cluster.await_clean() == {}
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "died"), ("suspend", "froze")])
+def test_with_no_spare_the_error_names_the_rank_within_the_timeout(link, fault, cause):
+    struck = {}
+
+    def strike(nodes):
+        getattr(cluster.process(nodes[1]), fault)()
+        struck.update(node=nodes[1], at=time.monotonic())
+
+    with private_cluster(2) as cluster, small_steps(frozen_after=3, restart_wait=1):
+        options = {"client": cluster.client, "progress": midway(link, strike), "timeout": 10}
+        with pytest.raises(dw.NodeLostError, match=f"Lost rank 1: worker .* {cause}.*no spare") as error:
+            dw.load(f"{link.url}/plain", pp=2, **options)
+        assert time.monotonic() - struck["at"] < 10 and struck["node"] in str(error.value)
+        if fault == "suspend":
+            cluster.process(struck["node"]).resume()
+        assert cluster.await_clean() == {}
+
+
+def test_a_worker_that_thaws_in_time_keeps_what_it_had_read(medium, link):
+    def freeze(nodes):
+        cluster.process(nodes[1]).suspend()
+        threading.Timer(3, cluster.process(nodes[1]).resume).start()
+
+    with private_cluster(2) as cluster, small_steps(frozen_after=1.5):
+        options = {"client": cluster.client, "progress": midway(link, freeze, share=0.3)}
+        with dw.load(f"{link.url}/model.zarr", pp=2, **options) as model:
+            assert_shards(model.run(dict), medium[1], pp=2)
+            assert model.stats.moves == 0 and model.stats.bytes_transferred == size_of(medium[1])
+
+
+def test_a_frozen_spare_and_an_unfit_one_do_not_hide_a_good_one(medium, link):
+    def strike(nodes):
+        first, second, _ = sorted(spares - set(nodes.values()))
+        cluster.process(first).suspend()
+        cluster.process(second).send_signal(signal.SIGUSR1)
+        cluster.process(nodes[0]).kill()
+
+    def age_on_signal():
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(sys.modules["dask_weights"], "__version__", "0.0.1"))
+
+    with private_cluster(4) as cluster:
+        spares = set(cluster.client.run(age_on_signal))
+        options = {"client": cluster.client, "progress": midway(link, strike)}
+        with dw.load(f"{link.url}/model.zarr", pp=1, **options) as model:
+            assert_shards(model.run(dict), medium[1])
+            assert model.health().nodes == (max(spares - {options["progress"].acted["ranks"][0]["node"]}),)
+
+
+def test_a_retired_worker_hands_its_rank_to_a_spare(medium, link):
+    with private_cluster(3) as cluster:
+        progress = midway(
+            link, lambda nodes: asyncio.ensure_future(cluster.client.retire_workers([nodes[0]]))
+        )
+        with dw.load(f"{link.url}/plain", tp=2, client=cluster.client, progress=progress) as model:
+            victim = progress.acted["ranks"][0]["node"]
+            wait_until(lambda: victim not in cluster.workers)
+            model.repair()  # the load may have outrun the retirement
+            assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+            assert victim not in model.plan.participating_nodes
+
+
+def test_a_rank_that_kills_every_worker_is_given_up(link):
+    def kill_rank_0(snapshot):
+        rank = snapshot["ranks"][0]
+        if rank["placed_bytes"] and rank["node"] not in killed:
+            killed.append(rank["node"])
+            cluster.process(rank["node"]).kill()
+
+    killed = []
+    with private_cluster(5) as cluster, pytest.raises(dw.NodeLostError, match=r"rank 0.*4 times"):
+        dw.load(f"{link.url}/plain", pp=1, client=cluster.client, progress=kill_rank_0)
+    assert len(killed) == 4
+
+
+def test_a_nanny_restarts_the_worker_and_the_load_goes_on(medium, link):
+    options = {"host": "127.0.0.1", "threads_per_worker": 1, "dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    with (
+        LocalCluster(n_workers=1, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        small_steps(restart_wait=90),
+    ):
+        pids = client.run(os.getpid)
+        progress = midway(link, lambda nodes: os.kill(pids[nodes[0]], signal.SIGKILL))
+        with dw.load(f"{link.url}/model.zarr", client=client, progress=progress) as model:
+            assert_shards(model.run(dict), medium[1])
+            assert model.stats.moves == 1
+
+
+def test_our_own_cluster_restarts_a_worker_and_ends_with_a_frozen_one(medium, link):
+    with small_steps(dashboard=False):
+        configs = dw.WeightLoadingConfig(f"{link.url}/model.zarr"), dw.DistributedConfig(tp=2)
+    with dw.DistributedWeightLoader(*configs) as loader:
+        pids = loader.client.run(os.getpid)
+        model = loader.load(progress=midway(link, lambda nodes: os.kill(pids[nodes[1]], signal.SIGKILL)))
+        assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+        assert model.stats.moves == 1
+
+        workers = [psutil.Process(pid) for pid in model.run(lambda shard: os.getpid())]
+        parent = workers[0].parent()
+        workers[0].suspend()
+    assert not any(process.is_running() for process in [*workers, parent])
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_replicas_fetch_for_themselves_what_a_lost_peer_owed_them(medium, link, fault):
+    with private_cluster(4) as cluster, small_steps(frozen_after=3):
+        progress = midway(link, lambda nodes: getattr(cluster.process(nodes[1]), fault)(), share=0.4)
+        with dw.load(f"{link.url}/model.zarr", dp=3, client=cluster.client, progress=progress) as model:
+            assert_shards(model.run(dict), medium[1])
+            assert model.stats.moves == 1 and model.stats.bytes_from_peers > 0
+            assert link.bytes_sent < 2.9 * size_of(medium[1])  # what the others had placed was kept
+
+
+def test_a_slow_replica_holds_its_peers_within_the_staging_budget(medium, link):
+    class Peak(WorkerPlugin):
+        name, nbytes = "peak", 0
+
+        def setup(self, worker):
+            self.worker = worker
+
+        def transition(self, *args, **kwargs):
+            self.nbytes = max(self.nbytes, self.worker.state.nbytes)
+
+    def stall(nodes):
+        cluster.process(nodes[2]).suspend()
+        threading.Timer(2, cluster.process(nodes[2]).resume).start()
+
+    with private_cluster(3) as cluster, small_steps(staging_bytes="4MiB"):
+        cluster.client.register_plugin(Peak())
+        options = {"client": cluster.client, "progress": midway(link, stall)}
+        with dw.load(f"{link.url}/model.zarr", dp=3, **options) as model:
+            peaks = cluster.client.run(lambda dask_worker: dask_worker.plugins["peak"].nbytes)
+            assert MiB // 2 < max(peaks.values()) <= 4 * MiB
+            assert_shards(model.run(dict), medium[1])
+            assert model.stats.bytes_transferred == size_of(medium[1])
+
+
+def test_tasks_that_run_twice_neither_wipe_nor_reread_anything(medium, link):
+    def run_every_task_twice(dask_worker):
+        from dask_weights.cluster import tasks
+
+        def twice(function):
+            def wrapped(*args):
+                function(*args)
+                dask_worker.reruns = getattr(dask_worker, "reruns", 0) + 1
+                tasks.allocate_shard(args[0], tasks.holding_of(args[0]).opening)
+                return function(*args)
+
+            return wrapped
+
+        for name in ("load_slices", "place_shared", "seal_shard"):
+            setattr(tasks, name, twice(getattr(tasks, name)))
+
+    link.configure(link_rate=None)
+    with private_cluster(2) as cluster:
+        cluster.client.run(run_every_task_twice)
+        with dw.load(f"{link.url}/plain", tp=2, client=cluster.client) as model:
+            assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+            assert model.stats.bytes_transferred == size_of(medium[1])
+            assert min(cluster.client.run(lambda dask_worker: dask_worker.reruns).values()) > 3
