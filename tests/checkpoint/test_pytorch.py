@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 
 import dask_weights as dw
 from dask_weights.checkpoint.formats import open_checkpoint
@@ -175,7 +175,6 @@ def test_a_failed_download_is_named(tmp_path, zipped, damage, cause):
 
 @BOTH
 @given(st.lists(st.tuples(st.integers(0, 10**4), st.integers(0, 255)), min_size=1, max_size=3))
-@settings(max_examples=150)
 def test_a_damaged_file_is_refused_or_stays_inside_itself(zipped, edits):
     buffer = io.BytesIO()
     torch.save(

@@ -8,6 +8,7 @@ import torch
 
 import dask_weights as dw
 from tests.support.checkpoints import llama, save
+from tests.support.cupy_double import gpus  # noqa: F401
 from tests.support.files import assert_same, force_grids, loaded, opened
 
 BASE = np.arange(24, dtype="float32").reshape(4, 6)
@@ -22,6 +23,13 @@ def test_arrays_of_any_layout_are_stored_by_value(tmp_path):
     others = {"big": BASE.astype(">f4"), "number": np.float32(2), "lazy": dask.array.from_array(BASE, 2)}
     dw.convert(views | others, tmp_path)
     assert_same(loaded(tmp_path), views | {"big": BASE, "number": np.array(2, "float32"), "lazy": BASE})
+
+
+def test_device_arrays_are_copied_to_the_host(tmp_path, gpus):  # noqa: F811
+    import cupy
+
+    dw.convert({"w": cupy.asarray(BASE)}, tmp_path, dtype="float16")
+    assert_same(loaded(tmp_path), {"w": BASE.astype("float16")})
 
 
 def test_tied_strided_and_trainable_tensors(tmp_path):
