@@ -5,8 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from safetensors.numpy import save_file
 
 import dask_weights as dw
