@@ -22,9 +22,10 @@ CASES = {
     case.__name__.replace("_", "-"): case
     for case in [
         *(speed.warm_store, speed.warm_safetensors, speed.cold_whole, speed.cold_tp2),
+        footprint.memory,  # before the S3 server has filled its share of the disk
         *(speed.s3_whole, speed.s3_tp2, speed.one_thread),
         *(network.slow_server, network.failing_requests, network.bytes_read),
-        *(footprint.memory, footprint.command_line, scaling.many_ranks, scaling.many_tensors, gpu.gpu),
+        *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, gpu.gpu),
         *(frameworks.first_token, frameworks.dtensors, frameworks.attach),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]
@@ -41,7 +42,7 @@ def parse(arguments):
     add, work_dir = parser.add_argument, Path(tempfile.gettempdir(), "dask-weights-benchmark")
     add("--size", type=parse_bytes, default="2.5GB", help="of the model (default: Llama-3.2-1B's 2.5GB)")
     add("--cases", type=_names(CASES), help="separated by commas (default: all that the device allows)")
-    add("--repeats", type=int, default=5, help="timed rounds, after a trial round (default: 5)")
+    add("--repeats", type=int, default=5, help="timed rounds; slow cases take half as many (default: 5)")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--work-dir", type=Path, default=work_dir, help="keeps the checkpoints; on the disk to be measured")
     add("--out", type=Path, help="for the results, merged with those there (default: WORK_DIR/results)")

@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import os
 import tempfile
 import time
 from contextlib import ExitStack
@@ -28,9 +29,10 @@ OURS = "dask-weights"
 class Bench:
     def __init__(self, options):
         self.options, self.device, self.repeats = options, options.device, options.repeats
+        self.few_repeats = -(-options.repeats // 2)  # for cases whose every run takes seconds
         self.model = self.model_of(options.size)
         self.run_scope, self.case_scope = ExitStack(), ExitStack()
-        self._crews, self._uploads = {}, {}
+        self._crews, self._uploads, self._made = {}, {}, {}
 
     def close(self):
         with self.run_scope, self.case_scope:
@@ -43,6 +45,16 @@ class Bench:
     def scratch(self):
         """A folder that goes at the end of the case."""
         return Path(self.case_scope.enter_context(tempfile.TemporaryDirectory(dir=self.options.work_dir)))
+
+    def for_this_case(self, key, make):
+        """What `make(folder)` put in a scratch folder, made once."""
+        if key not in self._made:
+            folder = self.scratch() / key
+            make(folder)
+            os.sync()
+            self._made[key] = folder
+            self.case_scope.callback(self._made.pop, key)
+        return self._made[key]
 
     @functools.cached_property
     def s3(self):

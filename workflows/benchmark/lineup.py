@@ -1,10 +1,11 @@
 """The peers, and the settings among which each one's best is picked on the machine at hand."""
 
 import functools
+import sys
 from dataclasses import dataclass, field, replace
 
 from workflows.benchmark import floor
-from workflows.benchmark.checkpoints import FILE, finished
+from workflows.benchmark.checkpoints import FILE
 from workflows.benchmark.crew import threads_each
 from workflows.benchmark.digests import compare
 from workflows.benchmark.race import Entrant
@@ -25,6 +26,7 @@ class Setting:
     environment: dict = field(default_factory=dict)
     form: str = "safetensors"  # what it reads: that, "store" or "dcp"
     huge_pages: bool = True
+    python: str | None = None  # if not the peers' own, which cannot have s3fs
 
 
 def local_settings(world, cold, device):
@@ -34,7 +36,9 @@ def local_settings(world, cold, device):
         yield Setting("safetensors", "safetensors", f"{backend}, threads={threads}", options)
 
     for mode, strategy in [("direct", "io_uring_direct,libaio_direct"), ("buffered", "sync_buffered")]:
-        yield from _runai(f"{RUNAI}, {mode}", world, {"RUNAI_STREAMER_FS_STRATEGY": strategy})
+        settings = list(_runai(f"{RUNAI}, {mode}", world, {"RUNAI_STREAMER_FS_STRATEGY": strategy}))
+        yield from settings
+    yield _varied(settings[0], "io_uring", RUNAI_STREAMER_FS_STRATEGY="io_uring_buffered")
 
     fast = functools.partial(Setting, "fastsafetensors", "fastsafetensors")
     yield fast("defaults")
@@ -60,36 +64,39 @@ def local_settings(world, cold, device):
 
 
 def s3_settings(world):
-    """The other peers read local files only."""
-    path_style = {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}
-    for setting in _runai(RUNAI, world, path_style):
-        yield setting
-        if world == 1 or setting.options["distributed"]:
-            fewer = {"RUNAI_STREAMER_CONCURRENCY": "2", "RUNAI_STREAMER_CHUNK_BYTESIZE": str(16 << 20)}
-            label = f"{setting.label}, concurrency 2, 16 MiB"
-            yield replace(setting, label=label, environment=setting.environment | fewer)
+    """safetensors and fastsafetensors read local files only."""
+    settings = list(_runai(RUNAI, world, {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}))
+    yield from settings
+    fewer = {"RUNAI_STREAMER_OBJ_CONCURRENCY": "2", "RUNAI_STREAMER_CHUNK_BYTESIZE": str(16 << 20)}
+    yield _varied(settings[-1], "concurrency 2, 16 MiB", **fewer)
     for requests in (8, 32):
-        context = {"s3_request_concurrency": {"limit": requests}}
-        yield Setting(
-            "tensorstore", "TensorStore", f"{requests} requests", {"context": context}, form="store"
-        )
+        context = {"context": {"s3_request_concurrency": {"limit": requests}}}
+        yield Setting("tensorstore", "TensorStore", f"{requests} requests", context, form="store")
+    yield Setting("dcp", "PyTorch DCP", "its own format, s3fs", form="dcp", python=sys.executable)
 
 
 def _runai(name, world, environment):
     if world == 1:
         yield Setting("runai", name, "owned tensors", environment=environment)
         return
-    ring = {"RUNAI_STREAMER_MEMORY_LIMIT": str(1200 << 20)}
-    for label, distributed in [("each rank reads all", False), ("distributed", True)]:
-        options = {"owned": False, "distributed": distributed}
-        yield Setting("runai", name, label, options, environment | ring | {"RUNAI_STREAMER_DIST": "1"})
+    # A small ring takes fewer page faults, and a larger one lets reading overlap the copying out.
+    each = Setting("runai", name, "each rank reads all", {"owned": False}, environment)
+    for gigabytes in (1.2, 2.4):
+        yield _varied(each, f"{gigabytes} GB ring", RUNAI_STREAMER_MEMORY_LIMIT=f"{gigabytes * 1e9:.0f}")
+    together = environment | {"RUNAI_STREAMER_DIST": "1"}
+    yield Setting("runai", name, "distributed", {"owned": False, "distributed": True}, together)
+
+
+def _varied(setting, label, **environment):
+    return replace(setting, label=f"{setting.label}, {label}", environment=setting.environment | environment)
 
 
 def peers(bench, settings, world, prepare=None, endpoint=None, alone=False):
     """Entrants that read local files, each after `prepare(folder)`, or else S3 at `endpoint`."""
 
     def run(setting):
-        crew = bench.crew(bench.options.peers_python, world, HUGE_PAGES if setting.huge_pages else ())
+        python = setting.python or bench.options.peers_python
+        crew = bench.crew(python, world, HUGE_PAGES if setting.huge_pages else ())
         folder = (
             dcp_folder(bench, crew, world) if setting.form == "dcp" else getattr(bench.model, setting.form)
         )
@@ -108,13 +115,13 @@ def peers(bench, settings, world, prepare=None, endpoint=None, alone=False):
 
 
 def dcp_folder(bench, crew, world, layout="tp"):
-    """The model as DCP saves it from this layout, which is its quickest to load."""
-    folder = bench.model.folder / f"dcp-{layout}-{world}"
-    if not folder.exists():
-        with finished(folder) as draft:
-            job = bench.job(bench.model.safetensors, layout=layout)
-            crew.run("workflows.benchmark.peers:dcp_save", job, {"destination": str(draft)})
-    return folder
+    """The model as DCP saves it from this very layout, so that it need not cut anything."""
+
+    def save(folder):
+        job = bench.job(bench.model.safetensors, layout=layout)
+        crew.run("workflows.benchmark.peers:dcp_save", job, {"destination": str(folder)})
+
+    return bench.for_this_case(f"dcp-{layout}-{world}", save)
 
 
 def floors(bench, world, prepare=None):

@@ -134,6 +134,12 @@ def dcp_reader(source, form):
         import safetensors  # noqa: F401
 
         return checkpoint.HuggingFaceStorageReader(source)
+    if source.startswith("s3://"):
+        import s3fs  # noqa: F401
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+        keys = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+        return FsspecReader(source, **keys, endpoint_url=os.environ["AWS_ENDPOINT_URL"])
     return checkpoint.FileSystemReader(source)
 
 

@@ -10,7 +10,7 @@ from workflows.benchmark.crew import Missing
 from workflows.benchmark.digests import WrongBytes
 
 CLOSE_CALL = 1.15  # a loader's second-best settings go on too, if they came this near
-FAR_BEHIND = 2.0  # a peer this far behind the fastest one gets two rounds only
+FAR_BEHIND = 1.5  # a peer this far behind the fastest one gets two rounds only
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Entrant:
         except Exception as error:
             kinds = {Missing: "missing", WrongBytes: "wrong"}
             self.status, self.problem = kinds.get(type(error), "failed"), str(error) or repr(error)
-            print(f"  {self.name} ({self.settings}) {self.status}: {self.problem}", file=sys.stderr)
+            print(f"  {self.name} [{self.settings}] {self.status}: {self.problem}", file=sys.stderr)
             return None
 
     def to_dict(self):
@@ -55,11 +55,9 @@ def race(entrants, repeats):
     """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
     for entrant in entrants:
         entrant.trial = entrant.attempt()
-    tried = sorted((entrant for entrant in entrants if entrant.status == "ok"), key=lambda e: e.trial)
-    finalists = []
+    tried, finalists = [entrant for entrant in entrants if entrant.status == "ok"], []
     for name in dict.fromkeys(entrant.name for entrant in tried):
-        own = [entrant for entrant in tried if entrant.name == name][:2]
-        finalists += [entrant for entrant in own if entrant.trial <= CLOSE_CALL * own[0].trial]
+        finalists += _best_settings([entrant for entrant in tried if entrant.name == name])
     peers = [entrant for entrant in finalists if entrant.role == "peer"]
     for number in range(repeats):
         if number == 2 and (lead := fastest(peers, role="peer")):
@@ -70,6 +68,14 @@ def race(entrants, repeats):
             if entrant.status == "ok" and (seconds := entrant.attempt()) is not None:
                 entrant.seconds.append(seconds)
     return entrants
+
+
+def _best_settings(own):
+    # The settings that went first paid for whatever the library does on first use.
+    if own[0].trial > min(entrant.trial for entrant in own):
+        own[0].trial = min(own[0].trial, own[0].attempt() or own[0].trial)
+    best = sorted(own, key=lambda entrant: entrant.trial)[:2]
+    return [entrant for entrant in best if entrant.trial <= CLOSE_CALL * best[0].trial]
 
 
 def fastest(entrants, **wanted):

@@ -98,7 +98,8 @@ def time_rows(case):
     problems = {}
     for entrant in case["entrants"]:
         if entrant["status"] != "ok":
-            settings = "" if entrant["status"] == "missing" else f"{entrant['settings']}: "
+            named = entrant["settings"] and entrant["status"] != "missing"
+            settings = f"{entrant['settings']}: " if named else ""
             problems[entrant["name"], settings + entrant["problem"], entrant["status"], "", ""] = None
     yield from problems
 

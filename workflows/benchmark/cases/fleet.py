@@ -70,10 +70,11 @@ def reload(bench):
             changed.add(name)
             nbytes += sizes[name]
     second = Checkpoint(bench.options.work_dir, llama, frozenset(changed))
-    first_url, second_url = bench.on_s3(bench.model.store), "s3://weights/second.zarr"
     arrays = {name: second.weights(name, s).view(ml_dtypes.bfloat16) for name, s in llama.shapes().items()}
-    dw.convert(arrays, second_url, like=first_url, storage_options=bench.s3.options)
+    store = bench.scratch() / "second.zarr"
+    dw.convert(arrays, store, like=bench.model.store)
     del arrays
+    first_url, second_url = bench.on_s3(bench.model.store), bench.on_s3(store)
 
     with bench.load(bench.cluster(2), first_url, tp=2, storage_options=options) as model:
         proxy.reset()

@@ -31,7 +31,7 @@ def first_token(bench):
             Entrant(f"from_pretrained, {state}", "peer", theirs),
             Entrant(f"{OURS}, {state}", "ours", ours),
         ]
-        outcome.entrants += race(pair, min(bench.repeats, 3))
+        outcome.entrants += race(pair, bench.few_repeats)
         outcome.figures.append(Figure(f"{state}: speed over from_pretrained's", ratio(*pair)))
     return outcome
 

@@ -18,7 +18,7 @@ def slow_server(bench):
             ours(f"{label}, unthrottled", proxy.reset, tp=tp),
             ours(f"{label}, throttled", throttle, tp=tp),
         ]
-        outcome.entrants += race(pair, min(bench.repeats, 3))
+        outcome.entrants += race(pair, bench.few_repeats)
         share = ratio(*pair)
         outcome.figures.append(Figure(f"{label}: of the unthrottled rate", share and 100 * share, "%", 70))
     return outcome

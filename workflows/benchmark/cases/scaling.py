@@ -62,7 +62,7 @@ def many_tensors(bench, counts=(20_000, 200_000)):
 
         return Entrant(f"{count:,} tensors", "ours", run)
 
-    few, many = race([entrant(count) for count in counts], min(bench.repeats, 2))
+    few, many = race([entrant(count) for count in counts], min(bench.few_repeats, 2))
     outcome = Outcome([Figure("time", ratio(many, few), at_most=12)], [few, many])
     if all(growth.values()):
         less, more = map(statistics.median, growth.values())

@@ -56,7 +56,7 @@ def one_thread(bench):
     outcome = Outcome()
     for label, options in sources.items():
         pair = [bench.ours(clients[n], name=f"{label}, threads={n}", tp=2, **options) for n in (4, 1)]
-        outcome.entrants += race(pair, bench.repeats)
+        outcome.entrants += race(pair, bench.repeats if label == "warm" else bench.few_repeats)
         outcome.figures.append(
             Figure(f"{label}: speed with one thread over four", ratio(*pair), at_least=LEVEL)
         )
@@ -77,7 +77,7 @@ def local_race(bench, world, sources, cold=False, forms=("safetensors", "store",
     ]
     settings = [s for s in lineup.local_settings(world, cold, bench.device) if s.form in forms]
     others = lineup.peers(bench, settings, world, prepare) + lineup.floors(bench, world, prepare)
-    return race(ours + others, bench.repeats)
+    return race(ours + others, bench.few_repeats if cold else bench.repeats)
 
 
 def against_peers(entrants, at_least=None, name=OURS):
@@ -102,7 +102,7 @@ def _s3(bench, world):
         for name, folder in sources.items()
     ]
     peers = lineup.peers(bench, lineup.s3_settings(world), world, endpoint=bench.s3.endpoint)
-    return _both_forms(race(ours + peers + lineup.floors(bench, world), bench.repeats), 1.6)
+    return _both_forms(race(ours + peers + lineup.floors(bench, world), bench.few_repeats), 1.6)
 
 
 def _both_forms(entrants, at_least):

@@ -1,0 +1,67 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.cupy_double import gpus  # noqa: F401
+from workflows.benchmark import page_cache, rss
+from workflows.benchmark.__main__ import parse
+from workflows.benchmark.bench import Bench
+from workflows.benchmark.cases import scaling
+from workflows.benchmark.cases.gpu import pinned_upload_rate
+from workflows.benchmark.checkpoints import FILE, Checkpoint
+from workflows.benchmark.digests import digest
+from workflows.benchmark.shapes import LLAMA_70B, Llama
+
+
+def test_the_shapes_have_the_published_parameter_counts():
+    assert Llama.of_size(2.5e9).nbytes == 2 * 1_235_814_400
+    assert LLAMA_70B.nbytes == 2 * 70_553_706_496
+
+
+@pytest.mark.parametrize("size", [40e6, 150e6, 1e9, 10e9])
+def test_a_model_comes_near_the_size_asked_for(size):
+    assert Llama.of_size(size).nbytes == pytest.approx(size, rel=0.03)
+
+
+def test_the_expected_digests_are_those_of_the_file_as_safetensors_reads_it(tmp_path):
+    checkpoint = Checkpoint(tmp_path, Llama.of_size(1e6))
+    tensors, expected = load_file(checkpoint.safetensors / FILE), checkpoint.expected(2)[1]
+
+    assert all(t.dtype == torch.bfloat16 and t.abs().max() < 1 / 32 for t in tensors.values())
+    assert len(set(expected.values())) == len(tensors)
+    for name, dim in [("self_attn.o_proj", 1), ("self_attn.k_proj", 0)]:
+        name = f"model.layers.1.{name}.weight"
+        assert expected[name] == digest(tensors[name].chunk(2, dim)[1])
+
+
+def test_a_file_that_stays_in_the_page_cache_is_not_taken_for_cold(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(1 << 20))
+    page_cache.make_warm(tmp_path)
+    mapped = np.memmap(tmp_path / "file", mode="r")
+    assert not mapped.any()
+
+    with pytest.raises(RuntimeError, match=r"100% of .* stays in the page cache"):
+        page_cache.make_cold(tmp_path)
+
+
+def test_a_peak_is_seen_after_its_memory_has_gone():
+    rss.reset_peak()
+    before = rss.current()
+    np.ones(96 * rss.MiB, np.uint8)
+
+    assert rss.peak() - before > 64 * rss.MiB > rss.current() - before
+
+
+def test_a_sparse_model_is_scheduled_without_moving_a_byte(tmp_path):
+    with closing(Bench(parse(["--repeats=1", f"--work-dir={tmp_path}"]))) as bench:
+        outcome = scaling.many_ranks(bench, Llama(layers=32), tp=2, pp=2)
+
+    assert [entrant.problem for entrant in outcome.entrants] == [None, None]
+    assert outcome.figures[0].value > 0
+
+
+def test_the_upload_rate_is_measured(gpus):  # noqa: F811
+    assert pinned_upload_rate(1 << 20) > 0
