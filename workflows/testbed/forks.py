@@ -11,8 +11,10 @@ from contextlib import suppress
 
 import dask.config
 import fsspec.implementations.http  # noqa: F401
+import zarr  # noqa: F401
 from distributed import Scheduler, Worker
 
+import dask_weights.checkpoint.codecs
 import dask_weights.cluster.custody  # noqa: F401
 
 with suppress(ImportError):

@@ -1,0 +1,103 @@
+"""The checkpoints of a campaign, and what each rank must hold of them, worked out with NumPy alone."""
+
+import hashlib
+import json
+import os
+
+import numpy as np
+import zarr
+from safetensors.numpy import save_file
+
+import dask_weights as dw
+
+FORMATS = ("store", "safetensors", "zarr")
+VERSIONS = (0, 1)
+LAYERS, HIDDEN, HEADS, KV_HEADS, INTERMEDIATE, VOCAB = 2, 128, 4, 2, 512, 4096
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": LAYERS,
+    "hidden_size": HIDDEN,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "intermediate_size": INTERMEDIATE,
+    "vocab_size": VOCAB,
+    "tie_word_embeddings": False,
+}
+
+
+def tensors_of(version):
+    """A Llama of 6 MB. The versions have no tensor in common."""
+    kv = HIDDEN // HEADS * KV_HEADS
+    layer = {
+        "input_layernorm": (HIDDEN,),
+        "self_attn.q_proj": (HIDDEN, HIDDEN),
+        "self_attn.k_proj": (kv, HIDDEN),
+        "self_attn.v_proj": (kv, HIDDEN),
+        "self_attn.o_proj": (HIDDEN, HIDDEN),
+        "post_attention_layernorm": (HIDDEN,),
+        "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
+        "mlp.up_proj": (INTERMEDIATE, HIDDEN),
+        "mlp.down_proj": (HIDDEN, INTERMEDIATE),
+    }
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (VOCAB, HIDDEN), "model.norm": (HIDDEN,), "lm_head": (VOCAB, HIDDEN)}
+    random = np.random.default_rng(version)
+    return {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def write(root, version, tensors):
+    """Writes `root/<version>/<format>` for each format."""
+    folder = root / str(version)
+    (folder / "safetensors").mkdir(parents=True)
+    save_file(tensors, folder / "safetensors/model.safetensors")
+    (folder / "safetensors/config.json").write_text(json.dumps(CONFIG))
+    dw.convert(folder / "safetensors", folder / "store")
+    group = zarr.open_group(folder / "zarr", mode="w", zarr_format=2)
+    for name, array in tensors.items():
+        group.create_array(name, data=array, chunks=(min(1024, len(array)), *array.shape[1:]))
+    zarr.consolidate_metadata(folder / "zarr")
+    (folder / "zarr/config.json").write_text(json.dumps(CONFIG))
+
+
+def copy_over(folder, target):
+    """Replace `target`'s files one by one with those of `folder`, as a careless upload does."""
+    for path in sorted(filter(os.path.isfile, folder.rglob("*"))):
+        new = target / path.relative_to(folder)
+        new.parent.mkdir(parents=True, exist_ok=True)
+        new.with_name(".next").write_bytes(path.read_bytes())
+        os.replace(new.with_name(".next"), new)
+
+
+def expected(tensors, tp, pp, dp, dtype):
+    """Each rank's `fingerprint`."""
+    group = [fingerprint(_shard(tensors, rank % tp, tp, rank // tp, pp, dtype)) for rank in range(tp * pp)]
+    return group * dp
+
+
+def _shard(tensors, part, tp, stage, pp, dtype):
+    shard = {}
+    for name, tensor in tensors.items():
+        if ".layers." in name:
+            home = int(name.split(".")[2]) * pp // LAYERS
+        else:
+            home = 0 if "embed_tokens" in name else pp - 1
+        if "o_proj" in name or "down_proj" in name:
+            tensor = np.split(tensor, tp, axis=1)[part]
+        elif ("k_proj" in name or "v_proj" in name) and tp > KV_HEADS:
+            tensor = np.split(tensor, KV_HEADS)[part * KV_HEADS // tp]
+        elif "norm" not in name:
+            tensor = np.split(tensor, tp)[part]
+        if home == stage:
+            shard[name] = tensor.astype(dtype or tensor.dtype)
+    return shard
+
+
+def _fingerprinter():
+    def fingerprint(shard):  # nested, so that it travels by value and the workers need not import us
+        """Every array's dtype, shape and SHA-256."""
+        return {n: f"{a.dtype}{a.shape}{hashlib.sha256(a.tobytes()).hexdigest()}" for n, a in shard.items()}
+
+    return fingerprint
+
+
+fingerprint = _fingerprinter()
