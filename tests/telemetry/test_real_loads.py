@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import pytest
 from dask.utils import key_split
 from distributed import Client, LocalCluster, get_task_stream
@@ -86,11 +87,19 @@ def test_the_page_names_the_slow_node_during_a_load(page, watched, links):
 
 def test_a_slow_node_is_named_when_replicas_wait_for_its_shared_reads(watched, links):
     (client, _), (source, options, proxies) = watched, links
-    slow = min(proxies)
-    proxies[slow].reset(link_rate=4_000_000)
-    with dw.load(source, client=client, dp=3, share=True, device="cpu", storage_options=options) as model:
-        assert model.stats.bytes_from_peers > 0
-        assert f"({slow}) was the slowest" in diagnose(model.snapshot)
+    slow, sentences = min(proxies), []
+    proxies[slow].reset(link_rate=200_000)
+
+    def watch(snapshot):
+        if snapshot["counts"].get("peer_bytes"):
+            sentences.append(diagnose(snapshot))
+            if f"({slow}) is the slowest" in sentences[-1]:
+                proxies[slow].reset()
+
+    settings = {"dp": 3, "share": True, "device": "cpu", "storage_options": options}
+    with dask.config.set({"weights.remote-readers": 2}):  # so that the slow link finishes a read soon
+        dw.load(source, client=client, progress=watch, **settings).close()
+    assert any(f"({slow}) is the slowest" in sentence for sentence in sentences), sentences[-1:]
 
 
 def test_the_page_the_series_and_the_statistics_agree(page, watched, store, links, tmp_path):
@@ -158,10 +167,6 @@ def test_dasks_own_pages_show_readable_tasks_a_span_a_load_and_our_phases(watche
             dw.load(
                 str(store[0]), client=client, pp=2, dtype="float16", device="cuda", ranks_per_device=2
             ).close()
-    names = {key_split(task["key"]) for task in stream.data}
-    assert len(names) == 3 and "weights-load" in names
-    assert all(re.fullmatch("weights-[a-z]+", name) for name in names), names
-
     ours = [span for key, span in spans.items() if key not in known and span.groups]
     assert len(ours) == 2 and all("weights" in span.name[0] for span in ours)
 
@@ -175,6 +180,10 @@ def test_dasks_own_pages_show_readable_tasks_a_span_a_load_and_our_phases(watche
 
     for span in ours:
         eventually(lambda span=span: timed(span) >= {"read", "verify", "cast", "upload"})
+
+    names = {key_split(task["key"]) for task in stream.data}
+    assert len(names) == 3 and "weights-load" in names
+    assert all(re.fullmatch("weights-[a-z]+", name) for name in names), names
 
 
 async def _metrics(span):

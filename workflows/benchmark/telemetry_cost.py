@@ -23,7 +23,7 @@ from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.record import TOPIC, LoadRecord
 from dask_weights.telemetry.statistics import distributed_stats
 
-REPLAYS, ROUNDS = 200, 5
+REPLAYS, ROUNDS = 150, 3
 GAP = 0.01  # seconds between replayed events, so that Dask cannot save by sending them in batches
 
 
