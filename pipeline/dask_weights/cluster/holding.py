@@ -46,6 +46,7 @@ class Holding:
         self.arena, self.rank = arena, rank
         self.generation = -1
         self.sealed = False
+        self.saw_error = False
         self.handle: dict[str, Any] | None = None
         self._changed = threading.Condition()
         self._writers: set[Tally] = set()
@@ -82,6 +83,9 @@ class Holding:
             self._writers.add(tally)
         try:
             yield tally
+        except BaseException:
+            self.saw_error = True
+            raise
         finally:
             with self._changed:
                 self._writers.remove(tally)
@@ -131,6 +135,9 @@ class Holding:
             self._readers += 1
         try:
             yield shard
+        except BaseException:
+            self.saw_error = True
+            raise
         finally:
             with self._changed:
                 self._readers -= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -37,12 +38,13 @@ class Holdings(WorkerPlugin):
         self._lock = threading.Lock()
         # A release may overtake the task that allocates, which must then not bring the slot back.
         self._released: deque[str] = deque(maxlen=1024)
+        self._background: set[asyncio.Task[None]] = set()
 
     def setup(self, worker: Any) -> None:
         self.worker = worker
         worker.handlers["weights_release"] = self.release_and_wait
         worker.handlers["weights_handle"] = self.handle
-        worker.stream_handlers["weights-release"] = self.release
+        worker.stream_handlers["weights-release"] = self.release_unheard
         worker.stream_handlers["weights-stop"] = self.stop
         worker.stream_handlers["weights-publish"] = self.publish
         worker.stream_handlers["weights-forget"] = partial(forget_span_metrics, worker)
@@ -114,11 +116,25 @@ class Holdings(WorkerPlugin):
         return holdings
 
     async def release_and_wait(self, slots: Sequence[str]) -> bool:
-        holdings = self.release(slots)
-        deadline = asyncio.get_running_loop().time() + _RELEASE_WAIT_SECONDS
-        while any(holding.busy for holding in holdings) and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(0.01)
+        await _let_go(self.release(slots))
         return True
+
+    def release_unheard(self, slots: Sequence[str]) -> None:
+        task = asyncio.ensure_future(_let_go(self.release(slots)))
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+
+async def _let_go(holdings: Sequence[Holding]) -> None:
+    """Wait a little for released holdings' writers, and see to it that their memory goes."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + _RELEASE_WAIT_SECONDS
+    while any(holding.busy for holding in holdings) and loop.time() < deadline:
+        await asyncio.sleep(0.01)
+    # An error's frames hold views of the arena in reference cycles, and an idle worker would keep them.
+    if any(holding.saw_error or holding.busy for holding in holdings):
+        gc.collect()
+        loop.call_later(_RELEASE_WAIT_SECONDS, gc.collect)  # for errors that Dask still had in hand
 
 
 def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:

@@ -136,6 +136,7 @@ def describe(residence: Residence) -> dict[str, Any]:
                 "device": seat.device,
                 "capacity": seat.capacity,
                 "bytes_kept": job.assignment.slices[rank].nbytes,
+                "alive": True,  # as far as a client knows; the scheduler puts in what it sees
             }
             for rank, (seat, slot) in enumerate(residence.places)
         ],

@@ -1,0 +1,29 @@
+"""A short run of the fault campaign, and a check that it can tell wrong bytes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from workflows.campaign import corpus
+from workflows.campaign.trials import FAULTS, draw
+
+
+def test_a_short_campaign_has_no_violation():
+    command = [sys.executable, "-m", "workflows.campaign", "--loads=12", "--seed=7", "--no-s3"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert "| All |  | 12 |" in done.stdout
+
+
+def test_the_full_campaign_draws_every_fault():
+    assert {draw(1, number).fault for number in range(300)} == set(FAULTS)
+
+
+def test_its_check_notices_one_wrong_bit():
+    tensors = corpus.tensors_of(0)
+    right = corpus.expected(tensors, tp=2, pp=1, dp=1, dtype=None)
+    tensors["lm_head.weight"].view(np.uint32)[-1, -1] ^= 1
+    wrong = corpus.expected(tensors, tp=2, pp=1, dp=1, dtype=None)
+    assert right[0] == wrong[0] and right[1] != wrong[1]

@@ -1,0 +1,213 @@
+"""What does not fit is refused, and a load leaves nothing behind however it ends."""
+
+import asyncio
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from distributed import Client
+
+import dask_weights as dw
+from tests.support.checkpoints import assert_shards
+from tests.support.clusters import private_cluster, small_steps, wait_until
+
+MiB = 1 << 20
+
+
+def test_a_share_of_85_percent_of_the_memory_limit_is_refused_with_the_numbers(tmp_path):
+    share = int(0.85 * 1024) * MiB
+    header = json.dumps({"w": {"dtype": "U8", "shape": [share], "data_offsets": [0, share]}}).encode()
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + share)
+    with private_cluster(1, memory_limit="1GiB") as cluster:
+        numbers = r"Rank 0 needs 8\d\d.* MiB .* can take \d+.* MiB before Dask pauses it .*limit is 1.* GiB"
+        with pytest.raises(dw.CapacityError, match=numbers):
+            dw.load(tmp_path, client=cluster.client)
+        assert not dw.telemetry_of(client=cluster.client)["loads"]
+
+
+def test_room_that_another_load_took_after_planning_is_missed_before_allocating(medium):
+    def shrink(dask_worker):
+        dask_worker.memory_manager.memory_limit = (psutil.Process().memory_info().rss + 15 * MiB) / 0.8
+
+    with private_cluster(1) as cluster:
+        loading = dw.WeightLoadingConfig(medium[0] / "plain")
+        with dw.DistributedWeightLoader(loading, client=cluster.client) as loader:
+            loader.graph()
+            cluster.client.run(shrink)
+            with pytest.raises(dw.CapacityError, match="before Dask pauses it"):
+                loader.load()
+
+
+def test_memory_that_errors_hold_in_cycles_does_not_wait_for_the_garbage_collector(medium, link, cluster):
+    def fail(shard):
+        views = dict(shard)
+        raise KeyError(len(views))
+
+    cluster.client.run(gc.disable)
+    link.configure(link_rate=None)
+    link.script("flip", match=r"/c\.", forever=True)
+    with pytest.raises(dw.IntegrityError):
+        dw.load(f"{link.url}/model.zarr", pp=2, name="m", retries=1, client=cluster.client)
+    assert cluster.await_clean() == {}
+
+    model = dw.load(medium[0] / "plain", name="m", pp=2, client=cluster.client)
+    with pytest.raises(KeyError):
+        model.run(fail)
+    model.unload()
+    assert cluster.await_clean() == {}
+    cluster.client.run(gc.enable)
+
+
+def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):
+    async def cancel_a_load(times):
+        async with Client(cluster.address, asynchronous=True, set_as_default=False) as client:
+            begun = asyncio.Event()
+            options = {"client": client, "progress": lambda seen: seen["placed_bytes"] and begun.set()}
+            loading = asyncio.ensure_future(dw.load(f"{link.url}/plain", dp=2, name="m", **options))
+            await begun.wait()
+            for _ in range(times):  # the later ones meet the clean-up
+                loading.cancel()
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+            with pytest.raises(asyncio.CancelledError):
+                await loading
+            assert await asyncio.to_thread(cluster.await_clean) == {}  # while the client is still there
+
+    for times in (1, 3):
+        asyncio.run(cancel_a_load(times))
+
+
+def test_closing_a_loader_from_another_thread_ends_its_load(link, cluster):
+    loader = dw.DistributedWeightLoader(dw.WeightLoadingConfig(f"{link.url}/plain"), None, cluster.client)
+    link.script("stall", match="safetensors", min_bytes=1 << 19, forever=True)
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(loader.load)
+        wait_until(lambda: any(request.fault for request in link.requests))
+        loader.close()
+        with pytest.raises(dw.WeightsError, match=r"unloaded|stopped|closed"):
+            loading.result(30)
+
+
+@contextmanager
+def stuck_load(link, *arguments):
+    """A process whose load has begun and cannot end."""
+    link.script("ok", "ok", "stall", match=r"/c\.", forever=True)
+    environment = os.environ | {"DASK_WEIGHTS__DASHBOARD": "False"}
+    command = [sys.executable, *arguments, f"{link.url}/model.zarr"]
+    # A shell that starts the tests in the background makes them ignore Ctrl-C, and children inherit that.
+    command = ["env", "--default-signal=INT", *command]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: any(r.fault == "stall" for r in link.requests) or process.poll(), 180)
+            assert process.poll() is None, process.stderr.read()
+            yield process
+        finally:
+            process.kill()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_ctrl_c_frees_the_load_while_the_script_lives_on(link, cluster):
+    script = (
+        "import sys, time, distributed, dask_weights as dw\n"
+        f"client = distributed.Client({cluster.address!r})\n"
+        "try: dw.load(sys.argv[1], tp=2, name='m')\n"
+        "except KeyboardInterrupt: print('interrupted', file=sys.stderr, flush=True); time.sleep(600)"
+    )
+    with stuck_load(link, "-c", script) as process:
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.readline() == "interrupted\n"
+        assert cluster.await_clean() == {}
+
+
+def test_a_killed_client_leaves_nothing_on_the_cluster(link, cluster):
+    command = ["-m", "dask_weights.cli", "load", "--tp=2", "--name=m", "--scheduler", cluster.address]
+    with stuck_load(link, *command) as process:
+        assert sum("shards" in left for left in cluster.leftovers()) >= 1
+        process.kill()
+    assert cluster.await_clean() == {}
+    assert dw.telemetry_of(client=cluster.client)["loads"][-1]["error"] == "Its client went away."
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_command_takes_its_own_cluster_and_shared_memory_with_it(link, ending):
+    with stuck_load(link, "-m", "dask_weights.cli", "load", "--tp=2", "--name=m") as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        maps = [line for child in family for line in Path(f"/proc/{child.pid}/maps").read_text().splitlines()]
+        shared = [line for line in maps if " rw-s " in line]
+        # Files without a name go with their last user, so no crash can leave one behind.
+        assert shared and all(line.endswith("(deleted)") for line in shared)
+        process.send_signal(ending)
+        _, complaint = process.communicate(timeout=60)
+    assert process.returncode != 0 and "Traceback" not in complaint
+    wait_until(lambda: all(map(has_ended, family)))
+
+
+def test_a_forked_child_neither_ends_our_own_cluster_nor_keeps_it_alive(tiny):
+    script = (
+        "import os, sys, time, dask_weights as dw\n"
+        "model = dw.load(sys.argv[1])\n"
+        "if not (child := os.fork()): model._connection.close(); time.sleep(600)\n"
+        "try: time.sleep(0.5); print(model.run(len)); model.close()\n"
+        "finally: os.kill(child, 9)"
+    )
+    environment = os.environ | {"DASK_WEIGHTS__DASHBOARD": "False"}
+    printed = subprocess.check_output([sys.executable, "-c", script, tiny[0]], env=environment, timeout=120)
+    assert printed.decode() == f"[{len(tiny[1])}]\n"
+
+
+def test_fifty_loads_leak_nothing(tiny):
+    def census(dask_worker=None, dask_scheduler=None):
+        gc.collect()
+        server, process = dask_worker or dask_scheduler, psutil.Process()
+        kinds = Counter(type(it).__name__ for it in gc.get_objects() if "weights" in str(type(it).__module__))
+        kinds |= Counter(type(it).__name__ for it in gc.get_objects() if type(it).__name__ in dasks)
+        files = sum(
+            not os.readlink(f).startswith("socket") for f in Path("/proc/self/fd").iterdir() if f.exists()
+        )
+        return {
+            "objects": dict(kinds),
+            "files": files,
+            "metrics": len(server.digests_total),
+            "threads": process.num_threads(),
+        }
+
+    def look():
+        assert cluster.await_clean() == {}
+        return [cluster.client.run_on_scheduler(census), *cluster.client.run(census).values()]
+
+    def load(times):
+        for turn in range(times):
+            with dw.load(tiny[0], tp=2, name="m" if turn % 2 else None, client=cluster.client) as model:
+                assert_shards(model.run(dict), tiny[1], tp=2)
+                model.unload()
+
+    dasks = {"Span", "TaskGroup", "TaskState"}
+    with (
+        private_cluster(2, config={"distributed.diagnostics.computations.max-history": 1}) as cluster,
+        small_steps(history=4),
+    ):
+        load(10)
+        before = look()
+        load(50)
+        for then, now in zip(before, look(), strict=True):
+            assert now["objects"] == then["objects"] and now["files"] == then["files"]
+            assert now["metrics"] <= then["metrics"] + 20 and now["threads"] <= then["threads"] + 4
+        assert len(dw.telemetry_of(client=cluster.client)["loads"]) == 4
+        assert "Traceback" not in cluster.log.read_text()

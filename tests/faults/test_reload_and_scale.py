@@ -1,0 +1,179 @@
+"""Changes to a loaded model that fail: it is one version or plainly none, and its replicas go on."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from distributed import WorkerPlugin
+
+import dask_weights as dw
+from tests.support.checkpoints import MEDIUM, assert_shards, llama
+from tests.support.clusters import midway, private_cluster, slow_link, small_steps, wait_until
+
+
+@pytest.fixture(scope="module")
+def newer(medium, tmp_path_factory):
+    """(store, tensors) of a version in which all but the first layer changed."""
+    tensors = llama(**MEDIUM, seed=1)[0] | {n: t for n, t in medium[1].items() if ".layers.0." in n}
+    store = tmp_path_factory.mktemp("newer") / "model.zarr"
+    dw.convert(tensors, store, like=medium[0] / "model.zarr")
+    return store, tensors
+
+
+@pytest.fixture
+def update(newer):
+    with slow_link(newer[0]) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def model(medium, cluster):
+    with dw.load(medium[0] / "model.zarr", pp=2, name="served", client=cluster.client) as model:
+        yield model
+        model.unload()
+
+
+def test_a_reload_that_fails_in_planning_leaves_the_old_version(medium, model, update):
+    update.script("403", forever=True)
+    with pytest.raises(dw.WeightsError, match="403"):
+        model.reload(update.url)
+    assert model.health()
+    assert_shards(model.run(dict), medium[1], pp=2)
+
+
+def test_a_reload_that_fails_midway_is_unusable_until_repaired(medium, model, update, cluster):
+    addresses = model.run(lambda shard: next(iter(shard.values())).ctypes.data)
+    with pytest.raises(dw.StorageError, match="unusable until"):
+        model.reload(
+            update.url, progress=midway(update, lambda _: update.script("403", forever=True), rank=1)
+        )
+
+    assert model.health().state == "unusable"
+    for refused in (lambda: model.run(len), lambda: model.submit(len), lambda: model.scale(dp=1)):
+        with pytest.raises(dw.ModelStateError, match=r"unusable.*repair"):
+            refused()
+    with pytest.raises(dw.ModelStateError, match="unusable"):
+        dw.attach("served", 0, scheduler=cluster.address)
+
+    assert model.repair() == [0, 1] and model.health()
+    assert_shards(model.run(dict), medium[1], pp=2)
+    assert model.run(lambda shard: next(iter(shard.values())).ctypes.data) == addresses
+    assert_shards([dict(dw.attach("served", 0, scheduler=cluster.address))], medium[1], pp=2)
+
+
+def test_a_reload_after_a_failed_one_trusts_nothing(medium, model, update):
+    with pytest.raises(ZeroDivisionError):
+        model.reload(update.url, progress=midway(update, lambda _: 1 / 0, rank=1))
+    model.reload(medium[0] / "model.zarr")  # by its digests, nothing would have changed
+    assert_shards(model.run(dict), medium[1], pp=2)
+
+
+def test_calls_during_reloads_see_one_version_on_every_rank(medium, newer, model):
+    versions, over, seen = [(medium[0] / "model.zarr", medium[1]), newer], threading.Event(), []
+
+    def call():
+        while not over.is_set():
+            shards = model.run(dict)  # views of the weights, which are copied only as they are fetched
+            [version] = [
+                number
+                for number, (_, tensors) in enumerate(versions)
+                if all((array == tensors[name]).all() for shard in shards for name, array in shard.items())
+            ]
+            seen.append(version)
+
+    with ThreadPoolExecutor(2) as threads:
+        callers = [threads.submit(call) for _ in range(2)]
+        try:
+            for turn in range(1, 7):
+                model.reload(versions[turn % 2][0])
+        finally:
+            over.set()
+        for caller in callers:
+            caller.result()
+    assert set(seen) == {0, 1}
+
+
+def test_a_rank_that_is_lost_during_a_reload_is_loaded_whole_on_a_spare(medium, newer, update):
+    with (
+        private_cluster(3) as cluster,
+        dw.load(medium[0] / "model.zarr", pp=2, client=cluster.client) as model,
+    ):
+        model.reload(update.url, progress=midway(update, lambda nodes: cluster.process(nodes[0]).kill()))
+        assert model.stats.moves == 1
+        assert_shards(model.run(dict), newer[1], pp=2)
+
+
+def test_a_rank_that_is_lost_during_a_reload_with_no_spare_leaves_it_unusable(medium, update):
+    with private_cluster(2) as cluster, small_steps(restart_wait=0.5):
+        model = dw.load(medium[0] / "model.zarr", pp=2, client=cluster.client)
+        with pytest.raises(dw.NodeLostError, match="rank 0"):
+            model.reload(update.url, progress=midway(update, lambda nodes: cluster.process(nodes[0]).kill()))
+        assert (model.health().state, model.health().lost_ranks) == ("unusable", [0])
+        cluster.add_workers()
+        model.repair()
+        assert_shards(model.run(dict), medium[1], pp=2)
+
+
+def dying_after(blocks):
+    class Dying(WorkerPlugin):
+        left = blocks
+
+        def transition(self, key, start, finish, **kwargs):
+            self.left -= finish == "memory" and key[0].startswith("weights-place")
+            if not self.left:
+                import os
+
+                os._exit(1)
+
+    return Dying()
+
+
+def add_doomed_worker(cluster):
+    [address] = cluster.add_workers()
+    plugin = dying_after(3)
+
+    async def doom(dask_worker):
+        await dask_worker.plugin_add(plugin, name="dying")
+
+    cluster.client.run(doom, workers=[address])
+
+
+def test_a_failed_scale_leaves_the_running_replicas_as_they_were(medium):
+    with private_cluster(2) as cluster, small_steps(restart_wait=1), ThreadPoolExecutor(1) as thread:
+        model = dw.load(medium[0] / "model.zarr", pp=2, client=cluster.client)
+        nodes, over = model.health().nodes, threading.Event()
+        add_doomed_worker(cluster)
+        cluster.add_workers()
+
+        def serve():
+            answers = set()
+            while not over.wait(0.1):
+                answers.add(tuple(model.run(lambda shard: (shard.rank, shard.layout.dp))))
+            return answers
+
+        serving = thread.submit(serve)
+        try:
+            with pytest.raises(dw.NodeLostError, match=r"Lost rank [23]"):
+                model.scale(dp=2)
+        finally:
+            over.set()
+        assert serving.result() <= {((0, 1), (1, 1))}
+        assert model.health() and model.health().nodes == nodes and model.layout.dp == 1
+        assert_shards(model.run(dict), medium[1], pp=2)
+        assert {left for left in cluster.leftovers() if "shards" in left} == {f"{n}: shards" for n in nodes}
+
+        cluster.add_workers()
+        model.scale(dp=2)
+        assert_shards(model.run(dict), medium[1], pp=2)
+
+
+def test_a_new_replica_whose_worker_dies_is_copied_again_to_a_spare(medium):
+    with private_cluster(1) as cluster, dw.load(medium[0] / "plain", client=cluster.client) as model:
+        add_doomed_worker(cluster)
+        with ThreadPoolExecutor(1) as thread:
+            scaling = thread.submit(model.scale, dp=2)
+            wait_until(lambda: len(cluster.workers) == 1)
+            cluster.add_workers()
+            scaling.result(60)
+        assert model.stats.moves == 1 and model.stats.bytes_transferred == 0
+        assert_shards(model.run(dict), medium[1])
