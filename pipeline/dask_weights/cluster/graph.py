@@ -23,7 +23,7 @@ KEY_PREFIX = "weights-"
 Key = tuple[str, int, int]
 
 # Dask runs higher priorities first. Blocks are placed before more are fetched, and peers wait for those.
-_PRIORITY = {"allocate": 4, "seal": 4, "place": 3, "fetch": 2, "lend": 2, "load": 1, "run": 0}
+_PRIORITY = {"reserve": 4, "seal": 4, "place": 3, "fetch": 2, "lend": 2, "load": 1, "run": 0}
 
 
 class Graph:
@@ -60,8 +60,7 @@ class LoadGraph(Graph):
         super().__init__()
         self._refs = refs
         self._opened = {
-            rank: self.add("allocate", tasks.allocate_shard, ref, openings[rank])
-            for rank, ref in refs.items()
+            rank: self.add("reserve", tasks.allocate_shard, ref, openings[rank]) for rank, ref in refs.items()
         }
         self._filled: dict[int, list[Key]] = defaultdict(list)
         self._placed: dict[int, list[Key]] = defaultdict(list)

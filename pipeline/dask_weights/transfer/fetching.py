@@ -95,7 +95,8 @@ class Fetcher:
                 suspects.add(body.origin)
         raise IntegrityError(
             f"Bytes {piece.start}:{stop} of {obj.path} in {self.source.location.label} did not match their "
-            f"digest (reads: {attempts + 1}). The store is damaged: restore that object or convert again."
+            f"digest (reads: {attempts + 1}). The store is damaged, or it changed while it was being "
+            "read: load again, restore that object or convert again."
         )
 
     def _decode(self, piece: Piece) -> None:

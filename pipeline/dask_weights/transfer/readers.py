@@ -17,7 +17,7 @@ from dask_weights.transfer.pieces import pieces_of, requests_of
 from dask_weights.transfer.placing import count_placed
 from dask_weights.transfer.source import Source
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5
 
 _lock = threading.Lock()
 _pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
