@@ -43,7 +43,7 @@ def test_a_warm_race_times_every_peer_that_is_installed_and_names_the_others(run
 
 
 def test_the_cases_that_count_bytes_meet_their_targets(run):
-    status, results = run("--cases=reload,scale-out")
+    status, results = run("--cases=reload,scale-out", "--size=12MB")  # or metadata would be 2%
 
     assert status == 0
     assert 4 < results["reload"]["figures"][0]["value"] < 7

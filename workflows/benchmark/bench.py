@@ -28,6 +28,8 @@ OURS = "dask-weights"
 
 class Bench:
     def __init__(self, options):
+        # Before any worker or peer starts: none may look for a cloud's metadata service.
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         self.options, self.device, self.repeats = options, options.device, options.repeats
         self.few_repeats = -(-options.repeats // 2)  # for cases whose every run takes seconds
         self.model = self.model_of(options.size)

@@ -85,6 +85,7 @@ def take_turn(stream, recipe, job, settings):
     found = digests(tensors)
     del tensors, load
     gc.collect()
+    gc.freeze()  # what is left are imports, and no later load should pay for walking through them
     if torch:
         torch.cuda.empty_cache()
     answer(value=[int(os.environ["RANK"]), found])
