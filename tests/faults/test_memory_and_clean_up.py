@@ -199,10 +199,9 @@ def test_fifty_loads_leak_nothing(tiny):
                 model.unload()
 
     dasks = {"Span", "TaskGroup", "TaskState"}
-    with (
-        private_cluster(2, config={"distributed.diagnostics.computations.max-history": 1}) as cluster,
-        small_steps(history=4),
-    ):
+    # Dask's log of its last thousand messages holds their tasks, and would look like a leak until it is full.
+    short_logs = {"distributed.admin.low-level-log-length": 0}
+    with private_cluster(2, config=short_logs) as cluster, small_steps(history=4):
         load(10)
         before = look()
         load(50)

@@ -45,12 +45,14 @@ def namespaces():
 
 
 CLIENT = """
-import json, sys
+import json, os, sys
 import dask_weights as dw
 from distributed import Client
 from tests.support.checkpoints import assert_shards, llama
 
-def sum_of_ranks(shard):
+def sum_of_ranks(shard, dying=None):
+    if shard.rank == dying:
+        os._exit(1)
     import torch, torch.distributed as dist
     value = torch.tensor([shard.rank + 1])
     dist.all_reduce(value)
@@ -63,6 +65,13 @@ with Client(sys.argv[1], timeout=120) as client:
         facts["sums"] = model.run(sum_of_ranks, process_group=True)
         model.scale(dp=3)
         facts |= {"read to scale": model.stats.bytes_transferred, "nodes": model.health().nodes}
+        assert_shards(model.run(dict), llama()[0])
+        model.scale(dp=2)
+        try:
+            model.run(sum_of_ranks, dying=1, process_group=True)
+        except dw.NodeLostError as error:
+            facts["loss"] = str(error)
+        facts["repaired"] = model.repair()
         assert_shards(model.run(dict), llama()[0])
 print(json.dumps(facts))
 """
@@ -89,5 +98,6 @@ def test_a_shared_load_a_process_group_and_scale_work_between_hosts(tiny, tmp_pa
     facts, size = json.loads(printed), sum(tensor.nbytes for tensor in tiny[1].values())
     assert (facts["read"], facts["shared"], facts["read to scale"]) == (size, size, 0)
     assert facts["sums"] == [3, 3]
+    assert "Lost rank 1" in facts["loss"] and facts["repaired"] == [1]  # and rank 0 left its collective
     hosts = {node.removeprefix("tcp://").partition(":")[0] for node in facts["nodes"]}
     assert hosts == {f"{NETWORK}.{number}" for number in (2, 3, 4)}

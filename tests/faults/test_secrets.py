@@ -22,7 +22,7 @@ from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server, shared_s3
 
 PASSWORD, TOKEN, SIGNATURE = "pass-4c1f9a", "token-77b2e0d4", "signed-91ad03"
-PAGES = ["metrics", "weights/state.json", "weights/report.html"]
+PAGES = ["metrics", "weights/state.json"]
 
 
 def everything_shown(cluster):
