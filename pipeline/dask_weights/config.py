@@ -32,7 +32,7 @@ class Tuning:
     direct_io: bool = True
     local_readers: int = 8
     remote_readers: int = 32
-    task_bytes: int = 128 * MiB
+    task_bytes: int = 512 * MiB
     max_tasks: int = 512
     request_bytes: int = 16 * MiB
     gap_bytes: int = 1 * MiB

@@ -110,7 +110,7 @@ def _seat_here(
     """This process's place, checked for room. Under torchrun the local rank picks the GPU."""
     node = this_node(f"rank-{rank}", gpus=loading.device != "cpu")
     per_device, local_rank = distributed.ranks_per_device, _environment("LOCAL_RANK")
-    neighbours = _environment("LOCAL_WORLD_SIZE") or 1
+    neighbours = _neighbours()
     peers = [replace(node, address=str(number)) for number in range(neighbours)]
     device, notes = choose_device(peers, loading.device, neighbours, per_device)
     for note in notes:
@@ -139,12 +139,16 @@ def _fill(
         {"load": load, "verified": verified, "ranks": [describe_rank(rank, seat, destination.slices, {})]}
     )
     start = time.time()
-    fill(checkpoint, destination, loading, tally)
+    fill(checkpoint, destination, loading, tally, _neighbours())
     destination.finish()
     task = {"ok": True, "start": start, "stop": time.time()}
     record.apply({"load": load, "rank": rank, "node": seat.node, "counts": tally.drain(), "task": task})
     record.end()
     return distributed_stats(record.snapshot())
+
+
+def _neighbours() -> int:
+    return _environment("LOCAL_WORLD_SIZE") or 1
 
 
 def _environment(variable: str) -> int | None:

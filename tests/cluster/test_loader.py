@@ -38,7 +38,7 @@ def test_a_loader_starts_a_cluster_on_loopback_and_leaves_no_process(tiny):
 def test_a_script_needs_no_main_guard(tiny, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        f"import dask_weights as dw\nprint(dw.load({str(tiny[0])!r}, pp=2).run(lambda s: dw.Shard.__len__(s)))"
+        f"import dask_weights as dw\nprint(dw.load({str(tiny[0])!r}, pp=2).run(lambda s: dw and len(s)))"
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("[19, 20]\n", "")

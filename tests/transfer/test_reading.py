@@ -1,6 +1,8 @@
 """Any boxes of any tensor, from every kind of source, against NumPy's own slicing."""
 
 import dataclasses
+import threading
+import time
 
 import dask
 import ml_dtypes
@@ -13,6 +15,7 @@ from dask_weights.checkpoint.formats import open_checkpoint
 from dask_weights.planning.reads import reads_of
 from dask_weights.tally import REQUESTS, RETRY, SOURCE_BYTES, Tally
 from dask_weights.transfer.arrays import read_arrays
+from dask_weights.transfer.fetching import Fetcher
 from dask_weights.transfer.source import Source
 from tests.support.checkpoints import save
 from tests.support.proxy import fault_proxy
@@ -126,3 +129,24 @@ def test_a_bit_flipped_in_transit_is_fetched_again_unless_verification_is_off(fi
         proxy.script("flip", match="small")
         [unchecked] = read_arrays(checkpoint, whole, dataclasses.replace(loading, verify=False))
         assert unchecked.tobytes() != tensors["small"].tobytes()
+
+
+def test_files_in_the_page_cache_get_no_more_readers_than_cores(files, monkeypatch):
+    loading, threads = dw.WeightLoadingConfig(files[0] / "store"), set()
+    checkpoint, fetch = open_checkpoint(loading), Fetcher.fetch
+    whole = [dw.TensorSlice.of_box(name, "float32", shape) for name, shape in SHAPES.items()]
+    for path in (files[0] / "store").rglob("c*"):
+        path.read_bytes()
+
+    def noting_the_thread(self, request):
+        threads.add(threading.get_ident())
+        time.sleep(0.01)
+        fetch(self, request)
+
+    monkeypatch.setattr(Fetcher, "fetch", noting_the_thread)
+    monkeypatch.setattr("dask_weights.transfer.source.CPU_COUNT", 1)
+    read_arrays(checkpoint, whole, loading)
+    assert len(threads) == 1
+    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: False)
+    read_arrays(checkpoint, whole, loading)
+    assert len(threads) > 2

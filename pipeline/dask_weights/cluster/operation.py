@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import uuid
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distributed import span
@@ -42,6 +42,7 @@ class Operation:
             "kind": self.kind,
             "planning_seconds": self.planning_seconds,
         }
+        self._ranks_by_host = Counter(seat.host for seat in seats.values())
         self._planned = {rank["rank"]: rank for rank in self.description["ranks"]}
 
     async def begin(self, supervised: bool = True) -> None:
@@ -75,7 +76,7 @@ class Operation:
             gpu=seat.gpu.ordinal if seat.gpu else 0,
             shared=self.lease.name is not None,
             need=job.need(rank),
-            source=job.source,
+            source=replace(job.source, neighbours=self._ranks_by_host[seat.host] or 1),
             layout=job.assignment.layout,
             config=job.checkpoint.config,
             layers={piece.name: layers.get(piece.name) for piece in slices},

@@ -103,6 +103,10 @@ class Storage(ABC):
         """The object's hash as "algorithm:value", if the storage knows it without reading the object."""
         return None
 
+    def is_warm(self, path: str, start: int, stop: int) -> bool:
+        """Whether a range seems to be in this host's memory already, so that reading it waits for nothing."""
+        return False
+
     def gather(
         self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
     ) -> None:

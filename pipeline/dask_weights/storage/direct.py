@@ -27,6 +27,11 @@ def is_cold(fd: int, device: int, start: int, stop: int) -> bool:
     """Whether a range lies on a local disk and, by a few probes, not in the page cache."""
     if stop - start < LEAST_BYTES or filesystem_type(device) not in DISKS:
         return False
+    return is_resident(fd, start, stop) is False
+
+
+def is_resident(fd: int, start: int, stop: int) -> bool | None:
+    """Whether a few probes find a range in the page cache; None if the filesystem does not tell."""
     # A miss makes the kernel fetch the page. So it must not read ahead, and no probe may come twice.
     try:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
@@ -36,9 +41,9 @@ def is_cold(fd: int, device: int, start: int, stop: int) -> bool:
                 os.preadv(fd, (bytearray(1),), start + int(step * (probe + _random.random())), os.RWF_NOWAIT)
         finally:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_NORMAL)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    except (OSError, AttributeError) as error:  # AttributeError: not Linux
+        return False if isinstance(error, BlockingIOError) else None
+    return True
 
 
 class _Buffers:

@@ -174,6 +174,9 @@ class HubStorage(Storage):
         check_path(self.location, path)
         return os.path.isfile(f"{self._cached.location.url}/{path}")
 
+    def is_warm(self, path: str, start: int, stop: int) -> bool:
+        return self._cached.is_warm(path, start, stop)
+
     def stat(self, path: str) -> StoredObject:
         return self._holder(path).stat(path)._replace(version=self._repository.revision)
 

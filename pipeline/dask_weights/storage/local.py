@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
 from dask_weights.storage.columns import copy_mapped, narrow
-from dask_weights.storage.direct import DirectReader, is_cold
+from dask_weights.storage.direct import DirectReader, is_cold, is_resident
 from dask_weights.storage.mounts import MAPPABLE, filesystem_type
 from dask_weights.storage.remote import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.retries import Attempts, Fault, classify
@@ -23,6 +23,16 @@ class LocalStorage(Storage):
 
     def is_local(self, path: str) -> bool:
         return True
+
+    def is_warm(self, path: str, start: int, stop: int) -> bool:
+        try:
+            fd = os.open(self.resolve(path), os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:  # the read will say so
+            return False
+        try:
+            return filesystem_type(os.fstat(fd).st_dev) == "tmpfs" or bool(is_resident(fd, start, stop))
+        finally:
+            os.close(fd)
 
     def stat(self, path: str) -> StoredObject:
         full = self.resolve(path)

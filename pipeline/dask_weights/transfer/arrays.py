@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,16 +27,17 @@ def fill(
     destination: Destination,
     loading: WeightLoadingConfig,
     tally: Tally | None = None,
-    layers: Mapping[str, int | None] | None = None,
+    neighbours: int = 1,
 ) -> None:
-    """Read the destination's slices into it."""
+    """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so."""
     slices = destination.slices
     if not slices:
         return
     rank = slices[0].rank
     source, costs = Source.of(checkpoint, loading, (checkpoint.tensors[piece.name] for piece in slices))
+    source = replace(source, neighbours=neighbours)
     reads = reads_of(checkpoint, rank, slices, costs)
-    batch = unpack(pack(checkpoint, enumerate(reads), rank, layers or {}))
+    batch = unpack(pack(checkpoint, enumerate(reads), rank, {}))
     ledger = Ledger()
     with ledger.claim(work_of(batch.orders)):
         read_batch(source, batch, destination, tally or Tally(), source.request_bytes(slices.nbytes))

@@ -13,11 +13,12 @@ from dask_weights.memory.destination import Destination
 from dask_weights.tally import REUSED_BYTES, Tally
 from dask_weights.transfer.batch import Batch, Order
 from dask_weights.transfer.fetching import Fetcher
-from dask_weights.transfer.pieces import pieces_of, requests_of
+from dask_weights.transfer.pieces import Piece, pieces_of, requests_of
 from dask_weights.transfer.placing import count_placed
 from dask_weights.transfer.source import Source
 
 TICK_SECONDS = 0.5
+_WARMTH_SAMPLES = 4
 
 _lock = threading.Lock()
 _pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
@@ -68,10 +69,11 @@ def read_batch(
             emptied.set()
             raise
 
-    with _pool(source) as pool:
+    size = source.warm_readers if source.local and _is_warm(source, batch, pieces) else source.readers
+    with _pool(source.location.label, size) as pool:
         readers: list[Future[None]] = []
         try:
-            for _ in range(min(source.readers, len(queue))):
+            for _ in range(min(size, len(queue))):
                 readers.append(pool.submit(drain))
             _until(emptied.wait, observer)
             observer.tail()
@@ -92,18 +94,24 @@ def count_kept(orders: Sequence[Order], destination: Destination, tally: Tally) 
         tally.add(REUSED_BYTES, count_placed(order, order.targets, destination.slices, tally))
 
 
+def _is_warm(source: Source, batch: Batch, pieces: Sequence[Piece]) -> bool:
+    storage = source.connect()
+    samples = pieces[:: -(-len(pieces) // _WARMTH_SAMPLES)]
+    return all(storage.is_warm(batch.objects[p.object].path, p.start, p.start + p.length) for p in samples)
+
+
 def _until(done: Callable[[float], bool], observer: Observer) -> None:
     while not done(TICK_SECONDS):
         observer.tick()
 
 
 @contextmanager
-def _pool(source: Source) -> Iterator[ThreadPoolExecutor]:
+def _pool(label: str, size: int) -> Iterator[ThreadPoolExecutor]:
     """A pool per source, so that a stalled one cannot starve another. It ends with its last user."""
-    key = (source.location.label, source.readers)
+    key = (label, size)
     with _lock:
         if key not in _pools:
-            _pools[key] = ThreadPoolExecutor(source.readers, thread_name_prefix="dask-weights-reader")
+            _pools[key] = ThreadPoolExecutor(size, thread_name_prefix="dask-weights-reader")
         pool = _pools[key]
         _users[key] += 1
     try:

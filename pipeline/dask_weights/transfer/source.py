@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from dask.system import CPU_COUNT
+
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint, StoredTensor
 from dask_weights.config import Tuning, WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
@@ -28,6 +30,7 @@ class Source:
     tuning: Tuning
     local: bool
     readers: int
+    neighbours: int = 1  # ranks that load on this host at the same time, this one included
 
     @classmethod
     def of(
@@ -65,6 +68,11 @@ class Source:
 
     def connect(self) -> Storage:
         return connect(self.location, self.policy, self.mirrors)
+
+    @property
+    def warm_readers(self) -> int:
+        """Reading from memory waits for nothing, and more threads than cores only spoil the CPU's caches."""
+        return max(1, min(self.readers, CPU_COUNT // self.neighbours))
 
     def request_bytes(self, total: int) -> int:
         """How long a request is, where `total` bytes should keep every reader busy to the end."""
