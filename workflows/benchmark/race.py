@@ -44,7 +44,7 @@ class Entrant:
 
 
 def once(entrants):
-    """For runs so long, and so bound by a throttle, that neither a warm-up nor a repeat tells more."""
+    """One counted round, for long runs that have no settings to pick and are warmed up otherwise."""
     for entrant in entrants:
         if (seconds := entrant.attempt()) is not None:
             entrant.seconds.append(seconds)

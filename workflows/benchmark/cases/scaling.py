@@ -20,7 +20,7 @@ import dask_weights as dw
 from workflows.benchmark import rss
 from workflows.benchmark.checkpoints import write_safetensors
 from workflows.benchmark.outcome import Figure, Outcome
-from workflows.benchmark.race import Entrant, race, ratio
+from workflows.benchmark.race import Entrant, once, race, ratio
 from workflows.benchmark.shapes import LLAMA_70B, Llama
 
 SMALL = Llama(layers=2, head_dim=2, intermediate=256, vocab=4008)
@@ -62,7 +62,9 @@ def many_tensors(bench, counts=(20_000, 200_000)):
 
         return Entrant(f"{count:,} tensors", "ours", run)
 
-    few, many = race([entrant(count) for count in counts], min(bench.few_repeats, 2))
+    few, many = map(entrant, counts)
+    for _ in range(min(bench.few_repeats, 2)):
+        once([few, many])
     outcome = Outcome([Figure("time", ratio(many, few), at_most=12)], [few, many])
     if all(growth.values()):
         less, more = map(statistics.median, growth.values())
