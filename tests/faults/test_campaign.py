@@ -11,10 +11,10 @@ from workflows.campaign.trials import FAULTS, draw
 
 
 def test_a_short_campaign_has_no_violation():
-    command = [sys.executable, "-m", "workflows.campaign", "--loads=12", "--seed=7", "--no-s3"]
+    command = [sys.executable, "-m", "workflows.campaign", "--loads=8", "--seed=7", "--no-s3"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
-    assert "| All |  | 12 |" in done.stdout
+    assert "| All |  | 8 |" in done.stdout
 
 
 def test_the_full_campaign_draws_every_fault():

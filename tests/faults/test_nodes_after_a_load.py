@@ -165,7 +165,7 @@ def test_a_worker_that_is_frozen_before_a_load_is_left_out(tiny):
         frozen = min(cluster.workers)
         cluster.process(frozen).suspend()
         with dw.load(tiny[0], tp=2, client=cluster.client) as model:
-            assert f"Left out, as they do not answer: {frozen}" in model.plan.summary()
+            assert f"Left out, as they do not answer: {frozen} (silent for" in model.plan.summary()
             assert_shards(model.run(dict), tiny[1], tp=2)
 
 

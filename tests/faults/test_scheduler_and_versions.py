@@ -11,7 +11,7 @@ from tests.support.clusters import midway, private_cluster, wait_until
 
 
 def test_a_scheduler_that_dies_ends_the_load_at_once_and_its_workers_too(link):
-    with private_cluster(2) as cluster:
+    with private_cluster(2, config={"distributed.comm.timeouts.connect": "3s"}) as cluster:
         workers, died = [cluster.process(address) for address in cluster.workers], []
         progress = midway(link, lambda nodes: (cluster.scheduler.kill(), died.append(time.monotonic())))
         with pytest.raises(dw.ClusterError, match="scheduler"):

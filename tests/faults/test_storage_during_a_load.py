@@ -188,7 +188,7 @@ def test_a_remote_checkpoint_that_is_replaced_midway_is_never_mixed(
     medium, newer, cluster, tmp_path, form, error
 ):
     folder = shutil.copytree(medium[0] / form, tmp_path / form)
-    with slow_link(folder) as proxy, pytest.raises(error, match=r"changed|replaced|digest"):
+    with slow_link(folder) as proxy, pytest.raises(error, match="changed"):
         progress = midway(proxy, lambda nodes: replace_files(folder, newer / form))
         dw.load(proxy.url, pp=2, client=cluster.client, progress=progress, retries=1)
 

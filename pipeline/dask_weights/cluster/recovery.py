@@ -50,7 +50,7 @@ class _Spares:
 
     def __init__(self, lease: Lease, residence: Residence, per_device: int) -> None:
         self._lease, self._residence, self._per_device = lease, residence, per_device
-        self._visits: dict[str, asyncio.Future[Node | None]] = {}
+        self._visits: dict[str, asyncio.Future[Node | str]] = {}
         self._nodes: dict[str, Node] = {}
         self.unfit: dict[str, str] = {}
 
@@ -71,7 +71,7 @@ class _Spares:
         for address in [address for address, visiting in self._visits.items() if visiting.done()]:
             self._nodes.pop(address, None)
             try:
-                if node := self._visits.pop(address).result():
+                if isinstance(node := self._visits.pop(address).result(), Node):
                     self._nodes[address] = node
             except ClusterError as error:
                 self.unfit[address] = str(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Collection
 from time import monotonic
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from dask_weights.cluster.greeting import introduce
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ClusterError
 from dask_weights.planning.placement import Node
+from dask_weights.storage.secrets import redact
 
 _INSTALL = f"Install dask-weights {__version__} on the scheduler and on every worker."
 _PULSE_SECONDS = 1.0
@@ -22,7 +22,7 @@ _PULSE_SECONDS = 1.0
 
 class Survey(NamedTuple):
     nodes: list[Node]
-    silent: list[str]  # workers that did not answer
+    silent: list[str]  # workers that did not answer, each with the reason
 
     @property
     def notes(self) -> list[str]:
@@ -68,38 +68,38 @@ async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str,
 
 async def survey_again(client: Any, loading: WeightLoadingConfig, skip: Collection[str]) -> Survey:
     workers = await ask(client.scheduler, "workers", loading.patience)
-    return await _visit_all(
-        client, loading, {address: quiet for address, quiet in workers.items() if address not in skip}
-    )
+    return await _visit_all(client, loading, [address for address in workers if address not in skip])
 
 
-async def _visit_all(client: Any, loading: WeightLoadingConfig, workers: dict[str, float]) -> Survey:
-    addresses = [address for address, quiet in workers.items() if quiet < frozen_after(loading)]
+async def _visit_all(client: Any, loading: WeightLoadingConfig, addresses: Collection[str]) -> Survey:
+    # Silent ones too: after a stall of the scheduler's own, every worker looks so for a moment.
     found = await asyncio.gather(*[visit(client, address, loading) for address in addresses])
-    nodes = [node for node in found if node is not None]
-    return Survey(nodes, sorted(workers.keys() - {node.address for node in nodes}))
+    silent = [f"{at} ({why})" for at, why in zip(addresses, found, strict=True) if isinstance(why, str)]
+    return Survey([node for node in found if isinstance(node, Node)], sorted(silent))
 
 
-async def visit(client: Any, address: str, loading: WeightLoadingConfig) -> Node | None:
-    """What a worker can hold; None if it does not answer."""
+async def visit(client: Any, address: str, loading: WeightLoadingConfig) -> Node | str:
+    """What a worker can hold, or else why it gave no answer."""
     gpus = loading.device != "cpu"
     asking = background(client.run(introduce, __version__, gpus, workers=[address], on_error="return"))
     try:
         # A first visit imports the package and may load a GPU driver. It is waited for while its heart beats.
         deadline = monotonic() + loading.patience
         while not (await asyncio.wait([asking], timeout=_PULSE_SECONDS))[0]:
-            silence = (await ask(client.scheduler, "workers", loading.patience)).get(address, math.inf)
-            if silence > frozen_after(loading) or monotonic() > deadline:
-                return None
-        answer = asking.result().get(address)
-    except (OSError, KeyError):
-        return None
-    except (ImportError, AttributeError) as error:
+            silence = (await ask(client.scheduler, "workers", loading.patience)).get(address)
+            if silence is None:
+                return "it left or paused"
+            if silence > frozen_after(loading):
+                return f"silent for {silence:.0f} s"
+            if monotonic() > deadline:
+                return f"busy for {loading.patience:g} s"
+        answer = asking.result()[address]
+    except (OSError, ImportError, AttributeError) as error:
         answer = error
     finally:
         asking.cancel()
-    if answer is None or isinstance(answer, OSError):
-        return None
+    if isinstance(answer, OSError):
+        return redact(f"{type(answer).__name__}: {answer}")
     if isinstance(answer, BaseException):
         raise ClusterError(f"Worker {address} cannot run dask-weights: {answer}. {_INSTALL}")
     version, node = answer
