@@ -297,3 +297,24 @@ def test_a_store_gives_the_same_bits_and_is_aligned_to_the_packing(tmp_path, nam
     for name, expected in shards(tensors, config, tp=4)[3].items():
         assert (shard[name].dtype, shard[name].tobytes()) == (expected.dtype, expected.tobytes()), name
     assert shard.stats.bytes_transferred <= 1.05 * shard.slices.nbytes
+
+
+@pytest.mark.parametrize("name", ["gptq-4-32-False", "gptq-4-32-True", "awq-32", "fp8-block", "fp8-tensor"])
+def test_quantised_experts_go_to_their_ranks_and_are_cut_there(name):
+    dense, config, _ = quantized(SCHEMES[name], **SIZES)
+    _, quantize, dequantize = SCHEMES[name]
+    tensors, plain = {key: value for key, value in dense.items() if ".mlp." not in key}, {}
+    tensors["model.layers.0.mlp.gate.weight"] = np.ones((4, 64), np.float32)
+    for expert in range(4):
+        for kind, shape in {"gate_proj": (128, 64), "up_proj": (128, 64), "down_proj": (64, 128)}.items():
+            stored, plain[expert, kind] = quantize(np.random.default_rng(len(plain)), shape)
+            tensors |= {f"model.layers.0.mlp.experts.{expert}.{kind}.{leaf}": v for leaf, v in stored.items()}
+    config |= {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 128}
+
+    for rank, shard in enumerate(shards(tensors, config, tp=4, ep=2)):
+        for (expert, kind), whole in plain.items():
+            module = f"model.layers.0.mlp.experts.{expert}.{kind}."
+            held = {key.removeprefix(module): array for key, array in shard.items() if key.startswith(module)}
+            assert bool(held) == (expert // 2 == rank // 2)
+            if held:
+                assert_array_equal(dequantize(held), np.split(whole, 2, int(kind == "down_proj"))[rank % 2])
