@@ -55,6 +55,8 @@ def race(entrants, repeats):
     """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
     for entrant in entrants:
         entrant.trial = entrant.attempt()
+        if entrant.trial:
+            print(f"  trial: {entrant.name} [{entrant.settings}] {entrant.trial:.2f} s", file=sys.stderr)
     tried, finalists = [entrant for entrant in entrants if entrant.status == "ok"], []
     for name in dict.fromkeys(entrant.name for entrant in tried):
         finalists += _best_settings([entrant for entrant in tried if entrant.name == name])
