@@ -72,7 +72,7 @@ def place_block(
         for order, values in zip(orders, _boxes_in(data, orders), strict=True):
             if order.number in numbers:
                 place(writer, order.targets, order.box, values)
-                count_placed(order, order.targets, destination.slices, tally)
+                count_placed([(order, order.targets)], destination.slices, tally)
 
 
 def _boxes_in(data: np.ndarray, orders: Sequence[Order]) -> Iterator[np.ndarray]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_weights.boxes import extent, selection, whole
+from dask_weights.boxes import Shape, extent, selection, whole
 from dask_weights.checkpoint.index import digest
 from dask_weights.dtypes import DTYPES, as_bytes
 from dask_weights.errors import CancelledError, IntegrityError, WeightsError
@@ -21,7 +23,20 @@ from dask_weights.transfer.pieces import Piece, requests_of
 from dask_weights.transfer.placing import count_placed, place
 from dask_weights.transfer.source import Source
 
-_VERIFY_SECONDS, _READ_SECONDS = SECONDS + "verify", SECONDS + "read"
+
+class _Landing(NamedTuple):
+    """What becomes of a piece.
+
+    A megabyte passing through the CPU's caches evicts the interpreter's own data, so Python runs several
+    times slower between two reads. All that can be is therefore worked out before a request's first.
+    """
+
+    piece: Piece
+    targets: list[Target]
+    window: memoryview | None  # its final place, if it can be read straight there
+    valid: Shape | None  # the part of a padded chunk that holds values
+    key: bytes | None  # in the cache
+    checked: bool
 
 
 class Fetcher:
@@ -35,62 +50,70 @@ class Fetcher:
         writer: Writer,
         tally: Tally,
     ) -> None:
-        self.source, self.objects, self.slices, self.writer, self.tally = (
-            source,
-            objects,
-            slices,
-            writer,
-            tally,
-        )
+        self.source, self.objects, self.slices = source, objects, slices
+        self.writer, self.tally = writer, tally
         self.storage = source.connect()
         self.cache = None
         if source.cache_dir is not None:
             from dask_weights.transfer.cache import open_cache
 
             self.cache = open_cache(os.path.expanduser(source.cache_dir), source.tuning.cache_bytes)
+        self._verified, self._verify_seconds = 0, 0.0
 
     def fetch(self, request: list[Piece]) -> None:
-        self.piece = first = request[0]
+        self._piece = first = request[0]  # the one that an error is about
+        landings = [self._landing(piece) for piece in request]
         try:
             if first.order.tensor.codec is not None:
-                self._decode(first)
+                self._decode(landings[0])
             elif first.gather is not None:
-                obj, (run, stride) = self.objects[first.object], first.gather
-                self._land(
-                    first, lambda view: self.storage.gather(obj, first.start, run, stride, view, self.tally)
-                )
+                gather = partial(self.storage.gather, self.objects[first.object], first.start, *first.gather)
+                self._land(landings[0], partial(gather, tally=self.tally))
             elif self.cache is None:
-                self._download(request)
+                self._download(landings)
             else:
-                lacking = [piece for piece in request if not self._from_cache(piece)]
-                for rest in requests_of(lacking, self.source.tuning.request_bytes):
-                    self._download(rest)
+                self._download_uncached(landings)
         except CancelledError:
             raise
         except WeightsError as error:
-            order = self.piece.order
+            order = self._piece.order
             where = f"Rank {order.targets[0].rank} cannot load {order.tensor.name!r}"
             raise type(error)(f"{where}. {error}") from None
+        count_placed([(each.piece.order, each.targets) for each in landings], self.slices, self.tally)
+        if self._verified:
+            self.tally.add(VERIFIED_BYTES, self._verified)
+            self.tally.add(SECONDS + "verify", self._verify_seconds)
+            self._verified, self._verify_seconds = 0, 0.0
 
-    def _download(self, request: list[Piece]) -> None:
-        self.piece, last = request[0], request[-1]
+    def _landing(self, piece: Piece) -> _Landing:
+        tensor, valid = piece.order.tensor, extent(piece.box)
+        targets, window = list(clipped(piece.order.targets, piece.box)), None
+        if len(targets) == 1 and tensor.codec is None:
+            _, position, box, offset = targets[0]
+            if box == piece.box and valid == piece.shape and self.slices[position].dtype == tensor.dtype:
+                window = self.writer.window(position, offset, valid)
+        key = None if self.cache is None else self._cache_key(piece, valid)
+        # What goes into the cache under a digest must have that digest, whatever this load asked for.
+        checked = piece.digest is not None and (self.source.verify or key is not None)
+        return _Landing(piece, targets, window, None if valid == piece.shape else valid, key, checked)
+
+    def _download(self, landings: list[_Landing]) -> None:
+        self._piece, last = landings[0].piece, landings[-1].piece
         obj = self.objects[last.object]
-        damaged = []
-        with self.storage.open_range(obj, self.piece.start, last.start + last.length, self.tally) as body:
-            for piece in request:
-                if not self._land(piece, body.readinto):
-                    damaged.append((piece, body.origin))
-        for piece, origin in damaged:
-            self._download_again(piece, obj, {origin})
+        with self.storage.open_range(obj, self._piece.start, last.start + last.length, self.tally) as body:
+            damaged = [(each, body.origin) for each in landings if not self._land(each, body.readinto)]
+        for landing, origin in damaged:
+            self._download_again(landing, obj, {origin})
 
-    def _download_again(self, piece: Piece, obj: StoredObject, suspects: set[str]) -> None:
-        self.piece, stop = piece, piece.start + piece.length
+    def _download_again(self, landing: _Landing, obj: StoredObject, suspects: set[str]) -> None:
+        self._piece = piece = landing.piece
+        stop = piece.start + piece.length
         # Every mirror gets a turn, however few the retries.
         attempts = max(self.source.policy.retries, len(self.source.mirrors))
         for _ in range(attempts):
             self.tally.add(RETRY + "digest")
             with self.storage.open_range(obj, piece.start, stop, self.tally, avoid=suspects) as body:
-                if self._land(piece, body.readinto):
+                if self._land(landing, body.readinto):
                     return
                 suspects.add(body.origin)
         raise IntegrityError(
@@ -99,91 +122,80 @@ class Fetcher:
             "read: load again, restore that object or convert again."
         )
 
-    def _decode(self, piece: Piece) -> None:
+    def _download_uncached(self, landings: list[_Landing]) -> None:
+        lacking = {id(each.piece): each for each in landings if not self._from_cache(each)}
+        for request in requests_of(
+            [each.piece for each in lacking.values()], self.source.tuning.request_bytes
+        ):
+            self._download([lacking[id(piece)] for piece in request])
+
+    def _decode(self, landing: _Landing) -> None:
         from dask_weights.checkpoint.codecs import read_encoded
 
-        tensor = piece.order.tensor
+        piece, tensor = landing.piece, landing.piece.order.tensor
         assert tensor.chunks is not None
-        values = read_encoded(
-            self.storage, tensor, self.objects[piece.object], tensor.chunks[piece.row], self.tally
+        obj, chunk = self.objects[piece.object], tensor.chunks[piece.row]
+        place(
+            self.writer,
+            landing.targets,
+            piece.box,
+            read_encoded(self.storage, tensor, obj, chunk, self.tally),
         )
-        targets = list(clipped(piece.order.targets, piece.box))
-        place(self.writer, targets, piece.box, values)
-        count_placed(piece.order, targets, self.slices, self.tally)
 
-    def _land(self, piece: Piece, fill: Callable[[memoryview], object]) -> bool:
+    def _land(self, landing: _Landing, fill: Callable[[memoryview], object]) -> bool:
         """Read a piece from storage into place. False if its digest is wrong."""
-        targets, view, staged = self._room_for(piece)
+        self._piece, _, view, _, key, checked = landing
+        staged = None
+        if view is None:
+            view, staged = self._stage(self._piece)
         fill(view)
-        key = self._cache_key(piece)
-        # What goes into the cache under a digest must have that digest, whatever this load asked for.
-        if piece.digest is not None and (self.source.verify or key) and not self._is_intact(piece, view):
+        if checked and not self._is_intact(landing, view):
             return False
         if key and self.cache:
-            self.cache.put(key, view, key if key == piece.digest else None)
-        self._place(piece, targets, staged)
+            self.cache.put(key, view, key if key == self._piece.digest else None)
+        if staged is not None:
+            place(self.writer, landing.targets, self._piece.box, staged)
         return True
 
-    def _from_cache(self, piece: Piece) -> bool:
-        key = self._cache_key(piece)
+    def _from_cache(self, landing: _Landing) -> bool:
+        piece, targets, window, _, key, checked = landing
         if not key or not self.cache:
             return False
-        targets, view, staged = self._room_for(piece)
+        self.tally.check()
+        view, staged = self._stage(piece) if window is None else (window, None)
         began = perf_counter()
         found = self.cache.get(key, view)
-        self.tally.add(_READ_SECONDS, perf_counter() - began)
-        if found is not None and piece.digest is not None and not self._is_intact(piece, view, found):
+        self.tally.add(SECONDS + "read", perf_counter() - began)
+        if found is not None and checked and not self._is_intact(landing, view, found):
             self.cache.discard(key)
             found = None
         self.tally.add(CACHE_MISSES if found is None else CACHE_HITS)
         if found is not None:
             self.tally.add(CACHE_BYTES, piece.length)
-            self._place(piece, targets, staged)
+            if staged is not None:
+                place(self.writer, targets, piece.box, staged)
         return found is not None
 
-    def _cache_key(self, piece: Piece) -> bytes | None:
-        if self.cache is None:
-            return None
+    def _cache_key(self, piece: Piece, valid: Shape) -> bytes | None:
         if piece.digest is not None:
-            padded = piece.shape != extent(piece.box)
-            return (
-                digest(piece.digest + repr((piece.shape, extent(piece.box))).encode())
-                if padded
-                else piece.digest
-            )
+            padded = piece.shape != valid
+            return digest(piece.digest + repr((piece.shape, valid)).encode()) if padded else piece.digest
         obj = self.objects[piece.object]
         if obj.version is None:  # nothing would tell this file from the next one of that name
             return None
         return digest(repr((self.source.location.label, *obj, piece.start, piece.length)).encode())
 
-    def _room_for(self, piece: Piece) -> tuple[list[Target], memoryview, np.ndarray | None]:
-        """The piece's targets and the memory to read it into: its final place, or else a staged array."""
-        self.piece = piece
-        self.tally.check()
-        dtype = piece.order.tensor.dtype
-        targets = list(clipped(piece.order.targets, piece.box))
-        if len(targets) == 1:
-            _, position, box, offset = targets[0]
-            if extent(box) == piece.shape and self.slices[position].dtype == dtype:
-                window = self.writer.window(position, offset, piece.shape)
-                if window is not None:
-                    return targets, window, None
+    def _stage(self, piece: Piece) -> tuple[memoryview, np.ndarray]:
         scratch = self.writer.scratch(piece.length)
-        return targets, scratch.data, scratch.view(DTYPES[dtype]).reshape(piece.shape)
+        return scratch.data, np.ndarray(piece.shape, DTYPES[piece.order.tensor.dtype], scratch)
 
-    def _is_intact(self, piece: Piece, view: memoryview, known: bytes | None = None) -> bool:
-        began = perf_counter()
-        valid = extent(piece.box)
-        if valid != piece.shape:
+    def _is_intact(self, landing: _Landing, view: memoryview, known: bytes | None = None) -> bool:
+        began, piece = perf_counter(), landing.piece
+        if landing.valid is not None:
             padded = np.frombuffer(view, DTYPES[piece.order.tensor.dtype]).reshape(piece.shape)
-            view, known = as_bytes(np.ascontiguousarray(padded[selection(whole(valid))])), None
+            view, known = as_bytes(np.ascontiguousarray(padded[selection(whole(landing.valid))])), None
         intact = (known or digest(view)) == piece.digest
-        self.tally.add(_VERIFY_SECONDS, perf_counter() - began)
+        self._verify_seconds += perf_counter() - began
         if intact:
-            self.tally.add(VERIFIED_BYTES, piece.length)
+            self._verified += piece.length
         return intact
-
-    def _place(self, piece: Piece, targets: list[Target], staged: np.ndarray | None) -> None:
-        if staged is not None:
-            place(self.writer, targets, piece.box, staged)
-        count_placed(piece.order, targets, self.slices, self.tally)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from dask_weights.boxes import Box, Shape, extent, tiles
@@ -59,7 +60,7 @@ def requests_of(pieces: Iterable[Piece], limit: int) -> list[list[Piece]]:
     """Pieces in stored order, grouped into byte ranges of at most `limit` or of one piece."""
     requests: list[list[Piece]] = []
     joins, room = None, 0
-    for piece in sorted(pieces, key=lambda piece: piece[:2]):
+    for piece in sorted(pieces, key=itemgetter(0, 1)):
         plain = piece.gather is None and piece.order.tensor.codec is None
         if not plain or piece[:2] != joins or piece.length > room:
             requests.append([])

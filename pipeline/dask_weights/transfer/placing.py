@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -24,10 +25,15 @@ def place(writer: Writer, targets: Iterable[Target], box: Box, values: np.ndarra
         )
 
 
-def count_placed(order: Order, targets: Iterable[Target], slices: Slices, tally: Tally) -> int:
-    if order.counter is None:
-        return 0
-    nbytes = sum([volume(target.box) * ITEMSIZE[slices[target.position].dtype] for target in targets])
-    tally.add(PLACED_BYTES, nbytes)
-    tally.add(order.counter, nbytes)
-    return nbytes
+def count_placed(placed: Iterable[tuple[Order, Iterable[Target]]], slices: Slices, tally: Tally) -> int:
+    by_layer: dict[str, int] = defaultdict(int)
+    for order, targets in placed:
+        if order.counter is None:
+            continue
+        for target in targets:
+            by_layer[order.counter] += volume(target.box) * ITEMSIZE[slices[target.position].dtype]
+    for counter, nbytes in by_layer.items():
+        tally.add(counter, nbytes)
+    total = sum(by_layer.values())
+    tally.add(PLACED_BYTES, total)
+    return total

@@ -90,8 +90,9 @@ def read_batch(
 
 
 def count_kept(orders: Sequence[Order], destination: Destination, tally: Tally) -> None:
-    for order in orders:
-        tally.add(REUSED_BYTES, count_placed(order, order.targets, destination.slices, tally))
+    tally.add(
+        REUSED_BYTES, count_placed([(order, order.targets) for order in orders], destination.slices, tally)
+    )
 
 
 def _is_warm(source: Source, batch: Batch, pieces: Sequence[Piece]) -> bool:
