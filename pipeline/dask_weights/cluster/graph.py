@@ -116,7 +116,8 @@ class LoadGraph(Graph):
 
 
 def _priority(key: Key) -> int:
-    return _PRIORITY[key[0].split("-")[1]]
+    """Within a kind, in the order of the checkpoint."""
+    return (_PRIORITY[key[0].split("-")[1]] << 24) - key[2]
 
 
 def _layer_bytes(
