@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from dask_weights.errors import ConfigError
 
 _PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-_EXTENDED = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+_FLOAT8 = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in _PLAIN.split()},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED.split()},
+ITEMSIZE = {
+    **{name: np.dtype(name).itemsize for name in _PLAIN.split()},
+    "bfloat16": 2,
+    **dict.fromkeys(_FLOAT8.split(), 1),
 }
-ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """NumPy's dtype by name. Importing ml_dtypes can take most of a second, so it is done on demand."""
+
+    def __init__(self) -> None:
+        self._known = {name: np.dtype(name) for name in _PLAIN.split()}
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in self._known and name in ITEMSIZE:
+            import ml_dtypes
+
+            self._known[name] = np.dtype(getattr(ml_dtypes, name))
+        return self._known[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in ITEMSIZE
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ITEMSIZE)
+
+    def __len__(self) -> int:
+        return len(ITEMSIZE)
+
+
+DTYPES = _Dtypes()
 
 # What a `dtype` option casts from and to. float8 values mean nothing without their scales.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -37,8 +63,8 @@ def dtype_name(dtype: object) -> str:
     text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     name = text.lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
-    if name not in DTYPES:
-        raise ConfigError(f"Unknown dtype {text!r}. Known dtypes: {', '.join(DTYPES)}.")
+    if name not in ITEMSIZE:
+        raise ConfigError(f"Unknown dtype {text!r}. Known dtypes: {', '.join(ITEMSIZE)}.")
     return name
 
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (lets NumPy take "bfloat16" as a name)
 import numpy as np
 from safetensors.numpy import save_file
 
