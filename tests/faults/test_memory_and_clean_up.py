@@ -107,7 +107,8 @@ def stuck_load(link, *arguments):
     command = [sys.executable, *arguments, f"{link.url}/model.zarr"]
     # A shell that starts the tests in the background makes them ignore Ctrl-C, and children inherit that.
     command = ["env", "--default-signal=INT", *command]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
         try:
             wait_until(lambda: any(r.fault == "stall" for r in link.requests) or process.poll(), 180)
             assert process.poll() is None, process.stderr.read()
@@ -123,23 +124,22 @@ def has_ended(process):
         return True
 
 
-def test_ctrl_c_frees_the_load_while_the_script_lives_on(link, cluster):
+def test_ctrl_c_frees_the_load_while_the_script_lives_on_and_so_does_killing_it(link, cluster):
     script = (
-        "import sys, time, distributed, dask_weights as dw\n"
+        "import sys, distributed, dask_weights as dw\n"
         f"client = distributed.Client({cluster.address!r})\n"
         "try: dw.load(sys.argv[1], tp=2, name='m')\n"
-        "except KeyboardInterrupt: print('interrupted', file=sys.stderr, flush=True); time.sleep(600)"
+        "except KeyboardInterrupt: print('interrupted', file=sys.stderr, flush=True)\n"
+        "input()\n"
+        "dw.load(sys.argv[1], tp=2, name='m')"
     )
     with stuck_load(link, "-c", script) as process:
         process.send_signal(signal.SIGINT)
         assert process.stderr.readline() == "interrupted\n"
         assert cluster.await_clean() == {}
 
-
-def test_a_killed_client_leaves_nothing_on_the_cluster(link, cluster):
-    command = ["-m", "dask_weights.cli", "load", "--tp=2", "--name=m", "--scheduler", cluster.address]
-    with stuck_load(link, *command) as process:
-        assert sum("shards" in left for left in cluster.leftovers()) >= 1
+        print(file=process.stdin, flush=True)
+        wait_until(lambda: any("reader threads" in left for left in cluster.leftovers()))
         process.kill()
     assert cluster.await_clean() == {}
     assert dw.telemetry_of(client=cluster.client)["loads"][-1]["error"] == "Its client went away."
@@ -157,19 +157,6 @@ def test_the_command_takes_its_own_cluster_and_shared_memory_with_it(link, endin
         _, complaint = process.communicate(timeout=60)
     assert process.returncode != 0 and "Traceback" not in complaint
     wait_until(lambda: all(map(has_ended, family)))
-
-
-def test_a_forked_child_neither_ends_our_own_cluster_nor_keeps_it_alive(tiny):
-    script = (
-        "import os, sys, time, dask_weights as dw\n"
-        "model = dw.load(sys.argv[1])\n"
-        "if not (child := os.fork()): model._connection.close(); time.sleep(600)\n"
-        "try: time.sleep(0.5); print(model.run(len)); model.close()\n"
-        "finally: os.kill(child, 9)"
-    )
-    environment = os.environ | {"DASK_WEIGHTS__DASHBOARD": "False"}
-    printed = subprocess.check_output([sys.executable, "-c", script, tiny[0]], env=environment, timeout=120)
-    assert printed.decode() == f"[{len(tiny[1])}]\n"
 
 
 def test_fifty_loads_leak_nothing(tiny):

@@ -1,6 +1,8 @@
 """A scheduler that goes, and nodes that lack the package or have another version of it."""
 
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -10,14 +12,24 @@ from tests.support.checkpoints import assert_shards
 from tests.support.clusters import midway, private_cluster, wait_until
 
 
-def test_a_scheduler_that_dies_ends_the_load_at_once_and_its_workers_too(link):
-    with private_cluster(2, config={"distributed.comm.timeouts.connect": "3s"}) as cluster:
-        workers, died = [cluster.process(address) for address in cluster.workers], []
-        progress = midway(link, lambda nodes: (cluster.scheduler.kill(), died.append(time.monotonic())))
+def test_a_scheduler_that_dies_ends_the_load_at_once_and_its_workers_free_it(link):
+    def arenas():
+        count = 0
+        for worker in workers:
+            with suppress(OSError):  # it has exited
+                count += Path(f"/proc/{worker.pid}/maps").read_text().count("memfd:")
+        return count
+
+    def strike(nodes):
+        seen.update(arenas=arenas(), at=time.monotonic())
+        cluster.scheduler.kill()
+
+    with private_cluster(2) as cluster:
+        workers, seen = [cluster.process(address) for address in cluster.workers], {}
         with pytest.raises(dw.ClusterError, match="scheduler"):
-            dw.load(f"{link.url}/plain", pp=2, client=cluster.client, progress=progress)
-        assert time.monotonic() - died[0] < 10
-        wait_until(lambda: not any(worker.is_running() for worker in workers))
+            dw.load(f"{link.url}/plain", pp=2, name="m", client=cluster.client, progress=midway(link, strike))
+        assert time.monotonic() - seen["at"] < 10 and seen["arenas"] > 0
+        wait_until(lambda: not arenas())
 
 
 def test_a_model_whose_scheduler_was_replaced_says_so(tiny):
@@ -43,8 +55,8 @@ def test_a_frozen_scheduler_ends_the_load_and_frees_it_when_it_thaws(link, monke
         froze = []
         progress = midway(link, lambda nodes: (cluster.scheduler.suspend(), froze.append(time.monotonic())))
         with pytest.raises(dw.ClusterError, match="did not answer in time"):
-            dw.load(f"{link.url}/plain", pp=2, client=cluster.client, progress=progress, timeout=5)
-        assert time.monotonic() - froze[0] < 10
+            dw.load(f"{link.url}/plain", pp=2, client=cluster.client, progress=progress, timeout=4)
+        assert time.monotonic() - froze[0] < 8
         cluster.scheduler.resume()
         assert cluster.await_clean() == {}
 

@@ -85,7 +85,8 @@ def test_no_secret_is_shown_by_loads_that_succeed_or_fail(tiny_store, caplog):
         "Compute Failed" in text and "weights-load" in text and "lm_head" in text
     )  # the search reaches them
     secrets = [PASSWORD, TOKEN, SIGNATURE, s3.key, s3.secret, r"X-Amz-Signature=\w", r"Signature=\w"]
-    assert re.findall(f".{{0,80}}(?:{'|'.join(secrets)})", text) == []
+    found = [text[max(0, hit.start() - 80) : hit.end()] for hit in re.finditer("|".join(secrets), text)]
+    assert found == []
 
 
 @pytest.fixture

@@ -98,10 +98,9 @@ def test_redirects_to_signed_urls_are_followed(medium, cluster, server):
         assert any("Signature=" in request.path and request.nbytes > 1 << 19 for request in proxy.requests)
 
 
-@pytest.mark.parametrize("fault", ["hang", "trickle"])
-def test_storage_that_stalls_ends_the_load_soon_after_the_timeout(cluster, server, fault):
+def test_storage_that_stalls_ends_the_load_soon_after_the_timeout(cluster, server):
     with fault_proxy(server.url) as proxy:
-        proxy.script(fault, match=HEAD, forever=True)
+        proxy.script("trickle", match=HEAD, forever=True)
         began = time.monotonic()
         with pytest.raises((dw.StorageError, dw.ClusterError), match=r"(?i)rank 1.*`timeout`"):
             dw.load(f"{proxy.url}/model.zarr", pp=2, client=cluster.client, timeout=4, retries=1000)

@@ -125,7 +125,7 @@ class Cluster:
 
     def close(self):
         if self.client is not None:
-            self.client.close(timeout=2)
+            self.client.close(timeout=1)
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
