@@ -50,8 +50,9 @@ class Holdings(WorkerPlugin):
         worker.stream_handlers["weights-forget"] = partial(forget_span_metrics, worker)
         worker.log_event(EQUIPPED_TOPIC, {"node": worker.address})
 
-    def teardown(self, worker: Any) -> None:
-        self.release(list(self.slots))
+    async def teardown(self, worker: Any) -> None:
+        # A worker whose scheduler died may take half a minute more to exit.
+        await self.release_and_wait(list(self.slots))
 
     def describe(self, gpus: bool) -> Node:
         worker = self.worker
