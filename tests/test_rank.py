@@ -41,7 +41,8 @@ peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read
 dw.plan({str(tmp_path)!r})
 idle = peak()
 shard = dw.load_rank({str(tmp_path)!r}, dtype="float16")
-print(peak() - idle - shard.nbytes, *{{"torch", "cupy", "distributed", "zarr", "ml_dtypes"}} & set(sys.modules))
+heavy = {{"torch", "cupy", "distributed", "zarr", "ml_dtypes"}}
+print(peak() - idle - shard.nbytes, *heavy & set(sys.modules))
 """
     staging, *imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert int(staging) < 128 << 20 and not imported
