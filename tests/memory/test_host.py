@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError

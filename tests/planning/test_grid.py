@@ -1,8 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.planning.assignment import target_dtypes

@@ -1,8 +1,7 @@
 from itertools import combinations, pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import dask_weights as dw
 from tests.support.checkpoints import llama
