@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.mirrors import open_mirrored
-from dask_weights.cluster.connection import Connection
+from dask_weights.cluster.connection import Connection, in_own_thread
 from dask_weights.cluster.local_workers import LocalWorkers
 from dask_weights.cluster.seating import Seating, seat_model
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
@@ -170,7 +170,7 @@ class DistributedWeightLoader:
         from dask_weights.cluster.survey import survey
 
         opened, self._opened = self._opened, None
-        opening = asyncio.to_thread(lambda: opened or open_mirrored(self.config))
+        opening = in_own_thread(lambda: opened or open_mirrored(self.config))
         checkpoint, found = await asyncio.gather(opening, survey(self.client, self.config))
         self.nodes = found.nodes
         try:

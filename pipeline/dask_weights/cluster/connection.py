@@ -10,9 +10,10 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.config
 
@@ -20,6 +21,8 @@ from dask_weights.cluster.local_workers import LocalWorkers
 from dask_weights.config import Tuning
 from dask_weights.errors import ClusterError, ConfigError, ModelStateError
 from dask_weights.storage.secrets import redact
+
+T = TypeVar("T")
 
 _START_SECONDS = 120.0
 _CLEAN_UP_SECONDS = 15.0
@@ -161,6 +164,21 @@ def background(work: Any) -> asyncio.Future[Any]:
     task = asyncio.ensure_future(work)
     task.add_done_callback(lambda task: task.cancelled() or task.exception())
     return task
+
+
+async def in_own_thread(function: Callable[[], T]) -> T:
+    """For reading storage, which may stall: a client cannot close while its loop's own threads are busy."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="dask-weights-planner", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 def unreachable(address: str, error: Exception) -> ClusterError:

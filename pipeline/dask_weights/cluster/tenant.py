@@ -12,6 +12,7 @@ from typing import Any
 from dask_weights.checkpoint.mirrors import open_mirrored
 from dask_weights.cluster import holdings, running
 from dask_weights.cluster.calls import Calls
+from dask_weights.cluster.connection import in_own_thread
 from dask_weights.cluster.lease import Lease, Place, Residence, lost_ranks
 from dask_weights.cluster.operation import Operation
 from dask_weights.cluster.recovery import find_seats
@@ -90,7 +91,7 @@ class Tenant:
             def plan() -> Job:
                 return reload_job(held.job, open_mirrored(loading), loading, self.distributed, full)
 
-            await self._rewrite("reload", await asyncio.to_thread(plan), progress, perf_counter() - began)
+            await self._rewrite("reload", await in_own_thread(plan), progress, perf_counter() - began)
 
     async def repair(self, progress: Progress | None) -> list[int]:
         async with self._changing:
