@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
-from tests.support.checkpoints import assert_shards, save
+from tests.support.checkpoints import assert_shards, llama, save
 
 
 def test_each_rank_loads_by_itself(tiny_store):
@@ -46,3 +46,16 @@ print(peak() - idle - shard.nbytes, *heavy & set(sys.modules))
 """
     staging, *imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert int(staging) < 128 << 20 and not imported
+
+
+def test_bfloat16_is_moved_without_the_slow_import_of_its_dtype_and_is_still_cast_as_numbers(tmp_path):
+    tensors, config = llama()
+    random = np.random.default_rng(0)
+    tensors = {name: random.standard_normal(t.shape).astype("bfloat16") for name, t in tensors.items()}
+    dw.convert(save(tmp_path / "plain", tensors, config), store := str(tmp_path / "store"))
+    code = f"import sys, dask_weights as dw; dw.load_rank({store!r}, 1, tp=2); print(*sys.modules)"
+    assert "ml_dtypes" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert_shards([dw.load_rank(store, rank, tp=2) for rank in range(2)], tensors, tp=2)
+    wide = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    assert_shards([dw.load_rank(store, rank, tp=2, dtype="float32") for rank in range(2)], wide, tp=2)

@@ -20,7 +20,7 @@ ITEMSIZE = {
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """NumPy's dtype by name. Importing ml_dtypes can take most of a second, so it is done on demand."""
+    """NumPy's dtype by name. Importing ml_dtypes can take a second, so it is done on demand."""
 
     def __init__(self) -> None:
         self._known = {name: np.dtype(name) for name in _PLAIN.split()}
@@ -43,6 +43,12 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
 
 
 DTYPES = _Dtypes()
+
+# For only moving values, which needs no ml_dtypes: its types are records here, whose field names them.
+OPAQUE = {
+    name: np.dtype(name if name in _PLAIN.split() else [(name, f"u{size}")])
+    for name, size in ITEMSIZE.items()
+}
 
 # What a `dtype` option casts from and to. float8 values mean nothing without their scales.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -79,6 +85,11 @@ def cast_target(dtype: object) -> str | None:
     if name not in CASTABLE:
         raise ConfigError(f"Cannot cast weights to dtype {name!r}. Choose one of {', '.join(CASTABLE)}.")
     return name
+
+
+def with_real_dtype(array: np.ndarray) -> np.ndarray:
+    """An array that may have one of the `OPAQUE` dtypes, as numbers."""
+    return array.view(DTYPES[array.dtype.names[0]]) if array.dtype.names else array
 
 
 def as_bytes(array: np.ndarray) -> memoryview:

@@ -99,6 +99,7 @@ def test_calls_on_a_worker_that_is_lost_meanwhile_end(tiny, blocker, fault, caus
         begun()
         futures = model.submit(lambda shard: shard.rank)
         dependent = cluster.client.submit(sum, futures)
+        wait_until(lambda: dependent.key in cluster.client.who_has())  # or Dask words the error itself
         getattr(victim, fault)()
 
         with pytest.raises(dw.NodeLostError, match=f"Lost rank 1: .* {cause}"):

@@ -150,3 +150,15 @@ def test_files_in_the_page_cache_get_no_more_readers_than_cores(files, monkeypat
     monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: False)
     read_arrays(checkpoint, whole, loading)
     assert len(threads) > 2
+
+
+@pytest.mark.parametrize("chunk", range(4))
+def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(Source, "request_bytes", lambda *_: 16 << 20)  # as for a large model
+    dw.convert({"w": np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)}, tmp_path / "store")
+    assert dw.load_rank(tmp_path / "store").stats.bytes_verified == 4 << 20
+    with open(tmp_path / "store/w/c.0.0", "r+b") as file:
+        file.seek(((chunk + 1) << 20) - 1)
+        file.write(b"\xff")
+    with pytest.raises(dw.IntegrityError, match=rf"'w'. Bytes 0:{4 << 20} "):
+        dw.load_rank(tmp_path / "store", retries=0)

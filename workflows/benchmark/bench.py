@@ -18,6 +18,7 @@ from dask_weights.memory.devices import visible_gpus
 from workflows.benchmark.checkpoints import Checkpoint
 from workflows.benchmark.crew import Crew, threads_each
 from workflows.benchmark.digests import compare, digests
+from workflows.benchmark.free_memory import touch_and_free
 from workflows.benchmark.race import Entrant
 from workflows.benchmark.shapes import Llama
 from workflows.testbed.proxy import fault_proxy
@@ -97,6 +98,10 @@ class Bench:
         expected = (checkpoint or self.model).expected(model.layout.tp) * model.layout.dp
         compare(model.run(digests), expected)
 
+    def settle(self):
+        """The last thing before any loader's clock starts."""
+        touch_and_free(2 * self.model.llama.nbytes)
+
     def ours(self, client, source, name=OURS, before=None, **options):
         """`dw.load` as an entrant. Planning is timed; checking and closing are not."""
 
@@ -104,6 +109,7 @@ class Bench:
             gc.collect()
             if before:
                 before()
+            self.settle()
             began = time.perf_counter()
             with self.load(client, source, **options) as model:
                 seconds = time.perf_counter() - began
@@ -116,7 +122,7 @@ class Bench:
         """Kept for the whole run: a crew that waits takes no CPU time."""
         key = python, world, environment, torchrun
         if key not in self._crews or self._crews[key].closed:
-            self._crews[key] = Crew(*key)
+            self._crews[key] = Crew(*key, settle=self.settle)
         return self._crews[key]
 
     def job(self, source, **fields):

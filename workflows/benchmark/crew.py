@@ -18,7 +18,8 @@ class Missing(Exception):
 
 
 class Crew:
-    def __init__(self, python, world, environment=(), torchrun=False):
+    def __init__(self, python, world, environment=(), torchrun=False, settle=lambda: None):
+        self._settle = settle
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self._processes, self._streams = [], []
@@ -37,6 +38,7 @@ class Crew:
             self._ask(recipe=recipe, job=job, settings=settings)
             if before:
                 before()
+            self._settle()
             began = time.monotonic()  # one clock for all of a host's processes
             seconds = max(self._ask()) - began
             return seconds, [found for _, found in sorted(self._ask())]

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import dask.config
 import fsspec.implementations.http  # noqa: F401
+import ml_dtypes  # noqa: F401
 import zarr  # noqa: F401
 from distributed import Scheduler, Worker
 

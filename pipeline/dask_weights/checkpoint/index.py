@@ -17,6 +17,7 @@ from dask_weights.storage.base import Location, Mirror, StoredObject
 # One row of a chunk table. `object` is a position in `Checkpoint.objects`.
 CHUNK = np.dtype([("object", "<u4"), ("offset", "<u8"), ("length", "<u8"), ("digest", "V16")])
 CHUNK_BYTES = 1 << 20
+DIGEST_BYTES = 16
 
 
 def digest(data: bytes | memoryview) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dask_weights.boxes import Shape
-from dask_weights.dtypes import DTYPES
+from dask_weights.dtypes import DTYPES, with_real_dtype
 from dask_weights.errors import DeviceError
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.copies import copies, in_target_order, pieces
@@ -101,7 +101,7 @@ class CudaWriter(Writer):
         if not values.size:
             return
         address = target.address + sum([at * step for at, step in zip(offset, target.strides, strict=True)])
-        address, strides, values = in_target_order(address, target.strides, values)
+        address, strides, values = in_target_order(address, target.strides, with_real_dtype(values))
         dtype, on_host = DTYPES[target.dtype], 0.0
         try:
             stream = self._stream(target.gpu)

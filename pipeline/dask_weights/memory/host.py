@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_weights.config import Tuning
-from dask_weights.dtypes import DTYPES
+from dask_weights.dtypes import OPAQUE, with_real_dtype
 from dask_weights.memory.base import Arena, flat_bytes, released
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.host_writer import HostWriter
@@ -44,8 +44,7 @@ class HostArena(Arena):
             self._touch(writer.written)
 
     def array(self, index: int) -> np.ndarray:
-        piece = self.slices[index]
-        return np.ndarray(piece.shape, DTYPES[piece.dtype], self._held(), self.starts[index])
+        return with_real_dtype(self._opaque(index))
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
         self._check_range(start, stop)
@@ -66,7 +65,11 @@ class HostArena(Arena):
         self._pool.clear()
 
     def _new_writer(self, tally: Tally) -> HostWriter:
-        return HostWriter(self.array, self._pool, tally)
+        return HostWriter(self._opaque, self._pool, tally)
+
+    def _opaque(self, index: int) -> np.ndarray:
+        piece = self.slices[index]
+        return np.ndarray(piece.shape, OPAQUE[piece.dtype], self._held(), self.starts[index])
 
     def _reserve(self) -> np.ndarray:
         return private_pages(self.nbytes)

@@ -47,9 +47,9 @@ class HostWriter(Writer):
         if index != self._index:
             self._turn_to(index)
         target = self._target[region(self._target.shape, offset, values.shape)]
-        copy_values(target, values)
+        cast = copy_values(target, values)
         self.written += target.nbytes
-        self._tally.add(PLACE if target.dtype == values.dtype else CAST, perf_counter() - began)
+        self._tally.add(CAST if cast else PLACE, perf_counter() - began)
 
     def close(self) -> None:
         self._scratch.close()

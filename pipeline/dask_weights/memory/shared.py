@@ -63,7 +63,7 @@ class SharedHostArena(HostArena):
 
 class _PreparingWriter(HostWriter):
     def __init__(self, arena: SharedHostArena, pool: ScratchPool, tally: Tally) -> None:
-        super().__init__(arena.array, pool, tally)
+        super().__init__(arena._opaque, pool, tally)
         self._arena = arena
 
     def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:

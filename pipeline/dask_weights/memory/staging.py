@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from dask_weights.errors import DeviceError
 from dask_weights.memory.cuda import import_cupy
 
-LARGEST_BUFFER = 2 << 20  # holds a chunk, even once cast to twice its width
+LARGEST_BUFFER = 4 << 20  # holds what a reader handles at a time
 WIDEST_ELEMENT = 16
 
 

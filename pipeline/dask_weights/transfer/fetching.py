@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_weights.boxes import Shape, extent, selection, whole
-from dask_weights.checkpoint.index import digest
-from dask_weights.dtypes import DTYPES, as_bytes
+from dask_weights.checkpoint.index import DIGEST_BYTES, digest
+from dask_weights.dtypes import OPAQUE, as_bytes
 from dask_weights.errors import CancelledError, IntegrityError, WeightsError
 from dask_weights.memory.destination import Writer
 from dask_weights.planning.reads import Target, clipped
@@ -187,14 +187,17 @@ class Fetcher:
 
     def _stage(self, piece: Piece) -> tuple[memoryview, np.ndarray]:
         scratch = self.writer.scratch(piece.length)
-        return scratch.data, np.ndarray(piece.shape, DTYPES[piece.order.tensor.dtype], scratch)
+        return scratch.data, np.ndarray(piece.shape, OPAQUE[piece.order.tensor.dtype], scratch)
 
     def _is_intact(self, landing: _Landing, view: memoryview, known: bytes | None = None) -> bool:
         began, piece = perf_counter(), landing.piece
         if landing.valid is not None:
-            padded = np.frombuffer(view, DTYPES[piece.order.tensor.dtype]).reshape(piece.shape)
+            padded = np.frombuffer(view, OPAQUE[piece.order.tensor.dtype]).reshape(piece.shape)
             view, known = as_bytes(np.ascontiguousarray(padded[selection(whole(landing.valid))])), None
-        intact = (known or digest(view)) == piece.digest
+        assert piece.digest is not None
+        step = len(view) * DIGEST_BYTES // len(piece.digest)
+        found = known or b"".join([digest(view[at : at + step]) for at in range(0, len(view), step)])
+        intact = found == piece.digest
         self._verify_seconds += perf_counter() - began
         if intact:
             self._verified += piece.length

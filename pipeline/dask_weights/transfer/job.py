@@ -62,7 +62,8 @@ class Job:
         tuning, kept = self.loading.tuning, self.assignment.slices[rank].nbytes
         if self.schedule.blocks:
             return Need(kept, min(tuning.staging_bytes, self.checkpoint.nbytes))
-        return Need(kept, min(tuning.staging_bytes, kept, 2 * CHUNK_BYTES * self.source.readers))
+        each = max(2 * CHUNK_BYTES, self.source.piece_bytes)
+        return Need(kept, min(tuning.staging_bytes, kept, each * self.source.readers))
 
     def plan(self, seats: Sequence[Seat], notes: Sequence[str] = ()) -> LoadDistributionPlan:
         assignment, schedule, tasks = self.assignment, self.schedule, self.schedule.task_counts()

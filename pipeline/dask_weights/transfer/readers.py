@@ -45,7 +45,8 @@ def read_batch(
 ) -> None:
     """Carry out the orders in parallel. On return, with or without an error, nothing writes any more."""
     observer = observer or Observer()
-    pieces = [piece for order in batch.orders for piece in pieces_of(order)]
+    limit = min(source.piece_bytes, request_bytes)
+    pieces = [piece for order in batch.orders for piece in pieces_of(order, limit)]
     queue = deque(requests_of(pieces, request_bytes))
     if not queue:
         return

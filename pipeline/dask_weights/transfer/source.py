@@ -18,6 +18,8 @@ from dask_weights.storage.sources import connect
 
 # A compressed chunk is in memory as stored, as decoded and, for a moment, in the codec's own buffer.
 _COPIES_WHILE_DECODING = 3
+# Each pass through the CPU's caches evicts the interpreter, so Python is slow between two pieces.
+_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +75,12 @@ class Source:
     def warm_readers(self) -> int:
         """Reading from memory waits for nothing, and more threads than cores only spoil the CPU's caches."""
         return max(1, min(self.readers, CPU_COUNT // self.neighbours))
+
+    @property
+    def piece_bytes(self) -> int:
+        """How much a reader handles at a time. The cache goes by single chunks."""
+        share = self.tuning.staging_bytes // (2 * max(2, self.readers))
+        return min(_PIECE_BYTES, share) if self.cache_dir is None else 0
 
     def request_bytes(self, total: int) -> int:
         """How long a request is, where `total` bytes should keep every reader busy to the end."""

@@ -11,10 +11,8 @@ import google_crc32c
 import numpy as np
 
 from dask_weights.boxes import Shape, selection, volume, whole
-from dask_weights.checkpoint.index import digest
+from dask_weights.checkpoint.index import DIGEST_BYTES, digest
 from dask_weights.checkpoint.store.tiling import Tiling, grid_of
-
-DIGEST_BYTES = 16
 
 
 def trailer(tiling: Tiling, cell: Shape, digests: bytes) -> bytes:
