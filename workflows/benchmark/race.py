@@ -3,6 +3,7 @@
 import random
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from workflows.benchmark.crew import Missing
 from workflows.benchmark.digests import WrongBytes
 
 CLOSE_CALL = 1.15  # a loader's second-best settings go on too, if they came this near
-FAR_BEHIND = 1.5  # a peer this far behind the fastest one gets two rounds only
+FAR_BEHIND = {1: 3.0, 2: 1.5}  # after so many rounds, a peer stops if it is so far behind the fastest one
 
 
 @dataclass
@@ -32,12 +33,14 @@ class Entrant:
 
     def attempt(self):
         try:
-            return self.run()
+            seconds = self.run()
         except Exception as error:
             kinds = {Missing: "missing", WrongBytes: "wrong"}
             self.status, self.problem = kinds.get(type(error), "failed"), str(error) or repr(error)
             print(f"  {self.name} [{self.settings}] {self.status}: {self.problem}", file=sys.stderr)
             return None
+        print(f"  {time.strftime('%X')} {self.name} [{self.settings}] {seconds:.2f} s", file=sys.stderr)
+        return seconds
 
     def to_dict(self):
         return {key: value for key, value in vars(self).items() if key != "run"} | {"median": self.median}
@@ -55,15 +58,14 @@ def race(entrants, repeats):
     """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
     for entrant in entrants:
         entrant.trial = entrant.attempt()
-        if entrant.trial:
-            print(f"  trial: {entrant.name} [{entrant.settings}] {entrant.trial:.2f} s", file=sys.stderr)
     tried, finalists = [entrant for entrant in entrants if entrant.status == "ok"], []
     for name in dict.fromkeys(entrant.name for entrant in tried):
         finalists += _best_settings([entrant for entrant in tried if entrant.name == name])
     peers = [entrant for entrant in finalists if entrant.role == "peer"]
     for number in range(repeats):
-        if number == 2 and (lead := fastest(peers, role="peer")):
-            behind = [peer for peer in peers if peer.median and min(peer.seconds) > FAR_BEHIND * lead.median]
+        if number in FAR_BEHIND and (lead := fastest(peers, role="peer")):
+            limit = FAR_BEHIND[number] * lead.median
+            behind = [peer for peer in peers if peer.median and min(peer.seconds) > limit]
             finalists = [entrant for entrant in finalists if entrant not in behind]
         # In a new order each round, as what ran before affects how free memory lies.
         for entrant in random.Random(number).sample(finalists, len(finalists)):
