@@ -30,7 +30,7 @@ class Tuning:
     restart_wait: float = 20.0
     fast_paths: bool = True
     direct_io: bool = True
-    local_readers: int = 8
+    local_readers: int = 16
     remote_readers: int = 32
     task_bytes: int = 512 * MiB
     max_tasks: int = 512

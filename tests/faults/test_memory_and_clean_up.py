@@ -202,3 +202,15 @@ def test_fifty_loads_leak_nothing(tiny):
             assert now["metrics"] <= then["metrics"] + 20 and now["threads"] <= then["threads"] + 4
         assert len(dw.telemetry_of(client=cluster.client)["loads"]) == 4
         assert "Traceback" not in cluster.log.read_text()
+
+
+def test_ctrl_c_ends_the_command_while_its_metadata_is_stalled(link, cluster):
+    link.script("stall", forever=True)
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "dask_weights.cli", "load"]
+    with subprocess.Popen([*command, f"{link.url}/model.zarr", f"--scheduler={cluster.address}"]) as process:
+        try:
+            wait_until(lambda: link.requests)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(20) == 130  # the request's own deadline is later
+        finally:
+            process.kill()

@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 _TOLERANCE = 0.01
+_READS = 4  # a kernel that reclaims ahead of need may drop some pages while others are being read
 
 
 def resident_share(folder):
@@ -30,12 +31,13 @@ def make_cold(folder):
 
 
 def make_warm(folder):
-    if resident_share(folder) > 1 - _TOLERANCE / 10:
-        return
     buffer = bytearray(8 << 20)
-    for file in _files(folder):
-        while file.readinto(buffer):
-            pass
+    for _ in range(_READS):
+        if resident_share(folder) > 1 - _TOLERANCE / 10:
+            return
+        for file in _files(folder):
+            while file.readinto(buffer):
+                pass
     if (share := resident_share(folder)) < 1 - _TOLERANCE:
         raise RuntimeError(f"Only {share:.0%} of {folder} stays in the page cache. Try a smaller --size.")
 

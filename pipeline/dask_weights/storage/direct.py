@@ -17,7 +17,7 @@ ALIGNMENT = 4096
 LEAST_BYTES = 1 << 20  # shorter ranges gain more from the kernel's read-ahead
 LEAST_STRAIGHT = 512 << 10  # an aligned read of this size needs no buffer
 BUFFER_BYTES = 8 << 20
-MOST_BUFFERS = 8
+MOST_BUFFERS = 16
 PROBES = 2
 
 _random = random.Random()
