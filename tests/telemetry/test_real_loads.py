@@ -17,6 +17,13 @@ from tests.support.checkpoints import llama, save
 from tests.support.cupy_double import cupy_double
 from tests.support.telemetry import fetch, own_links, series
 
+# All three from one update of the page, once it blames the reading.
+BLAME = """() => {
+    const parts = ["[data-state=loading] #diagnosis", "#nodes tr.blamed:has(+ tr:not(.blamed))", "#slowest"];
+    const texts = parts.map((part) => document.querySelector(part)?.textContent);
+    return texts.every(Boolean) && texts[0].includes("goes to reading from") && texts;
+}"""
+
 
 @pytest.fixture(scope="module")
 def watched():
@@ -68,11 +75,8 @@ def test_the_page_names_the_slow_node_during_a_load(page, watched, links):
             page.goto(f"{dashboard}/system")
             page.click(".navbar >> text=Weights")
             # Once the others are done, only one node can be to blame.
-            page.wait_for_selector("#nodes tr:has-text('100%') >> nth=1")
-            page.wait_for_selector("[data-state=loading] #nodes:has(tr.blamed + tr:not(.blamed))")
-            page.wait_for_selector("[data-state=loading] #diagnosis:has-text('goes to reading from')")
-            sentence, blamed = page.text_content("#diagnosis"), page.text_content("#nodes tr.blamed")
-            slowest = page.text_content("#slowest")
+            page.wait_for_selector("#nodes tr:has(span:text-is('100%')) >> nth=1")
+            sentence, blamed, slowest = page.wait_for_function(BLAME).json_value()
         finally:
             proxies[slow].reset()
     with loading.result() as model:
@@ -124,9 +128,8 @@ def test_the_page_the_series_and_the_statistics_agree(page, watched, store, link
 
     assert stats.bytes_transferred == stats.bytes_verified == shown["bytes_placed"] == store[1]
     assert stats.successful_loads >= 3 and stats.cache_misses > 0
-    for (
-        name
-    ) in "successful_loads failed_loads bytes_transferred bytes_verified cache_hits cache_misses".split():  # noqa: SIM905
+    tasks, cache = ("successful_loads", "failed_loads"), ("cache_hits", "cache_misses")
+    for name in (*tasks, "bytes_transferred", "bytes_verified", *cache):
         assert shown[name] == grown[f"{name}_total"] == getattr(stats, name), name
     ((cause, retries),) = stats.retries_by_cause.items()
     assert shown["retries"] == grown["retries_by_cause_total", cause] == retries == 2

@@ -100,7 +100,7 @@ class Bench:
 
     def settle(self):
         """The last thing before any loader's clock starts."""
-        touch_and_free(2 * self.model.llama.nbytes)
+        touch_and_free(self.model.llama.nbytes * 3 // 2)
 
     def ours(self, client, source, name=OURS, before=None, **options):
         """`dw.load` as an entrant. Planning is timed; checking and closing are not."""

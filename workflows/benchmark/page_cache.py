@@ -31,13 +31,16 @@ def make_cold(folder):
 
 
 def make_warm(folder):
+    """Reads even what is cached: a kernel that reclaims idle pages may be about to drop it."""
     buffer = bytearray(8 << 20)
+    if resident_share(folder) < 1 - _TOLERANCE / 10:
+        _evict(folder)  # holes would be filled with small folios
     for _ in range(_READS):
-        if resident_share(folder) > 1 - _TOLERANCE / 10:
-            return
         for file in _files(folder):
             while file.readinto(buffer):
                 pass
+        if resident_share(folder) > 1 - _TOLERANCE / 10:
+            return
     if (share := resident_share(folder)) < 1 - _TOLERANCE:
         raise RuntimeError(f"Only {share:.0%} of {folder} stays in the page cache. Try a smaller --size.")
 
