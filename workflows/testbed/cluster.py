@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from dask_weights.cluster.dask_private import close_client, open_client
+
 HOST = "127.0.0.1"
 # Several such clusters share a small machine, so they do not profile themselves.
 QUIET = {
@@ -63,8 +65,6 @@ class Cluster:
     """`config` is Dask's on every node; `log` holds all that they print."""
 
     def __init__(self, forks, workers, config=None, protocol="tcp", dashboard=False, **worker_options):
-        from distributed import Client
-
         self._forks, self._folder, self._names = forks, tempfile.TemporaryDirectory(), itertools.count()
         self._config = {key: value for key, value in QUIET.items() if not (dashboard and "routes" in key)}
         self._config |= config or {}
@@ -72,7 +72,7 @@ class Cluster:
         self.log, self.client, self.protocol = Path(self._folder.name, "log"), None, protocol
         try:
             self.start_scheduler(dashboard=dashboard)
-            self.client = Client(self.address, set_as_default=False)
+            self.client = open_client(self.address)
             self.add_workers(workers)
         except BaseException:
             self.close()
@@ -125,7 +125,7 @@ class Cluster:
 
     def close(self):
         if self.client is not None:
-            self.client.close(timeout=1)
+            close_client(self.client, timeout=1)
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import dask.config
 
+from dask_weights.cluster.dask_private import close_client, open_client
 from dask_weights.cluster.local_workers import LocalWorkers
 from dask_weights.config import Tuning
 from dask_weights.errors import ClusterError, ConfigError, ModelStateError
@@ -53,17 +54,15 @@ class Connection:
         if scheduler is None:
             return None
 
-        from distributed import Client
-
         where = {"scheduler_file": scheduler} if scheduler.endswith(".json") else {"address": scheduler}
         owned = ExitStack()
         try:
             if "scheduler_file" in where:
                 os.stat(scheduler)  # the Client would wait for it without end
-            client = Client(**where, set_as_default=False)
+            client = open_client(**where)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise unreachable(scheduler, error) from None
-        owned.callback(client.close)
+        owned.callback(close_client, client)
         return cls(client, owned)
 
     @classmethod
@@ -71,7 +70,7 @@ class Connection:
         """To a new cluster on loopback, which takes over `processes`. Worker n has GPU n as its first."""
         with ExitStack() as owned:
             owned.callback(processes.close)
-            from distributed import Client, LocalCluster, Security
+            from distributed import LocalCluster, Security
 
             security = Security()
 
@@ -91,8 +90,8 @@ class Connection:
             processes.start(
                 cluster.scheduler_address, [_gpu_order(n, gpus) for n in range(workers)], dask.config.config
             )
-            client = Client(cluster, set_as_default=False)
-            owned.callback(client.close)
+            client = open_client(cluster)
+            owned.callback(close_client, client)
             deadline = time.monotonic() + _START_SECONDS
             while len(cluster.scheduler.running) < workers:
                 if not processes.alive or time.monotonic() > deadline:

@@ -13,6 +13,32 @@ async def finished(future: Any) -> None:
     await future._state.wait()
 
 
+def open_client(*args: Any, **options: Any) -> Any:
+    """A Client that is not the default one, and that leaves nothing behind if it cannot connect.
+
+    Dask's own would keep its thread, and be closed by the garbage collector. That takes a lock which all
+    clients share, so it deadlocks if the collection comes while another client is starting.
+    """
+    from distributed import Client
+
+    client = Client.__new__(Client)
+    try:
+        Client.__init__(client, *args, set_as_default=False, **options)
+    except BaseException:
+        if hasattr(client, "_loop_runner"):
+            close_client(client)
+        raise
+    return client
+
+
+def close_client(client: Any, **options: Any) -> None:
+    """End its thread too, which `close` does not once the client has given up on its scheduler."""
+    try:
+        client.close(**options)
+    finally:
+        client._loop_runner.stop()
+
+
 def worker_threshold(worker: Any) -> tuple[int, float] | None:
     """A worker's memory limit, and the part of it at which it is paused or killed."""
     import dask.config
