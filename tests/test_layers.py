@@ -9,7 +9,7 @@ import dask_weights
 
 ROOT = Path(dask_weights.__file__).parent
 LAYERS = [
-    "errors dtypes boxes tally text config hookspecs registry",
+    "errors dtypes boxes tally text interpreter config hookspecs registry",
     "storage",
     "checkpoint",
     "planning",

@@ -1,0 +1,28 @@
+"""A way round a deadlock of Python 3.11 (CPython's gh-106883), which Dask's profiler and our readers meet.
+
+`sys._current_frames` holds the lock on the list of threads while it makes objects. If that starts a garbage
+collection, another thread may take the GIL, start a thread, and wait for that lock for ever.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+import sys
+from typing import Any
+
+
+def guard_frame_sampling() -> None:
+    """Have no collection start inside `sys._current_frames`. From Python 3.12 on, none does."""
+    if sys.version_info >= (3, 12):
+        return
+    steps = (gc.isenabled, gc.disable, sys._current_frames)
+
+    def current_frames() -> Any:
+        # No bytecode runs between the steps, so no other sampler can turn collection on in between.
+        was_enabled, _, frames = map(operator.call, steps)  # type: ignore[arg-type]
+        if was_enabled:
+            gc.enable()
+        return frames
+
+    sys._current_frames = current_frames
