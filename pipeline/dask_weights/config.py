@@ -42,6 +42,11 @@ class Tuning:
     history: int = 50
     dashboard: bool = True
 
+    @property
+    def blocks_in_flight(self) -> int:
+        """For each rank. Two blocks' worth of the budget is left for the readers' own buffers."""
+        return max(2, self.staging_bytes // self.block_bytes - 2)
+
     @classmethod
     def current(cls) -> Tuning:
         values: dict[str, Any] = {}

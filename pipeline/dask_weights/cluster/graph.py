@@ -15,6 +15,7 @@ from dask_weights.cluster.holding import Opening
 from dask_weights.cluster.tasks import ShardRef
 from dask_weights.config import Tuning
 from dask_weights.memory.geometry import slice_starts
+from dask_weights.planning.placement import Seat, share_memory
 from dask_weights.planning.slices import Slices
 from dask_weights.tally import layer_label
 from dask_weights.transfer.job import Job
@@ -64,26 +65,30 @@ class LoadGraph(Graph):
         }
         self._filled: dict[int, list[Key]] = defaultdict(list)
         self._placed: dict[int, list[Key]] = defaultdict(list)
-        # Two blocks' worth of the budget is left for the readers' own buffers.
-        self._window = max(2, tuning.staging_bytes // tuning.block_bytes - 2)
+        self._window = tuning.blocks_in_flight
 
-    def read(self, job: Job, together: bool) -> LoadGraph:
+    def read(self, job: Job, seats: Sequence[Seat], together: bool) -> LoadGraph:
         """Read from storage: as the schedule says if `together`, or else each rank all that it needs."""
         schedule = job.schedule
         for rank, ref in self._refs.items():
             request_bytes = job.source.request_bytes(job.assignment.slices[rank].nbytes)
             for numbers in schedule.batches[rank] if together else schedule.alone(rank):
-                args = job.packed(rank, numbers), request_bytes
+                args: tuple[Any, ...] = job.packed(rank, numbers), request_bytes
                 self._filled[rank].append(
                     self.add("load", tasks.load_slices, ref, *args, after=[self._opened[rank]])
                 )
-        request_bytes = job.source.request_bytes(self._window * job.loading.tuning.block_bytes)
+        # Blocks follow each other without a pause, so one request for each reader keeps them all busy.
+        request_bytes = job.source.request_bytes(self._window * job.loading.tuning.block_bytes, turns=1)
         for owner, ranks, numbers in schedule.blocks if together else ():
             after = [self._opened[owner], *self._room_at(ranks)]
-            args = job.packed(owner, numbers), request_bytes
+            near = job.loading.tuning.fast_paths and share_memory(seats[rank] for rank in ranks)
+            args = job.packed(owner, numbers), request_bytes, near
             block = self.add("fetch", tasks.fetch_shared, self._refs[owner], *args, after=after)
-            for rank in ranks:
+            others = [rank for rank in ranks if rank != owner]
+            for rank in others:
                 self._place(tasks.place_shared, rank, block, job.packed(rank, numbers, located=False))
+            # The owner places its part as it fetches. Waiting on the block itself would keep it in memory.
+            self._placed[owner].append(self._placed[others[0]][-1])
         return self
 
     def clone(self, job: Job, donors: Sequence[ShardRef], ranks: Sequence[int]) -> LoadGraph:
@@ -112,7 +117,8 @@ class LoadGraph(Graph):
 
     def _room_at(self, ranks: Iterable[int]) -> list[Key]:
         """A block waits until each receiver has placed the one a window before, which bounds memory."""
-        return [placed[-self._window] for rank in ranks if len(placed := self._placed[rank]) >= self._window]
+        lists = [self._placed[rank] for rank in ranks]
+        return sorted({placed[-self._window] for placed in lists if len(placed) >= self._window})
 
 
 def _priority(key: Key) -> int:

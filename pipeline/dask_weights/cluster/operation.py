@@ -55,7 +55,7 @@ class Operation:
         refs = {rank: self.residence.ref(rank, self.load) for rank in ranks}
         graph = LoadGraph(refs, {rank: self._opening(rank) for rank in ranks}, job.loading.tuning)
         if not self.donors:
-            return graph.read(job, together).seal()
+            return graph.read(job, self.residence.seats, together).seal()
         alike = defaultdict(list)
         for rank in ranks:
             alike[self.donors[rank]].append(rank)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -12,10 +13,13 @@ from typing import Any
 from dask_weights.cluster.dask_private import finished
 from dask_weights.cluster.lease import POLL_SECONDS, describe_loss, lost_ranks
 from dask_weights.cluster.operation import Operation
+from dask_weights.cluster.parcels import ParcelError
 from dask_weights.cluster.recovery import find_seats
 from dask_weights.cluster.survey import frozen_after
 from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
 from dask_weights.storage.secrets import redact
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[dict[str, Any]], object]
 
@@ -87,7 +91,7 @@ class _Supervisor:
                     future.release()
 
     async def _watch(self, futures: Mapping[int, Any]) -> dict[int, str]:
-        """Until all are sealed or some rank is lost."""
+        """Until all are sealed, or some rank or parcel is lost."""
         waiting = asyncio.ensure_future(settled(futures.values()))
         self.progressed = monotonic()
         try:
@@ -115,6 +119,9 @@ class _Supervisor:
 
     async def _raise_failure(self, futures: Mapping[int, Any]) -> None:
         errors = {rank: await f.exception() for rank, f in futures.items() if f.status == "error"}
+        if errors and all(isinstance(error, ParcelError) for error in errors.values()):
+            logger.warning("%s Each rank now reads what it lacks itself.", next(iter(errors.values())))
+            return
         if errors:
             rank, error = min(errors.items(), key=lambda entry: isinstance(entry[1], CancelledError))
             if isinstance(error, WeightsError):

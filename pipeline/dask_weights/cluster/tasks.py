@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 from distributed import get_worker, secede
 from distributed.metrics import context_meter
 
 from dask_weights.cluster.dask_private import dependency_transfer_seconds
 from dask_weights.cluster.holding import Holding, Opening
 from dask_weights.cluster.holdings import PLUGIN
+from dask_weights.cluster.parcels import contents, new_parcel
 from dask_weights.errors import CancelledError, ModelStateError, WeightsError
 from dask_weights.memory.shard import Shard
 from dask_weights.storage.secrets import redact
@@ -30,7 +32,7 @@ from dask_weights.tally import (
 )
 from dask_weights.telemetry.record import TOPIC
 from dask_weights.transfer.batch import unpack
-from dask_weights.transfer.blocks import Block, fetch_block, open_block, place_block, seal_block
+from dask_weights.transfer.blocks import Block, block_size, fetch_block, open_block, place_block, seal_block
 from dask_weights.transfer.ledger import ARENA, work_of
 from dask_weights.transfer.readers import Observer, count_kept, read_batch
 
@@ -113,12 +115,17 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
             read_batch(source, batch, holding.arena, report.tally, request_bytes, report)
 
 
-def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, *_after: object) -> Block:
-    """Fetch reads that several ranks need."""
+def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *_after: object) -> Block:
+    """Fetch reads that several ranks need, and place this rank's part. `near` ranks share its memory."""
     with _writing(ref) as (holding, report):
-        return fetch_block(
-            holding.opening.source, unpack(packed), ref.rank, report.tally, request_bytes, report
+        batch, source, tally = unpack(packed), holding.opening.source, report.tally
+        carrier = new_parcel(block_size(batch)) if near else np.zeros(block_size(batch), np.uint8)
+        data, digest, _ = fetch_block(
+            source, batch, contents(carrier), ref.rank, tally, request_bytes, report
         )
+        with holding.ledger.claim(work_of(batch.orders)) as numbers:
+            place_block(data, batch.orders, numbers, holding.arena, tally)
+        return carrier, digest, ref.rank
 
 
 def place_shared(ref: ShardRef, packed: bytes, block: Block, *_after: object) -> None:
@@ -180,7 +187,7 @@ def _holdings(ref: ShardRef) -> Any:
 
 
 def _received(ref: ShardRef, block: Block, tally: Tally) -> Any:
-    data = open_block(block, ref.rank, tally)
+    data = open_block((contents(block[0]), *block[1:]), ref.rank, tally)
     if block[2] != ref.rank:
         tally.add(PEER_BYTES, len(data))
         tally.add(SECONDS + "peer", dependency_transfer_seconds(get_worker()))

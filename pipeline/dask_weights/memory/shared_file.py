@@ -1,29 +1,26 @@
 """The nameless file behind a named model's shard, and the lock on it that says who is attached.
 
-The file is a memfd: the arena's bytes if they are on the host, then a listing of what they are. It has
-no path of its own, so it goes with the last process that holds it. An attacher opens it through the
-owner's entry in /proc and takes a shared `flock`, which the kernel drops however the attacher ends. The
-owner holds the exclusive lock whenever the bytes are not to be seen.
+The file holds the arena's bytes if they are on the host, then a listing of what they are. An attacher
+takes a shared `flock`, which the kernel drops however the attacher ends. The owner holds the exclusive
+lock whenever the bytes are not to be seen.
 """
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import io
 import json
 import operator
 import os
-import secrets
 import socket
 import struct
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from dask_weights.errors import DeviceError, ModelStateError
+from dask_weights.memory.nameless import boot_id, create_nameless, open_nameless
 from dask_weights.planning.slices import Layout, Part, Slices, TensorSlice
 
 _LENGTHS = struct.Struct("<QQ")  # of the header and of the slice table; zero once released
@@ -36,15 +33,10 @@ class SharedFile:
         if not hasattr(os, "memfd_create"):
             raise DeviceError("A named model needs Linux's shared memory. Load it without a name.")
         self._reserved = reserved
-        self._name = "dask-weights-" + secrets.token_hex(16)
         self._lock = threading.Lock()
         self._published = False
         try:
-            self.file = io.FileIO(os.memfd_create(self._name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
-            os.fchmod(self.file.fileno(), 0o400)
-            self.file.truncate(reserved + _LENGTHS.size)
-            # Reading a mapped page that was cut off would kill an attacher.
-            fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            self.file, self._name = create_nameless(reserved + _LENGTHS.size)
             fcntl.flock(self.file, fcntl.LOCK_EX)
         except OSError as error:
             raise DeviceError(
@@ -65,7 +57,7 @@ class SharedFile:
         return {
             "rank": int(rank),
             "host": socket.gethostname(),
-            "boot": _boot_id(),
+            "boot": boot_id(),
             "user": os.geteuid(),
             "pid": os.getpid(),
             "fd": self.file.fileno(),
@@ -140,7 +132,7 @@ class Lease:
 
 def _open(handle: Mapping[str, Any]) -> io.FileIO:
     refused = f"Cannot attach to rank {handle['rank']}"
-    if handle["boot"] != _boot_id():
+    if handle["boot"] != boot_id():
         raise DeviceError(
             f"{refused}: it is on host {handle['host']}, and this is {socket.gethostname()}. "
             "Attach from a process on that host."
@@ -150,21 +142,15 @@ def _open(handle: Mapping[str, Any]) -> io.FileIO:
             f"{refused}: its worker runs as user {handle['user']}, and this process as user {os.geteuid()}. "
             "Attach as the worker's user."
         )
-    path, expected = f"/proc/{handle['pid']}/fd/{handle['fd']}", f"/memfd:{handle['name']} (deleted)"
     try:
-        # Process ids and descriptors are reused, so the random name is checked before and after.
-        if os.readlink(path) == expected:
-            file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-            if os.readlink(f"/proc/self/fd/{file.fileno()}") == expected:
-                return file
-            file.close()
-    except (FileNotFoundError, ProcessLookupError):
-        pass
+        file = open_nameless(handle["pid"], handle["fd"], handle["name"])
     except OSError as error:
         raise DeviceError(
             f"{refused}: {error}. This process must be allowed to read the worker's entry in /proc."
         ) from error
-    raise _gone(handle)
+    if file is None:
+        raise _gone(handle)
+    return file
 
 
 def _gone(handle: Mapping[str, Any]) -> ModelStateError:
@@ -185,12 +171,6 @@ def _try_lock(file: io.FileIO, kind: int) -> bool:
 def _outlast(file: io.FileIO, keep: object) -> None:
     with file:
         fcntl.flock(file, fcntl.LOCK_EX)
-
-
-def _boot_id() -> str:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
 
 
 def _encode(value: Any) -> bytes:

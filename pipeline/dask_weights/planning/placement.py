@@ -34,6 +34,7 @@ class Node:
     limit: int | None = None
     gpus: tuple[NodeGpu, ...] = ()
     held: int = 0  # ranks of any model that are on it already
+    process_space: str = ""  # equal, and not empty, for nodes that can map each other's shared memory
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Seat:
     device: str = "cpu"
     gpu: NodeGpu | None = None
     capacity: int | None = None
+    process_space: str = ""
+
+
+def share_memory(seats: Iterable[Seat]) -> bool:
+    spaces = {(seat.host, seat.process_space) for seat in seats}
+    return len(spaces) == 1 and all(spaces.pop())
 
 
 def choose_device(
@@ -162,10 +169,11 @@ def balancing_capacities(seats: Sequence[Seat], measured: bool) -> tuple[int, ..
 
 
 def _seats_of(node: Node, device: str) -> list[Seat]:
+    seat = Seat(node.address, node.name, node.host, device, process_space=node.process_space)
     if device == "cuda":
-        return [Seat(node.address, node.name, node.host, device, gpu, gpu.free) for gpu in node.gpus]
+        return [replace(seat, gpu=gpu, capacity=gpu.free) for gpu in node.gpus]
     room = node.available if node.room is None else min(node.room, node.available)
-    return [Seat(node.address, node.name, node.host, device, None, max(0, room))]
+    return [replace(seat, capacity=max(0, room))]
 
 
 def _device_of(seat: Seat) -> tuple[str, str]:

@@ -48,7 +48,7 @@ class Schedule:
     def task_counts(self) -> Counter[int]:
         counts = Counter({rank: len(batches) for rank, batches in self.batches.items()})
         for block in self.blocks:
-            counts.update((block.owner, *block.ranks))
+            counts.update(block.ranks)
         return counts
 
 
@@ -85,7 +85,7 @@ def schedule_reads(
     for ranks, common in by_ranks.items():
         # Small models get smaller blocks, so that every rank has a turn at fetching.
         limit = min(tuning.block_bytes, max(1 << 20, sum(read.size for read in common) // (4 * len(ranks))))
-        filled = _bounded_batches(common, limit)
+        filled = _bounded_batches(common, limit, tuning.blocks_in_flight)
         for turn, (batch, numbers) in enumerate(zip(filled, _number(reads, filled), strict=True)):
             owner = ranks[len(blocks) % len(ranks)]
             to_read[owner] += _stored_bytes(batch)
@@ -135,15 +135,19 @@ def _work(read: Read) -> int:
     return 1 if read.kept else read.size + READ_OVERHEAD_BYTES
 
 
-def _bounded_batches(reads: list[Read], limit: int) -> list[list[Read]]:
-    """Batches of at most `limit` bytes, unless one chunk is larger."""
+def _bounded_batches(reads: list[Read], limit: int, ramp: int) -> list[list[Read]]:
+    """Batches of at most `limit` bytes, unless one chunk is larger.
+
+    The first `ramp` grow in steps. Equal ones that begin together would end together, and leave storage
+    idle while they are all passed on.
+    """
     batches: list[list[Read]] = []
     room = 0
     for whole in reads:
-        for read in whole.split(limit):
+        for read in whole.split(limit if len(batches) >= ramp else limit // ramp):
             if read.size > room:
                 batches.append([])
-                room = limit
+                room = limit * min(len(batches), ramp) // ramp
             batches[-1].append(read)
             room -= read.size
     return batches

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,8 @@ from dask_weights.transfer.placing import count_placed, place
 from dask_weights.transfer.readers import Observer, read_batch
 from dask_weights.transfer.source import Source
 
-# A plain tuple, which Dask sends without copying the array: the bytes, their digest, the sender's rank.
-Block = tuple[np.ndarray, bytes, int]
+# A plain tuple, which Dask sends without copying the bytes: they, their digest, the sender's rank.
+Block = tuple[Any, bytes, int]
 
 _ALIGNMENT = 16
 
@@ -38,16 +39,20 @@ def open_block(block: Block, rank: int, tally: Tally) -> np.ndarray:
     return data
 
 
+def block_size(batch: Batch) -> int:
+    return sum(map(_padded_size, batch.orders))
+
+
 def fetch_block(
     source: Source,
     batch: Batch,
+    data: np.ndarray,
     rank: int,
     tally: Tally,
     request_bytes: int,
     observer: Observer | None = None,
 ) -> Block:
-    """The orders' boxes, verified as any read is, one after the other in their stored dtypes."""
-    data = np.zeros(sum(map(_padded_size, batch.orders)), np.uint8)
+    """Put the orders' boxes in `data`, verified as any read is, one after the other and as stored."""
     slices = Slices(
         TensorSlice.of_box(o.tensor.name, o.tensor.dtype, o.tensor.shape, o.box) for o in batch.orders
     )

@@ -82,9 +82,9 @@ class Source:
         share = self.tuning.staging_bytes // (2 * max(2, self.readers))
         return min(_PIECE_BYTES, share) if self.cache_dir is None else 0
 
-    def request_bytes(self, total: int) -> int:
-        """How long a request is, where `total` bytes should keep every reader busy to the end."""
-        return min(self.tuning.request_bytes, max(2 * CHUNK_BYTES, total // (4 * self.readers)))
+    def request_bytes(self, total: int, turns: int = 4) -> int:
+        """How long a request is, where `total` bytes should give every reader `turns` of them."""
+        return min(self.tuning.request_bytes, max(2 * CHUNK_BYTES, total // (turns * self.readers)))
 
     def __repr__(self) -> str:
         return f"<Source {self.location.label}>"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_weights.memory.devices import host_memory_available, visible_gpus
+from dask_weights.memory.nameless import process_space
 from dask_weights.planning.placement import Node, NodeGpu
 
 
@@ -16,6 +17,7 @@ def this_node(address: str, *, gpus: bool, reserved: int = 0, **fields: Any) -> 
     return Node(
         address,
         machine=_memory_domain(),
+        process_space=process_space(),
         available=host_memory_available() - reserved,
         gpus=tuple(NodeGpu(gpu.index, gpu.uuid, gpu.free) for gpu in visible_gpus()) if gpus else (),
         **fields,

@@ -1,0 +1,75 @@
+"""A block's bytes in shared memory. Dask sends workers on the same host a reference, and they map it.
+
+That spares two copies and a fresh buffer for each receiver. Whoever holds a parcel holds its file open,
+so it lasts as long as any worker's copy of the task's result does, and any of them can pass it on.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from distributed.protocol import dask_deserialize, dask_serialize
+
+from dask_weights.errors import ClusterError, DeviceError
+from dask_weights.memory.nameless import create_nameless, open_nameless
+from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
+
+
+class ParcelError(ClusterError):
+    """A parcel did not arrive. A supervised load goes on without."""
+
+
+class Parcel:
+    def __init__(self, file: io.FileIO, label: str, nbytes: int, received: bool) -> None:
+        weakref.finalize(self, file.close)
+        self.descriptor, self.label = file.fileno(), label
+        self.array = file_pages(self.descriptor, nbytes, attached=received)
+
+    def __sizeof__(self) -> int:
+        return len(self.array)
+
+
+def new_parcel(nbytes: int) -> Parcel | np.ndarray:
+    """Zeros to fill before it is sent; a plain array if there is no shared memory to be had."""
+    try:
+        parcel = Parcel(*create_nameless(nbytes), nbytes, received=False)
+    except (OSError, DeviceError):
+        return np.zeros(nbytes, np.uint8)
+    for page in range(nbytes // HUGE_PAGE):
+        make_huge(parcel.array.ctypes.data + page * HUGE_PAGE)
+    return parcel
+
+
+def contents(data: Parcel | np.ndarray | None) -> np.ndarray:
+    if data is None:
+        raise ParcelError(
+            "Cannot open a block in the shared memory of another worker on this host: that worker died, or "
+            "its entry in /proc may not be read. In the latter case, set weights.fast-paths to false."
+        )
+    return data.array if isinstance(data, Parcel) else data
+
+
+@dask_serialize.register(Parcel)
+def _serialize(parcel: Parcel, context: Mapping[str, Any] | None = None) -> tuple[dict[str, Any], list[Any]]:
+    if not context or "recipient" not in context:  # Dask is spilling it to disk
+        return {}, [parcel.array.data]
+    # The sender keeps a result until the receiver has answered, and so has opened it.
+    return {"at": (os.getpid(), parcel.descriptor, parcel.label), "nbytes": len(parcel.array)}, []
+
+
+@dask_deserialize.register(Parcel)
+def _deserialize(header: Mapping[str, Any], frames: list[Any]) -> Parcel | np.ndarray | None:
+    """An error here would make Dask ask again without end, so the task that needs the bytes raises it."""
+    if "at" not in header:
+        return np.frombuffer(frames[0], np.uint8)
+    pid, descriptor, label = header["at"]
+    with suppress(OSError, DeviceError):
+        if file := open_nameless(pid, descriptor, label):
+            return Parcel(file, label, header["nbytes"], received=True)
+    return None

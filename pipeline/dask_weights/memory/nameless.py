@@ -1,0 +1,65 @@
+"""Files in memory that have no path, and so go with the last process that holds them.
+
+Another process of the same user opens one through its holder's entry in /proc.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import io
+import os
+import secrets
+import socket
+from pathlib import Path
+
+
+def create_nameless(nbytes: int) -> tuple[io.FileIO, str]:
+    """A file of zeros, and the random label by which others know it."""
+    label = "dask-weights-" + secrets.token_hex(16)
+    file = io.FileIO(os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
+    try:
+        os.fchmod(file.fileno(), 0o400)
+        file.truncate(nbytes)
+        # Reading a mapped page that was cut off would kill the reader.
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except BaseException:
+        file.close()
+        raise
+    return file, label
+
+
+def open_nameless(pid: int, descriptor: int, label: str) -> io.FileIO | None:
+    """Another process's file, for reading. None if that process no longer holds it."""
+    path, expected = f"/proc/{pid}/fd/{descriptor}", f"/memfd:{label} (deleted)"
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        # Process ids and descriptors are reused, so the label is checked before and after.
+        if os.readlink(path) == expected:
+            file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            if os.readlink(f"/proc/self/fd/{file.fileno()}") == expected:
+                return file
+            file.close()
+    return None
+
+
+@functools.cache
+def process_space() -> str:
+    """Equal for processes that can open each other's nameless files; empty if this one cannot."""
+    try:
+        file, label = create_nameless(0)
+        with file:
+            again = open_nameless(os.getpid(), file.fileno(), label)
+        if again is None:
+            return ""
+        again.close()
+        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")]
+    except (OSError, AttributeError):  # AttributeError: not Linux
+        return ""
+    return f"{boot_id()} {namespaces} {os.geteuid()} {os.getegid()}"
+
+
+def boot_id() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
