@@ -46,6 +46,14 @@ def test_a_cast_gives_real_bfloat16_with_the_bits_of_torch(gpus, tmp_path):
     assert bits(shard["weight"]) == torch.from_numpy(weight).bfloat16().view(torch.int16).numpy().tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bfloat16_chunks_that_are_read_several_at_a_time_reach_the_gpu(gpus, tmp_path, dtype):
+    weight = torch.randn(3000, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    dw.convert({"weight": weight}, tmp_path / "store.zarr")
+    shard = dw.load_rank(tmp_path / "store.zarr", dtype=dtype, device="cuda")
+    assert bits(shard["weight"]) == weight.to(getattr(torch, dtype)).view(torch.uint8).numpy().tobytes()
+
+
 def test_float8_is_bytes_for_cupy_and_float8_for_torch(gpus, tmp_path):
     patterns = np.arange(256, dtype=np.uint8)
     shard = dw.load_rank(save(tmp_path, {"weight": patterns.view(ml_dtypes.float8_e4m3fn)}), device="cuda")

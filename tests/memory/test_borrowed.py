@@ -1,3 +1,5 @@
+import mmap
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -46,6 +48,22 @@ def test_torch_parameters_are_filled_in_place(dtype):
     whole = torch.nn.Parameter(torch.zeros(6, 4, dtype=getattr(torch, dtype)))
     values = filled(Borrowed(slices_of((dtype, (4, 6))), [whole.T], Tuning()))
     assert whole.detach().view(torch.uint8).numpy().tobytes() == bits(values["t0"].T)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages here")
+def test_huge_pages_are_asked_for_within_a_large_tensor_and_not_around_it():
+    def is_advised(offset):
+        for line in Path("/proc/self/smaps").read_text().splitlines():
+            first = line.split()[0]
+            if not first.endswith(":"):
+                start, stop = (int(edge, 16) for edge in first.split("-"))
+            elif first == "VmFlags:" and start <= memory.ctypes.data + offset < stop:
+                return "hg" in line.split()
+
+    memory = np.frombuffer(mmap.mmap(-1, 16 << 20, mmap.MAP_PRIVATE), np.uint8)
+    piece = TensorSlice.of_box("w", "uint8", (8 << 20,), ((0, 8 << 20),))
+    Borrowed(Slices([piece]), [memory[4 << 20 : 12 << 20]], Tuning())
+    assert [is_advised(offset) for offset in ((4 << 20) - 1, 8 << 20, 12 << 20)] == [False, True, False]
 
 
 def test_only_contiguous_tensors_are_read_straight_into():

@@ -38,7 +38,7 @@ def local_settings(world, cold, device):
     for mode, strategy in [("direct", "io_uring_direct,libaio_direct"), ("buffered", "sync_buffered")]:
         settings = list(_runai(f"{RUNAI}, {mode}", world, {"RUNAI_STREAMER_FS_STRATEGY": strategy}))
         yield from settings
-    yield _varied(settings[0], "io_uring", RUNAI_STREAMER_FS_STRATEGY="io_uring_buffered")
+    yield varied(settings[0], "io_uring", RUNAI_STREAMER_FS_STRATEGY="io_uring_buffered")
 
     fast = functools.partial(Setting, "fastsafetensors", "fastsafetensors")
     yield fast("defaults")
@@ -68,7 +68,7 @@ def s3_settings(world):
     settings = list(_runai(RUNAI, world, {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}))
     yield from settings
     fewer = {"RUNAI_STREAMER_OBJ_CONCURRENCY": "2", "RUNAI_STREAMER_CHUNK_BYTESIZE": str(16 << 20)}
-    yield _varied(settings[-1], "concurrency 2, 16 MiB", **fewer)
+    yield varied(settings[-1], "concurrency 2, 16 MiB", **fewer)
     for requests in (8, 32):
         context = {"context": {"s3_request_concurrency": {"limit": requests}}}
         yield Setting("tensorstore", "TensorStore", f"{requests} requests", context, form="store")
@@ -82,12 +82,12 @@ def _runai(name, world, environment):
     # A small ring takes fewer page faults, and a larger one lets reading overlap the copying out.
     each = Setting("runai", name, "each rank reads all", {"owned": False}, environment)
     for gigabytes in (1.2, 2.4):
-        yield _varied(each, f"{gigabytes} GB ring", RUNAI_STREAMER_MEMORY_LIMIT=f"{gigabytes * 1e9:.0f}")
+        yield varied(each, f"{gigabytes} GB ring", RUNAI_STREAMER_MEMORY_LIMIT=f"{gigabytes * 1e9:.0f}")
     together = environment | {"RUNAI_STREAMER_DIST": "1"}
     yield Setting("runai", name, "distributed", {"owned": False, "distributed": True}, together)
 
 
-def _varied(setting, label, **environment):
+def varied(setting, label, **environment):
     return replace(setting, label=f"{setting.label}, {label}", environment=setting.environment | environment)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from contextlib import suppress
 
 import numpy as np
 
@@ -22,7 +23,16 @@ def resident_share(folder):
     return resident / pages
 
 
+def read_through(folder):
+    buffer = bytearray(8 << 20)
+    for file in _files(folder):
+        while file.readinto(buffer):
+            pass
+
+
 def make_cold(folder):
+    """Reads first: beneath a virtual disk is a cache that would favour whichever files are read most."""
+    read_through(folder)
     _evict(folder)
     if (share := resident_share(folder)) > _TOLERANCE:
         raise RuntimeError(
@@ -32,13 +42,10 @@ def make_cold(folder):
 
 def make_warm(folder):
     """Reads even what is cached: a kernel that reclaims idle pages may be about to drop it."""
-    buffer = bytearray(8 << 20)
     if resident_share(folder) < 1 - _TOLERANCE / 10:
         _evict(folder)  # holes would be filled with small folios
     for _ in range(_READS):
-        for file in _files(folder):
-            while file.readinto(buffer):
-                pass
+        read_through(folder)
         if resident_share(folder) > 1 - _TOLERANCE / 10:
             return
     if (share := resident_share(folder)) < 1 - _TOLERANCE:
@@ -59,6 +66,7 @@ def _evict(folder):
 
 def _files(folder):
     for path in sorted(folder.rglob("*")):
-        if path.is_file() and path.stat().st_size:
-            with open(path, "rb", buffering=0) as file:
-                yield file
+        with suppress(FileNotFoundError):  # a server's temporary file
+            if path.is_file() and path.stat().st_size:
+                with open(path, "rb", buffering=0) as file:
+                    yield file

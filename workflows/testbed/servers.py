@@ -27,6 +27,7 @@ class S3Server:
     key: str
     secret: str = field(repr=False)
     pid: int = 0
+    data: Path | None = None
 
     @property
     def options(self):
@@ -124,7 +125,7 @@ def s3_server(directory=None):
         keys = {"AWS_ACCESS_KEY_ID": server.key, "AWS_SECRET_ACCESS_KEY": server.secret}
         with subprocess.Popen(command, cwd=data, env=os.environ | keys, stdout=log, stderr=log) as process:
             try:
-                server.pid = process.pid
+                server.pid, server.data = process.pid, Path(data)
                 with _guard(process.pid):
                     _await_writable(server, ports["s3.port"], process, Path(log.name))
                     yield server

@@ -18,6 +18,7 @@ from dask_weights.memory.destination import Destination, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
+from dask_weights.memory.pages import ask_for_huge_pages
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.memory.staging import common_ring
 from dask_weights.planning.slices import Slices, TensorSlice
@@ -39,6 +40,9 @@ class Borrowed(Destination):
         # A caller who streams tensors has several of these at once, and pinning memory is slow.
         self._uploads = Uploads(gpus, tuning.staging_bytes, common_ring) if gpus else None
         self._pool = ScratchPool(tuning.staging_bytes)
+        for target in self._targets:
+            if isinstance(target, np.ndarray) and target.flags.forc:
+                ask_for_huge_pages(target)  # torch does not, and page faults are most of a load
         self._zero_padding()
 
     @contextmanager

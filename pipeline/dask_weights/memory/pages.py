@@ -46,6 +46,14 @@ def file_pages(descriptor: int, nbytes: int, *, attached: bool) -> np.ndarray:
     return pages if attached else np.asarray(Writable(pages))
 
 
+def ask_for_huge_pages(array: np.ndarray) -> None:
+    """For someone else's contiguous array that is about to be filled. It helps pages not yet touched."""
+    start = array.ctypes.data + -array.ctypes.data % HUGE_PAGE
+    length = (array.ctypes.data + array.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
 def make_huge(address: int) -> None:
     """Back the 2 MiB of a shared file at `address` with one page, keeping what is there.
 

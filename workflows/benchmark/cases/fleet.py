@@ -31,16 +31,21 @@ def read_once(bench):
 
 def shared_link(bench):
     """dp=4 behind a 200 MB/s link shared by all"""
-    proxy, options = bench.proxy(link_rate=200e6)
+    proxy, options = bench.proxy()
     ours = functools.partial(
         bench.ours, bench.cluster(4), bench.on_s3(bench.model.store), storage_options=options, tp=1
     )
     one, four = ours("dask-weights, dp=1", dp=1), ours("dask-weights, dp=4", dp=4)
     setting = next(setting for setting in lineup.s3_settings(1) if setting.recipe == "runai")
+    # By default it gives up on a connection that is quiet for a second, as one may be on a full link.
+    setting = lineup.varied(setting, "patient", RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS="120000")
     separate = lineup.peers(bench, [setting], 4, endpoint=proxy.url, alone=True)
-    # The workers' first load imports what S3 needs, so it goes past the link and is not counted.
-    ours(dp=4, storage_options=bench.s3.options).run()
-    entrants = once([one, four, *separate])
+    # The workers' first load imports what S3 needs, so it is neither throttled nor counted.
+    four.run()
+    proxy.configure(link_rate=200e6)
+    for _ in range(bench.few_repeats):
+        once([one, four])
+    entrants = [one, four, *once(separate)]
     peer = fastest(entrants, role="peer")
     figures = [
         Figure("time over dp=1's", ratio(four, one), at_most=1.3),

@@ -40,26 +40,42 @@ def dtensors(bench):
     """Filling a DTensor model under torchrun, two ranks, warm"""
     outcome = Outcome()
 
-    def run(layout, form):
-        crew = bench.crew(sys.executable, 2, lineup.HUGE_PAGES, torchrun=True)
+    def run(layout, form, environment):
+        crew = bench.crew(sys.executable, 2, environment, torchrun=True)
         folder = lineup.dcp_folder(bench, crew, 2, layout) if form == "dcp" else getattr(bench.model, form)
         job, before = bench.job(folder, layout=layout), functools.partial(make_warm, folder)
         seconds, found = crew.run(f"{_RECIPES}:fill_dtensors", job, {"form": form}, before)
         compare(found, bench.model.expected(2, layout))
         return seconds
 
+    loaders = [
+        (OURS, "ours", "store", "from a store"),
+        ("PyTorch DCP", "peer", "dcp", "its own format"),
+        ("PyTorch DCP from safetensors", "peer", "safetensors", "from safetensors"),
+    ]
     for layout, label in [("tp", "tensor parallel"), ("fsdp", "FSDP2")]:
-        entrants = [
-            Entrant(f"{name}, {label}", role, functools.partial(run, layout, form), f"{settings}, huge pages")
-            for name, role, form, settings in [
-                (OURS, "ours", "store", "from a store"),
-                ("PyTorch DCP", "peer", "dcp", "its own format"),
-                ("PyTorch DCP", "peer", "safetensors", "from safetensors"),
+        # The allocator is the process's, so both sides of a ratio get the same one.
+        for torch, environment in [("huge pages", lineup.HUGE_PAGES), ("as installed", ())]:
+            ours, own, _ = entrants = [
+                Entrant(
+                    f"{name}, {label}, {torch}",
+                    role,
+                    functools.partial(run, layout, form, environment),
+                    settings,
+                )
+                for name, role, form, settings in loaders
             ]
-        ]
-        outcome.entrants += race(entrants, bench.repeats)
-        speed = ratio(fastest(entrants, role="peer"), entrants[0])
-        outcome.figures.append(Figure(f"{label}: speed over PyTorch DCP's", speed, at_least=1.3))
+            outcome.entrants += race(entrants, bench.repeats)
+            best = fastest(entrants, role="peer")
+            outcome.figures += [
+                Figure(
+                    f"{label}, {torch}: speed over PyTorch DCP's",
+                    ratio(best, ours),
+                    at_least=1.3,
+                    detail=best.settings if best else "",
+                ),
+                Figure("the same, with DCP reading its own format", ratio(own, ours)),
+            ]
     return outcome
 
 

@@ -5,7 +5,7 @@ import functools
 from workflows.benchmark import lineup
 from workflows.benchmark.bench import OURS
 from workflows.benchmark.outcome import Figure, Outcome
-from workflows.benchmark.page_cache import make_cold, make_warm, warm_afresh
+from workflows.benchmark.page_cache import make_cold, make_warm, read_through, warm_afresh
 from workflows.benchmark.race import fastest, race, ratio
 
 UNCONVERTED = f"{OURS}, unconverted"
@@ -102,7 +102,16 @@ def _s3(bench, world):
         for name, folder in sources.items()
     ]
     peers = lineup.peers(bench, lineup.s3_settings(world), world, endpoint=bench.s3.endpoint)
-    return _both_forms(race(ours + peers + lineup.floors(bench, world), bench.few_repeats), 1.6)
+    entrants = ours + peers + lineup.floors(bench, world)
+
+    def with_warm_server(run):
+        """A kernel that reclaims idle pages would favour the objects that most loaders read."""
+        read_through(bench.s3.data)
+        return run()
+
+    for entrant in entrants:
+        entrant.run = functools.partial(with_warm_server, entrant.run)
+    return _both_forms(race(entrants, bench.few_repeats), 1.6)
 
 
 def _both_forms(entrants, at_least):
