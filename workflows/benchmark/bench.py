@@ -38,9 +38,8 @@ class Bench:
         self._crews, self._uploads, self._made = {}, {}, {}
 
     def close(self):
-        with self.run_scope, self.case_scope:
-            for crew in self._crews.values():
-                crew.close()
+        with self.run_scope:
+            self.case_scope.close()
 
     def model_of(self, nbytes):
         return Checkpoint(self.options.work_dir, Llama.of_size(nbytes))
@@ -119,10 +118,11 @@ class Bench:
         return Entrant(name, "ours", run)
 
     def crew(self, python, world, environment=(), torchrun=False):
-        """Kept for the whole run: a crew that waits takes no CPU time."""
+        """Kept for the case: a crew that waits takes no CPU time, but it does take memory."""
         key = python, world, environment, torchrun
         if key not in self._crews or self._crews[key].closed:
             self._crews[key] = Crew(*key, settle=self.settle)
+            self.case_scope.callback(self._crews[key].close)
         return self._crews[key]
 
     def job(self, source, **fields):

@@ -3,6 +3,7 @@
 A recipe is a function `recipe(job, **settings)` that does its imports and gives the load to be timed.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -86,6 +87,8 @@ def take_turn(stream, recipe, job, settings):
     del tensors, load
     gc.collect()
     gc.freeze()  # what is left are imports, and no later load should pay for walking through them
+    # Or the next load would find pages in malloc's heap that need no fault, as no first load does.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     if torch:
         torch.cuda.empty_cache()
     answer(value=[int(os.environ["RANK"]), found])

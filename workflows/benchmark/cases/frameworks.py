@@ -41,7 +41,8 @@ def dtensors(bench):
     outcome = Outcome()
 
     def run(layout, form, environment):
-        crew = bench.crew(sys.executable, 2, environment, torchrun=True)
+        # We get processes of our own, as the huge pages that we ask for would outlast a run and help DCP.
+        crew = bench.crew(sys.executable, 2, (*environment, ("OURS", str(form == "store"))), torchrun=True)
         folder = lineup.dcp_folder(bench, crew, 2, layout) if form == "dcp" else getattr(bench.model, form)
         job, before = bench.job(folder, layout=layout), functools.partial(make_warm, folder)
         seconds, found = crew.run(f"{_RECIPES}:fill_dtensors", job, {"form": form}, before)
