@@ -152,8 +152,10 @@ def test_files_in_the_page_cache_get_no_more_readers_than_cores(files, monkeypat
     assert len(threads) > 2
 
 
+@pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("chunk", range(4))
-def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, monkeypatch, chunk):
+def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, monkeypatch, chunk, warm):
+    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: warm)
     monkeypatch.setattr(Source, "request_bytes", lambda *_: 16 << 20)  # as for a large model
     dw.convert({"w": np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)}, tmp_path / "store")
     assert dw.load_rank(tmp_path / "store").stats.bytes_verified == 4 << 20
@@ -162,3 +164,15 @@ def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, mo
         file.write(b"\xff")
     with pytest.raises(dw.IntegrityError, match=rf"'w'. Bytes 0:{4 << 20} "):
         dw.load_rank(tmp_path / "store", retries=0)
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_chunks_that_end_within_a_step_of_hashing_are_read_whole(tmp_path, monkeypatch, cold):
+    monkeypatch.setattr(Source, "request_bytes", lambda *_: 16 << 20)
+    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: True)
+    monkeypatch.setattr("dask_weights.storage.local.is_cold", lambda *_: cold)  # evicted since the probe
+    values = np.arange(1000 * 999, dtype=np.float32).reshape(1000, 999)
+    dw.convert({"w": values}, tmp_path / "store")
+    shard = dw.load_rank(tmp_path / "store", retries=0)
+    np.testing.assert_array_equal(shard["w"], values)
+    assert shard.stats.bytes_verified == values.nbytes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_weights.boxes import Shape, extent, selection, whole
-from dask_weights.checkpoint.index import DIGEST_BYTES, digest
+from dask_weights.checkpoint.index import DIGEST_BYTES, digest, running_digest
 from dask_weights.dtypes import OPAQUE, as_bytes
 from dask_weights.errors import CancelledError, IntegrityError, WeightsError
 from dask_weights.memory.destination import Writer
@@ -22,6 +22,9 @@ from dask_weights.tally import CACHE_BYTES, CACHE_HITS, CACHE_MISSES, RETRY, SEC
 from dask_weights.transfer.pieces import Piece, requests_of
 from dask_weights.transfer.placing import count_placed, place
 from dask_weights.transfer.source import Source
+
+# Read from the page cache at a time. With its source it fits a core's own cache, where hashing is fastest.
+_STEP_BYTES = 256 << 10
 
 
 class _Landing(NamedTuple):
@@ -49,9 +52,10 @@ class Fetcher:
         slices: Slices,
         writer: Writer,
         tally: Tally,
+        warm: bool = False,
     ) -> None:
         self.source, self.objects, self.slices = source, objects, slices
-        self.writer, self.tally = writer, tally
+        self.writer, self.tally, self.warm = writer, tally, warm
         self.storage = source.connect()
         self.cache = None
         if source.cache_dir is not None:
@@ -144,18 +148,34 @@ class Fetcher:
 
     def _land(self, landing: _Landing, fill: Callable[[memoryview], object]) -> bool:
         """Read a piece from storage into place. False if its digest is wrong."""
-        self._piece, _, view, _, key, checked = landing
-        staged = None
+        self._piece, _, view, valid, key, checked = landing
+        staged = found = None
         if view is None:
             view, staged = self._stage(self._piece)
-        fill(view)
-        if checked and not self._is_intact(landing, view):
+        if self.warm and checked and valid is None:
+            found = self._fill_and_hash(view, fill)
+        else:
+            fill(view)
+        if checked and not self._is_intact(landing, view, found):
             return False
         if key and self.cache:
             self.cache.put(key, view, key if key == self._piece.digest else None)
         if staged is not None:
             place(self.writer, landing.targets, self._piece.box, staged)
         return True
+
+    def _fill_and_hash(self, view: memoryview, fill: Callable[[memoryview], object]) -> bytes:
+        found = []
+        for chunk in _chunks(self._piece, view):
+            running = running_digest()
+            for at in range(0, len(chunk), _STEP_BYTES):
+                step = chunk[at : at + _STEP_BYTES]
+                fill(step)
+                began = perf_counter()
+                running.update(step)
+                self._verify_seconds += perf_counter() - began
+            found.append(running.digest())
+        return b"".join(found)
 
     def _from_cache(self, landing: _Landing) -> bool:
         piece, targets, window, _, key, checked = landing
@@ -194,11 +214,15 @@ class Fetcher:
         if landing.valid is not None:
             padded = np.frombuffer(view, OPAQUE[piece.order.tensor.dtype]).reshape(piece.shape)
             view, known = as_bytes(np.ascontiguousarray(padded[selection(whole(landing.valid))])), None
-        assert piece.digest is not None
-        step = len(view) * DIGEST_BYTES // len(piece.digest)
-        found = known or b"".join([digest(view[at : at + step]) for at in range(0, len(view), step)])
+        found = known or b"".join(map(digest, _chunks(piece, view)))
         intact = found == piece.digest
         self._verify_seconds += perf_counter() - began
         if intact:
             self._verified += piece.length
         return intact
+
+
+def _chunks(piece: Piece, view: memoryview) -> list[memoryview]:
+    assert piece.digest is not None
+    size = len(view) * DIGEST_BYTES // len(piece.digest)
+    return [view[at : at + size] for at in range(0, len(view), size)]

@@ -51,11 +51,12 @@ def read_batch(
     if not queue:
         return
     emptied = threading.Event()
+    warm = source.local and _is_warm(source, batch, pieces)
 
     def drain() -> None:
         try:
             with destination.writer(tally) as writer:
-                fetcher = Fetcher(source, batch.objects, destination.slices, writer, tally)
+                fetcher = Fetcher(source, batch.objects, destination.slices, writer, tally, warm)
                 while True:
                     try:
                         request = queue.popleft()
@@ -70,7 +71,7 @@ def read_batch(
             emptied.set()
             raise
 
-    size = source.warm_readers if source.local and _is_warm(source, batch, pieces) else source.readers
+    size = source.warm_readers if warm else source.readers
     with _pool(source.location.label, size) as pool:
         readers: list[Future[None]] = []
         try:
