@@ -20,9 +20,9 @@ def guard_frame_sampling() -> None:
 
     def current_frames() -> Any:
         # No bytecode runs between the steps, so no other sampler can turn collection on in between.
-        was_enabled, _, frames = map(operator.call, steps)  # type: ignore[arg-type]
-        if was_enabled:
+        results = list(map(operator.call, steps))  # type: ignore[arg-type]
+        if results[0]:
             gc.enable()
-        return frames
+        return results.pop()  # this frame is among them, and holding them would keep them all in a cycle
 
     sys._current_frames = current_frames

@@ -1,7 +1,12 @@
 """Dask's profiler samples every thread's frame while our readers start."""
 
+import gc
 import subprocess
 import sys
+import threading
+import weakref
+
+import dask_weights  # noqa: F401
 
 SCRIPT = """
 import gc, sys, threading, time
@@ -27,3 +32,16 @@ assert not gc.isenabled()
 
 def test_a_collection_during_a_sample_does_not_freeze_the_process():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True, timeout=60)
+
+
+def test_a_sample_keeps_no_local_variable_alive():
+    def sampled():
+        local = threading.Event()
+        assert sys._current_frames()
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        assert sampled()() is None
+    finally:
+        gc.enable()

@@ -17,6 +17,7 @@ import pytest
 from distributed import Client
 
 import dask_weights as dw
+from dask_weights.cluster.greeting import PLUGIN
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster, small_steps, wait_until
 
@@ -67,6 +68,30 @@ def test_memory_that_errors_hold_in_cycles_does_not_wait_for_the_garbage_collect
     model.unload()
     assert cluster.await_clean() == {}
     cluster.client.run(gc.enable)
+
+
+@pytest.mark.parametrize("name", [None, "m"])
+def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
+    def tangle(shard):
+        views = dict(shard)
+        views["cycle"] = views
+
+    def watch(dask_worker):
+        gc.disable()
+        [holding] = dask_worker.plugins[PLUGIN].slots.values()
+        dask_worker.watched = holding.arena.freed, gc.get_stats()[2]["collections"]
+
+    def look(dask_worker):
+        freed, collections = dask_worker.watched
+        return freed.is_set(), gc.get_stats()[2]["collections"] > collections
+
+    with private_cluster(1) as cluster:  # on which no earlier error has a collection pending
+        for function, collects in ((len, False), (tangle, True)):
+            model = dw.load(medium[0] / "plain", name=name, client=cluster.client)
+            cluster.client.run(watch)
+            model.run(function)
+            model.unload()
+            assert list(cluster.client.run(look).values()) == [(True, collects)]
 
 
 def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):

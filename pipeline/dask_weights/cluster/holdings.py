@@ -132,8 +132,9 @@ async def _let_go(holdings: Sequence[Holding]) -> None:
     deadline = loop.time() + _RELEASE_WAIT_SECONDS
     while any(holding.busy for holding in holdings) and loop.time() < deadline:
         await asyncio.sleep(0.01)
-    # An error's frames hold views of the arena in reference cycles, and an idle worker would keep them.
-    if any(holding.saw_error or holding.busy for holding in holdings):
+    # An idle worker would keep what is in reference cycles: an error's frames with their buffers and
+    # blocks, or views of the arena that a user's function or a debugger left behind.
+    if any(holding.saw_error or not holding.arena.freed.is_set() for holding in holdings):
         gc.collect()
         loop.call_later(_RELEASE_WAIT_SECONDS, gc.collect)  # for errors that Dask still had in hand
 

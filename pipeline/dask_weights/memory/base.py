@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ class Arena(Destination):
     def __init__(self, slices: Slices) -> None:
         self.slices = slices if isinstance(slices, Slices) else Slices(slices)
         self.starts, self.nbytes = slice_starts(self.slices)
+        self.freed = threading.Event()  # set when the memory's last view goes
 
     @property
     def untouched(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -100,7 +101,7 @@ class CudaArena(Arena):
                 f"Cannot allocate {format_bytes(self.nbytes)} on GPU {self.gpu}: {format_bytes(free)} of "
                 f"{format_bytes(total)} is free. Use more ranks or a smaller dtype, or free the GPU."
             ) from error
-        return device_memory(self.gpu, address, size, partial(_free, self.gpu, address))
+        return device_memory(self.gpu, address, size, partial(_free, self.gpu, address, self.freed))
 
     def _zero_padding(self, runtime: Any) -> None:
         stream = import_cupy().cuda.Stream(non_blocking=True)
@@ -116,7 +117,8 @@ class CudaArena(Arena):
         return memory
 
 
-def _free(gpu: int, address: int) -> None:
+def _free(gpu: int, address: int, freed: threading.Event) -> None:
     # The last view may go in any thread, and `cudaFree` opens a context on the thread's current GPU.
     with suppress(DeviceError), on_gpu(gpu, "Cannot free memory") as runtime:
         runtime.free(address)
+    freed.set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +26,10 @@ class HostArena(Arena):
 
     def __init__(self, slices: Slices, tuning: Tuning) -> None:
         super().__init__(slices)
-        self._bytes: np.ndarray | None = self._reserve()
+        memory = self._reserve()
+        self._bytes: np.ndarray | None = memory
+        # A view of a view refers to the first array, not to the one between.
+        weakref.finalize(memory.base if isinstance(memory.base, np.ndarray) else memory, self.freed.set)
         self._pool = ScratchPool(tuning.staging_bytes)
         self._lock = threading.Lock()
         self._written = 0
