@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from distributed import Client
 
 import dask_weights as dw
 from dask_weights.cluster.greeting import PLUGIN
+from dask_weights.cluster.parcels import new_parcel
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster, small_steps, wait_until
 
@@ -92,6 +94,26 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
             model.run(function)
             model.unload()
             assert list(cluster.client.run(look).values()) == [(True, collects)]
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_a_block_that_a_failed_transfer_holds_goes_with_the_model(medium, logged):
+    def fail_to_send():
+        gc.disable()
+        block = new_parcel(MiB)
+        try:
+            raise OSError(f"The peer left before {len(block.array)} bytes")
+        except OSError as error:
+            kept = error  # noqa: F841 (a cycle through this frame)
+            if logged:
+                logging.getLogger("distributed.worker").exception("failed during get data")
+
+    with private_cluster(1) as cluster:
+        with dw.load(medium[0] / "plain", client=cluster.client):
+            cluster.client.run(fail_to_send)
+            assert any("shared files" in kind for kind in cluster.leftovers())
+        assert cluster.await_clean(10) == {}
+        assert ("OSError: The peer left" in str(cluster.client.get_worker_logs())) == logged
 
 
 def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from typing import Any
 
@@ -112,3 +113,15 @@ def dependency_transfer_seconds(worker: Any) -> float:
     task = worker.state.tasks.get(worker.get_current_task())
     spans = list(task.startstops) if task else []  # Dask books a transfer on the task that it was for
     return max((span["stop"] - span["start"] for span in spans if span["action"] == "transfer"), default=0.0)
+
+
+def flatten_logged_errors(worker: Any) -> bool:
+    """Turn the tracebacks in a worker's log into text. True if there were any.
+
+    The log keeps its records, and the frames of a transfer that failed hold the blocks that it carried.
+    """
+    records = [record for record in list(worker._deque_handler.deque) if record.exc_info]
+    for record in records:
+        record.exc_text = record.exc_text or logging.Formatter().formatException(record.exc_info)
+        record.exc_info = None
+    return bool(records)

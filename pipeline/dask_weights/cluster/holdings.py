@@ -13,9 +13,10 @@ from typing import Any
 import psutil
 from distributed.diagnostics.plugin import WorkerPlugin
 
-from dask_weights.cluster.dask_private import forget_span_metrics, worker_threshold
+from dask_weights.cluster.dask_private import flatten_logged_errors, forget_span_metrics, worker_threshold
 from dask_weights.cluster.greeting import PLUGIN
 from dask_weights.cluster.holding import Holding, Opening
+from dask_weights.cluster.parcels import any_parcel_mapped
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.planning.fit import check_room
@@ -117,26 +118,32 @@ class Holdings(WorkerPlugin):
         return holdings
 
     async def release_and_wait(self, slots: Sequence[str]) -> bool:
-        await _let_go(self.release(slots))
+        await _let_go(self.worker, self.release(slots))
         return True
 
     def release_unheard(self, slots: Sequence[str]) -> None:
-        task = asyncio.ensure_future(_let_go(self.release(slots)))
+        task = asyncio.ensure_future(_let_go(self.worker, self.release(slots)))
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
 
-async def _let_go(holdings: Sequence[Holding]) -> None:
+async def _let_go(worker: Any, holdings: Sequence[Holding]) -> None:
     """Wait a little for released holdings' writers, and see to it that their memory goes."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _RELEASE_WAIT_SECONDS
     while any(holding.busy for holding in holdings) and loop.time() < deadline:
         await asyncio.sleep(0.01)
-    # An idle worker would keep what is in reference cycles: an error's frames with their buffers and
-    # blocks, or views of the arena that a user's function or a debugger left behind.
-    if any(holding.saw_error or not holding.arena.freed.is_set() for holding in holdings):
-        gc.collect()
-        loop.call_later(_RELEASE_WAIT_SECONDS, gc.collect)  # for errors that Dask still had in hand
+    freed = [holding.arena.freed for holding in holdings]
+    failed = any(holding.saw_error for holding in holdings)
+
+    def sweep(due: bool) -> None:
+        """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
+        if flatten_logged_errors(worker) or due or not all(event.is_set() for event in freed):
+            gc.collect()
+
+    sweep(failed)
+    # By then Dask has dropped the errors and blocks that it still had in hand.
+    loop.call_later(_RELEASE_WAIT_SECONDS, lambda: sweep(failed or any_parcel_mapped()))
 
 
 def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:

@@ -18,7 +18,9 @@ from distributed.protocol import dask_deserialize, dask_serialize
 
 from dask_weights.errors import ClusterError, DeviceError
 from dask_weights.memory.nameless import create_nameless, open_nameless
-from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
+from dask_weights.memory.pages import HUGE_PAGE, file_pages, first_array, make_huge
+
+_mapped: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class ParcelError(ClusterError):
@@ -30,6 +32,8 @@ class Parcel:
         weakref.finalize(self, file.close)
         self.descriptor, self.label = file.fileno(), label
         self.array = file_pages(self.descriptor, nbytes, attached=received)
+        first = first_array(self.array)
+        _mapped[id(first)] = first
 
     def __sizeof__(self) -> int:
         return len(self.array)
@@ -44,6 +48,10 @@ def new_parcel(nbytes: int) -> Parcel | np.ndarray:
     for page in range(nbytes // HUGE_PAGE):
         make_huge(parcel.array.ctypes.data + page * HUGE_PAGE)
     return parcel
+
+
+def any_parcel_mapped() -> bool:
+    return bool(_mapped)
 
 
 def contents(data: Parcel | np.ndarray | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from dask_weights.dtypes import OPAQUE, with_real_dtype
 from dask_weights.memory.base import Arena, flat_bytes, released
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.host_writer import HostWriter
-from dask_weights.memory.pages import private_pages
+from dask_weights.memory.pages import first_array, private_pages
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.planning.slices import Slices
 from dask_weights.tally import Tally
@@ -28,8 +28,7 @@ class HostArena(Arena):
         super().__init__(slices)
         memory = self._reserve()
         self._bytes: np.ndarray | None = memory
-        # A view of a view refers to the first array, not to the one between.
-        weakref.finalize(memory.base if isinstance(memory.base, np.ndarray) else memory, self.freed.set)
+        weakref.finalize(first_array(memory), self.freed.set)
         self._pool = ScratchPool(tuning.staging_bytes)
         self._lock = threading.Lock()
         self._written = 0

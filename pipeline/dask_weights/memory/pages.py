@@ -46,6 +46,11 @@ def file_pages(descriptor: int, nbytes: int, *, attached: bool) -> np.ndarray:
     return pages if attached else np.asarray(Writable(pages))
 
 
+def first_array(pages: np.ndarray) -> np.ndarray:
+    """The array that lives as long as any view of `pages`: a view of a view skips the one between."""
+    return pages.base if isinstance(pages.base, np.ndarray) else pages
+
+
 def ask_for_huge_pages(array: np.ndarray) -> None:
     """For someone else's contiguous array that is about to be filled. It helps pages not yet touched."""
     start = array.ctypes.data + -array.ctypes.data % HUGE_PAGE

@@ -171,7 +171,7 @@ class _MirroredBody(Body):
             try:
                 return self._read_from(copy, view)
             except StorageError as error:
-                failure = error
+                failure = error.with_traceback(None)  # whose frames would keep `view` in a cycle
             copy.gauge.failed(getattr(failure, "wait", 0))
             # If this raises, bytes that were already handed over may be of another version.
             self.close()
