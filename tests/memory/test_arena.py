@@ -124,6 +124,16 @@ def test_arrays_outlive_a_released_arena(device, shared):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+def test_an_arena_tells_when_its_last_view_has_gone(device, shared):
+    arena = allocate(slices_of(("float32", (300, 300))), device, Tuning(), shared=shared)
+    view = arena.array(0)
+    arena.release()
+    assert not arena.freed.is_set()
+    del view
+    assert arena.freed.wait(10)
+
+
+@pytest.mark.parametrize("shared", [False, True])
 def test_an_arena_is_cloned_through_its_bytes_across_devices(device, shared):
     slices = slices_of(("uint8", (3,)), ("bfloat16", (700, 2000)), ("float64", ()))
     first, second = allocate(slices, "cpu", Tuning()), allocate(slices, device, Tuning(), shared=shared)

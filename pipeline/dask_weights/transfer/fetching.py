@@ -52,7 +52,7 @@ class Fetcher:
         slices: Slices,
         writer: Writer,
         tally: Tally,
-        warm: bool = False,
+        warm: bool,
     ) -> None:
         self.source, self.objects, self.slices = source, objects, slices
         self.writer, self.tally, self.warm = writer, tally, warm
