@@ -9,15 +9,16 @@ import dask_weights
 
 ROOT = Path(dask_weights.__file__).parent
 LAYERS = [
-    "errors dtypes boxes tally text interpreter config hookspecs registry",
+    "errors dtypes boxes progress text interpreter config hookspecs registry",
     "storage",
     "checkpoint",
+    "models",
     "planning",
     "memory",
     "transfer",
     "telemetry",
     "cluster",
-    "conversion convert exporting verification loader rank resident iteration testing __init__",
+    "conversion frameworks api testing __init__",
     "cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

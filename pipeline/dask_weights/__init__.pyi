@@ -1,4 +1,16 @@
 # The public names. Each is imported on first use, so loading one rank never pays for `distributed`.
+from .api.convert import ConvertResult as ConvertResult, convert as convert
+from .api.export import ExportResult as ExportResult, export as export
+from .api.iteration import iter_weights as iter_weights
+from .api.loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
+from .api.rank import load_rank as load_rank
+from .api.resident import (
+    attach as attach,
+    resident_models as resident_models,
+    telemetry_of as telemetry_of,
+    unload as unload,
+)
+from .api.verify import VerifyResult as VerifyResult, verify as verify
 from .checkpoint.folder import Folder as Folder
 from .checkpoint.formats import Format as Format
 from .checkpoint.index import CHUNK as CHUNK, Checkpoint as Checkpoint, StoredTensor as StoredTensor
@@ -9,7 +21,6 @@ from .config import (
     ModelParallelStrategy as ModelParallelStrategy,
     WeightLoadingConfig as WeightLoadingConfig,
 )
-from .convert import ConvertResult as ConvertResult, convert as convert
 from .errors import (
     CapacityError as CapacityError,
     CheckpointError as CheckpointError,
@@ -26,11 +37,9 @@ from .errors import (
     StorageError as StorageError,
     WeightsError as WeightsError,
 )
-from .exporting import ExportResult as ExportResult, export as export
 from .hookspecs import hookimpl as hookimpl
-from .iteration import iter_weights as iter_weights
-from .loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
 from .memory.shard import Shard as Shard
+from .models.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
 from .planning.authoring import (
     AFTER_REDUCE as AFTER_REDUCE,
     EMBEDDING as EMBEDDING,
@@ -63,19 +72,10 @@ from .planning.authoring import (
     vocabulary as vocabulary,
 )
 from .planning.plan import LoadDistributionPlan as LoadDistributionPlan
-from .planning.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
-from .rank import load_rank as load_rank
-from .resident import (
-    attach as attach,
-    resident_models as resident_models,
-    telemetry_of as telemetry_of,
-    unload as unload,
-)
 from .storage.base import Storage as Storage, StoredObject as StoredObject
 from .telemetry.statistics import (
     DistributedStats as DistributedStats,
     TensorParallelismStatistics as TensorParallelismStatistics,
 )
-from .verification import VerifyResult as VerifyResult, verify as verify
 
 __version__: str

@@ -9,8 +9,8 @@ import pluggy
 
 if TYPE_CHECKING:
     from dask_weights.checkpoint.formats import Format
-    from dask_weights.planning.architecture import Architecture
-    from dask_weights.planning.quantization import Quantization
+    from dask_weights.models.architecture import Architecture
+    from dask_weights.models.quantization import Quantization
     from dask_weights.planning.strategy import Strategy
 
 GROUP = "dask_weights"

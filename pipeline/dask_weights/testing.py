@@ -16,10 +16,10 @@ from dask_weights.boxes import extent, selection
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.dtypes import dtype_name
 from dask_weights.errors import PlanError, PluginError
+from dask_weights.models.cuts import Block, Cut
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout, TensorSlice
 from dask_weights.planning.assignment import describe, run_strategy
-from dask_weights.planning.cuts import Block, Cut
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout, TensorSlice
 from dask_weights.planning.strategy import Strategy
 from dask_weights.storage.base import Location
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dask_weights as dw
-from dask_weights import iteration
+from dask_weights.api import iteration
 from tests.support.checkpoints import save
 from workflows import stream_weights
 

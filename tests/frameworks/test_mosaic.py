@@ -6,8 +6,8 @@ from hypothesis import given, strategies as st
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 from dask_weights.boxes import selection
-from dask_weights.memory.mosaic import Mosaic
-from dask_weights.memory.placements import Cut, apply_cuts
+from dask_weights.frameworks.torch.placements import Cut, apply_cuts
+from dask_weights.frameworks.torch.symbolic_tensor import Mosaic
 
 
 def paint(mosaic, stored):

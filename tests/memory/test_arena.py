@@ -11,8 +11,8 @@ from dask_weights.config import Tuning
 from dask_weights.dtypes import DTYPES
 from dask_weights.errors import ModelStateError
 from dask_weights.memory.arena import allocate, arena_bytes
-from dask_weights.planning.slices import Layout, Part, Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
+from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, filled, noise, slices_of
 
 SHAPES = [(), (0,), (2, 0), (3,), (5, 7), (2, 3, 4)]
@@ -53,7 +53,7 @@ def test_any_box_lands_where_numpy_puts_it(device, placement, dtype, staging):
     expected = filled(arena)["t0"]
     wide = [2 * n + 1 for n in size]
     source = noise(dtype, wide[::-1] if transposed else wide, seed=1)
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         if from_scratch:
             buffer = writer.scratch(source.nbytes)
             buffer[:] = np.frombuffer(source.tobytes(), np.uint8)
@@ -68,21 +68,21 @@ def test_any_box_lands_where_numpy_puts_it(device, placement, dtype, staging):
 @pytest.mark.parametrize("offset", [(3, 0), (0, 5), (-2, 0)])
 def test_a_box_outside_its_slice_is_refused(device, offset):
     arena = allocate(slices_of(("int8", (4, 6)), ("int8", (999,))), device, Tuning())
-    with arena.writer(Tally()) as writer, pytest.raises(IndexError, match="outside a slice"):
+    with arena.writer(TaskContext()) as writer, pytest.raises(IndexError, match="outside a slice"):
         writer.place(0, offset, np.ones((2, 2), np.int8))
 
 
 def test_padding_is_zero(device):
     padded = TensorSlice("vocabulary", 1, "int16", (101, 2), (64, 2), (Part(((64, 101), (0, 2)), (0, 0)),))
     arena = allocate(Slices([padded]), device, Tuning())
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         writer.place(0, (0, 0), np.ones((37, 2), np.int16))
     assert bits(arena.array(0)) == bits(np.repeat(np.int16([1, 0]), [74, 54]))
 
 
 def test_an_array_that_is_not_scratch_may_be_changed_once_placed(device):
     arena = allocate(slices_of(("int32", (2, 100))), device, Tuning())
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         row = np.full((1, 100), 1, np.int32)
         writer.place(0, (0, 0), row)
         row[:] = 2
@@ -98,7 +98,7 @@ def test_many_readers_share_any_amount_of_staging(device, staging, stored):
     arena = allocate(slices_of(("float32", (40, 8, 16))), device, Tuning(staging_bytes=staging))
 
     def read(block):
-        with arena.writer(Tally()) as writer:
+        with arena.writer(TaskContext()) as writer:
             for row in range(0, 8, 2):
                 chunk = writer.scratch(source[0, :2].nbytes).view(source.dtype).reshape(1, 2, 24)
                 chunk[...] = source[block, row : row + 2]
@@ -150,11 +150,11 @@ def test_an_arena_is_cloned_through_its_bytes_across_devices(device, shared):
 
 
 def test_writers_count_their_time_by_phase(device):
-    arena, tally = allocate(slices_of(("float32", (9,))), device, Tuning()), Tally()
-    with arena.writer(tally) as writer:
+    arena, context = allocate(slices_of(("float32", (9,))), device, Tuning()), TaskContext()
+    with arena.writer(context) as writer:
         writer.place(0, (0,), np.ones(9, np.float32))
         writer.place(0, (0,), np.ones(9, np.float16))
-    phases = {key.removeprefix("seconds:") for key, seconds in tally.drain().items() if seconds > 0}
+    phases = {key.removeprefix("seconds:") for key, seconds in context.drain().items() if seconds > 0}
     assert phases == {"place", "cast"} | ({"upload"} if device == "cuda" else set())
 
 

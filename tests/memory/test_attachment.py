@@ -13,10 +13,10 @@ import pytest
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError, ModelStateError
 from dask_weights.memory.arena import allocate
-from dask_weights.memory.attachment import attach
-from dask_weights.memory.shared_file import Lease
-from dask_weights.planning.slices import Layout, Part, Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.memory.shared.attachment import attach
+from dask_weights.memory.shared.file import Lease
+from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
+from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, eventually, filled, noise, slices_of
 
 SLICES = slices_of(("float8_e4m3fn", (3,)), ("bfloat16", (1100, 1000)), ("int64", ()), ("float32", (2, 0)))
@@ -25,7 +25,7 @@ LAYOUT = Layout(tp=2, capacities=(10, 20))
 # Keeps one array and nothing else, and prints its start for each line of input.
 ATTACHER = """
 import json, sys
-from dask_weights.memory.attachment import attach
+from dask_weights.memory.shared.attachment import attach
 from tests.support.arenas import bits
 array = attach(json.loads(sys.argv[1]))["t1"]
 for line in sys.stdin:
@@ -35,7 +35,7 @@ OWNER = """
 import json, sys
 from dask_weights.config import Tuning
 from dask_weights.memory.arena import allocate
-from dask_weights.planning.slices import Layout
+from dask_weights.models.slices import Layout
 from tests.support.arenas import filled, slices_of
 arena = allocate(slices_of(("int32", (999,))), "cpu", Tuning(), shared=True)
 filled(arena)
@@ -206,7 +206,7 @@ def test_a_write_that_races_with_making_a_huge_page_is_kept():
     arena = allocate(slices_of(("uint8", values.shape)), "cpu", Tuning(), shared=True)
 
     def write(row):
-        with arena.writer(Tally()) as writer:
+        with arena.writer(TaskContext()) as writer:
             writer.place(0, (row, 0), values[row : row + 1])
 
     with ThreadPoolExecutor(8) as pool:

@@ -10,8 +10,8 @@ from dask_weights.config import Tuning
 from dask_weights.errors import ConfigError
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.devices import visible_gpus
-from dask_weights.planning.slices import Part, Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Part, Slices, TensorSlice
+from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, filled, noise, slices_of
 
 VIEWS = {
@@ -69,7 +69,7 @@ def test_huge_pages_are_asked_for_within_a_large_tensor_and_not_around_it():
 def test_only_contiguous_tensors_are_read_straight_into():
     plain, transposed = np.zeros((2, 3), np.uint8), np.zeros((3, 2), np.uint8).T
     borrowed = Borrowed(slices_of(*[("uint8", (2, 3))] * 2), [plain, transposed], Tuning())
-    with borrowed.writer(Tally()) as writer:
+    with borrowed.writer(TaskContext()) as writer:
         writer.window(0, (1, 0), (1, 3))[:] = b"\1\2\3"
         assert writer.window(1, (1, 0), (1, 3)) is None
     assert plain.tolist() == [[0, 0, 0], [1, 2, 3]]
@@ -91,7 +91,7 @@ def test_devices_may_be_mixed(gpus):
             arrays.append(cupy.zeros(50, np.uint8))
     borrowed = Borrowed(slices_of(*[("float8_e5m2", (50,))] * len(arrays)), arrays, Tuning())
     values = noise("float8_e5m2", (50,))
-    with borrowed.writer(Tally()) as writer:
+    with borrowed.writer(TaskContext()) as writer:
         scratch = writer.scratch(50).view(values.dtype)
         scratch[:] = values
         for index in range(len(arrays)):

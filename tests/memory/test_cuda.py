@@ -10,10 +10,10 @@ import pytest
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError
 from dask_weights.memory.arena import allocate
-from dask_weights.memory.copies import copies
-from dask_weights.memory.cuda_writer import CudaWriter
-from dask_weights.memory.staging import PinnedBuffer
-from dask_weights.tally import Tally
+from dask_weights.memory.cuda.copies import copies
+from dask_weights.memory.cuda.staging import PinnedBuffer
+from dask_weights.memory.cuda.writer import CudaWriter
+from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, filled, noise, slices_of
 from tests.support.cupy_double import cupy_double
 
@@ -22,7 +22,7 @@ ROWS = noise("uint8", (64, 256))
 
 
 def stream_rows(arena):
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         for number, row in enumerate(ROWS):
             buffer = writer.scratch(256)
             buffer[:] = row
@@ -50,7 +50,7 @@ def test_a_writer_that_leaves_without_waiting_is_caught(double, monkeypatch):
 
 def test_the_next_read_does_not_wait_for_the_last_copy(double):
     arena = rows_arena()
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         first = writer.scratch(256)
         writer.place(0, (0, 0), first[None])
         assert not np.shares_memory(writer.scratch(256), first)
@@ -59,13 +59,13 @@ def test_the_next_read_does_not_wait_for_the_last_copy(double):
 
 
 def test_a_column_cut_is_one_2d_copy_straight_from_scratch(double):
-    arena, tally = allocate(slices_of(("uint8", (64, 200))), "cuda", Tuning()), Tally()
-    with arena.writer(tally) as writer:
+    arena, context = allocate(slices_of(("uint8", (64, 200))), "cuda", Tuning()), TaskContext()
+    with arena.writer(context) as writer:
         buffer = writer.scratch(ROWS.nbytes).reshape(ROWS.shape)
         buffer[...] = ROWS
         writer.place(0, (0, 100), buffer[:, 28:128])
     assert (double.here.calls["memcpy2DAsync"], double.here.calls["memcpyAsync"]) == (1, 0)
-    assert "seconds:place" not in tally.drain()
+    assert "seconds:place" not in context.drain()
     assert bits(arena.array(0)[:, 100:]) == bits(ROWS[:, 28:128])
 
 
@@ -82,7 +82,7 @@ def test_staging_is_bounded_with_every_reader_holding_scratch_and_goes_at_the_en
     everyone = threading.Barrier(40)
 
     def read(row):
-        with arena.writer(Tally()) as writer:
+        with arena.writer(TaskContext()) as writer:
             writer.scratch(1024)
             everyone.wait(30)
             writer.place(0, (row, 0), np.full((1, 4096), row, np.float16))
@@ -108,7 +108,7 @@ def test_a_rank_is_one_allocation_that_goes_with_its_last_view(double):
 
 def test_memory_stays_until_a_writer_at_work_has_finished(double):
     arena = rows_arena()
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         writer.place(0, (0, 0), ROWS)
         arena.release()
         assert double.used()
@@ -144,7 +144,7 @@ def test_running_out_of_memory_gives_the_figures(gpus):
 @pytest.mark.parametrize("call", ["hostAlloc", "streamCreate", "eventCreate", "memcpyAsync", "synchronize"])
 def test_a_cuda_fault_is_a_device_error_and_strands_no_staging(double, call):
     arena = rows_arena()
-    with arena.writer(Tally()):
+    with arena.writer(TaskContext()):
         pass
     double.here.failures[call] = 700
     for _ in range(6):

@@ -48,7 +48,8 @@ def test_uuids_are_those_of_nvidia_smi():
 def test_importing_and_listing_load_neither_cupy_nor_torch():
     code = """
 import sys
-from dask_weights.memory import arena, attachment, borrowed, devices, shard
+from dask_weights.memory.shared import attachment
+from dask_weights.memory import arena, borrowed, devices, shard
 devices.visible_gpus()
 print([name for name in ("cupy", "torch") if name in sys.modules])
 """

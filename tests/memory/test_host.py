@@ -12,7 +12,7 @@ from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError
 from dask_weights.memory.arena import allocate, arena_bytes
 from dask_weights.memory.scratch import ScratchPool
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from tests.support.arenas import filled, slices_of
 
 MiB = 1 << 20
@@ -59,7 +59,7 @@ def test_memory_is_taken_when_written_and_goes_with_the_last_view(shared):
     arena = allocate(slices_of(("uint8", (96 * MiB,))), "cpu", Tuning(), shared=shared)
     assert resident() - before < 16 * MiB
     assert arena.untouched == 96 * MiB
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         np.frombuffer(writer.window(0, (0,), (64 * MiB,)), np.uint8)[:] = 1
     assert arena.untouched == 32 * MiB
     view, full = arena.array(0)[:4], resident()
@@ -81,7 +81,7 @@ def test_a_window_is_given_exactly_when_the_box_is_one_run(data, shape, shared):
     arena = allocate(slices_of(("uint8", (1,)), ("bfloat16", shape)), "cpu", Tuning(), shared=shared)
     filled(arena)
     box = arena.array(1)[(*[slice(at, at + n) for at, n in zip(offset, size, strict=True)], ...)]
-    with arena.writer(Tally()) as writer:
+    with arena.writer(TaskContext()) as writer:
         window = writer.window(1, offset, size)
     assert (window is not None) == box.flags.c_contiguous
     if window is not None:
@@ -90,7 +90,7 @@ def test_a_window_is_given_exactly_when_the_box_is_one_run(data, shape, shared):
 
 def test_a_window_outside_its_slice_is_refused():
     arena = allocate(slices_of(("uint8", (4, 4)), ("uint8", (999,))), "cpu", Tuning())
-    with arena.writer(Tally()) as writer, pytest.raises(IndexError):
+    with arena.writer(TaskContext()) as writer, pytest.raises(IndexError):
         writer.window(0, (3, 0), (2, 4))
 
 
@@ -98,7 +98,7 @@ def test_scratch_is_reused_between_writers_until_the_load_is_over():
     arena = allocate(slices_of(("uint8", (1,))), "cpu", Tuning())
 
     def request():
-        with arena.writer(Tally()) as writer:
+        with arena.writer(TaskContext()) as writer:
             buffer = writer.scratch(MiB)
             buffer[:] = 1
             assert buffer.ctypes.data % mmap.PAGESIZE == 0

@@ -5,19 +5,19 @@ import pytest
 
 import dask_weights as dw
 from dask_weights.errors import CancelledError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import Tally
 from tests.support.reading import DATA, MiB, fetch
 
 
 def test_ranges_hold_the_right_bytes_and_are_counted(place):
-    storage, tally = place.connect(), Tally()
+    storage, context = place.connect(), TaskContext()
     obj = storage.stat("data")
     spans = [(0, len(DATA)), (0, 1), (len(DATA) - 1, len(DATA)), (4095, 2 * MiB + 1)]
     assert obj.size == len(DATA)
     for start, stop in spans:
-        assert fetch(storage, obj, start, stop, tally) == DATA[start:stop]
-    counts = tally.drain()
+        assert fetch(storage, obj, start, stop, context) == DATA[start:stop]
+    counts = context.drain()
     assert counts["source_bytes"] == counts["origin_bytes:source"] == sum(b - a for a, b in spans)
     assert counts["requests"] == len(spans)
     assert counts["seconds:read"] > 0
@@ -25,7 +25,7 @@ def test_ranges_hold_the_right_bytes_and_are_counted(place):
 
 def test_a_column_cut_is_gathered(place):
     storage, into = place.connect(), memoryview(bytearray(1500 * 300))
-    storage.gather(storage.stat("data"), 77, 300, 1001, into, Tally())
+    storage.gather(storage.stat("data"), 77, 300, 1001, into, TaskContext())
     assert bytes(into) == np.frombuffer(DATA, "u1", 1500 * 1001, 77).reshape(-1, 1001)[:, :300].tobytes()
 
 
@@ -71,9 +71,9 @@ def test_no_path_leads_outside_the_root(place):
 
 
 def test_a_stopped_load_reads_no_more(place):
-    storage, tally, view = place.connect(), Tally(), memoryview(bytearray(MiB))
-    with pytest.raises(CancelledError), storage.open_range(storage.stat("data"), 0, 2 * MiB, tally) as body:
+    storage, context, view = place.connect(), TaskContext(), memoryview(bytearray(MiB))
+    with pytest.raises(CancelledError), storage.open_range(storage.stat("data"), 0, 2 * MiB, context) as body:
         body.readinto(view)
-        tally.stop.set()
+        context.stop.set()
         body.readinto(view)
-    assert tally.drain()["source_bytes"] == MiB
+    assert context.drain()["source_bytes"] == MiB

@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import dask_weights as dw
+from dask_weights.progress import TaskContext
 from dask_weights.storage.hub import Repository
-from dask_weights.tally import Tally
 from tests.support.reading import DATA, fetch, retries, storage_at
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -56,15 +56,15 @@ def test_a_revision_is_pinned_when_planning(hub, fast):
 
 
 def test_a_signed_target_is_used_until_it_expires_and_gets_no_token(hub, fast):
-    storage, tally = storage_at("hf://org/name/sub", hub.options, fast=fast), Tally()
+    storage, context = storage_at("hf://org/name/sub", hub.options, fast=fast), TaskContext()
     hub.proxy.reset(redirect_to=hub.other.url)
     hub.proxy.script("redirect", forever=True)
     obj = storage.stat("data")
     assert fetch(storage, obj, 1, 9) == DATA[1:9]
     assert len(hub.proxy.requests) == 1
     hub.other.script("403")
-    assert fetch(storage, obj, 1, 9, tally) == DATA[1:9]
-    assert retries(tally) == {"expired": 1}
+    assert fetch(storage, obj, 1, 9, context) == DATA[1:9]
+    assert retries(context) == {"expired": 1}
     assert [request.headers["authorization"] for request in hub.proxy.requests] == [f"Bearer {TOKEN}"] * 2
     assert TOKEN not in repr(hub.other.requests)
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, strategies as st
 
 import dask_weights as dw
+from dask_weights.progress import TaskContext
 from dask_weights.storage import columns, direct, local
 from dask_weights.storage.mounts import DISKS, filesystem_type
 from dask_weights.storage.versions import same_version
-from dask_weights.tally import Tally
 from tests.support.reading import DATA, MiB, fetch, retries, storage_at
 
 
@@ -43,7 +43,7 @@ def rewrite(path):
 def test_a_file_that_changes_in_mid_range_is_noticed_and_closed(file, change):
     path, storage, obj = file
     view = memoryview(bytearray(MiB))
-    with pytest.raises(dw.SourceChangedError), storage.open_range(obj, 0, 2 * MiB, Tally()) as body:
+    with pytest.raises(dw.SourceChangedError), storage.open_range(obj, 0, 2 * MiB, TaskContext()) as body:
         body.readinto(view)
         change(path)
         body.readinto(view)
@@ -66,7 +66,7 @@ def test_a_named_pipe_is_refused_without_hanging(file):
 
 def test_a_passing_io_error_is_retried(file, monkeypatch):
     _, storage, obj = file
-    failures, preadv, tally = [errno.ESTALE] * 2, os.preadv, Tally()
+    failures, preadv, context = [errno.ESTALE] * 2, os.preadv, TaskContext()
 
     def flaky(*arguments):
         if failures:
@@ -74,8 +74,8 @@ def test_a_passing_io_error_is_retried(file, monkeypatch):
         return preadv(*arguments)
 
     monkeypatch.setattr(os, "preadv", flaky)
-    assert fetch(storage, obj, 0, 100, tally) == DATA[:100]
-    assert retries(tally) == {"connection": 1}
+    assert fetch(storage, obj, 0, 100, context) == DATA[:100]
+    assert retries(context) == {"connection": 1}
 
 
 def test_only_ranges_outside_the_page_cache_count_as_cold(file):
@@ -97,7 +97,7 @@ def test_direct_reads_give_the_same_bytes(unchanging, start, sizes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "is_cold", lambda *_: True)
         patch.setattr(direct, "BUFFER_BYTES", 64 << 10)
-        with unchanging.open_range(unchanging.stat("data"), start, len(DATA), Tally()) as body:
+        with unchanging.open_range(unchanging.stat("data"), start, len(DATA), TaskContext()) as body:
             for size in [*sizes, len(DATA) - start - sum(sizes)]:
                 body.readinto(memory[at : at + size])
                 at += size
@@ -120,14 +120,14 @@ def test_a_refused_direct_read_falls_back(file, monkeypatch):
 
 @given(st.integers(0, 9000), st.integers(1, 600), st.integers(0, 600), st.integers(1, 2500), st.booleans())
 def test_gathering_equals_slicing(unchanging, start, run, gap, rows, mapped):
-    into, tally = memoryview(bytearray(rows * run)), Tally()
+    into, context = memoryview(bytearray(rows * run)), TaskContext()
     with pytest.MonkeyPatch.context() as patch:
         if not mapped:
             patch.setattr(columns, "_libc", lambda: None)
-        unchanging.gather(unchanging.stat("data"), start, run, run + gap, into, tally)
+        unchanging.gather(unchanging.stat("data"), start, run, run + gap, into, context)
     expected = np.frombuffer(DATA, "u1", rows * (run + gap), start).reshape(rows, -1)[:, :run]
     assert bytes(into) == expected.tobytes()
-    assert tally.drain()["source_bytes"] == rows * run
+    assert context.drain()["source_bytes"] == rows * run
 
 
 def test_truncation_under_a_gather_is_an_error_and_no_crash(file, monkeypatch):
@@ -140,5 +140,5 @@ def test_truncation_under_a_gather_is_an_error_and_no_crash(file, monkeypatch):
     monkeypatch.setattr(local, "copy_mapped", truncating)
     monkeypatch.setattr(local, "filesystem_type", lambda _: "ext4")
     with pytest.raises(dw.SourceChangedError):
-        storage.gather(obj, 0, 1024, 4096, memoryview(bytearray(512 * 1024)), Tally())
+        storage.gather(obj, 0, 1024, 4096, memoryview(bytearray(512 * 1024)), TaskContext())
     assert str(path) not in {region.path for region in psutil.Process().memory_maps()}

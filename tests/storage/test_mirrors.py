@@ -6,9 +6,9 @@ import pytest
 
 import dask_weights as dw
 from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Mirror
 from dask_weights.storage.sources import connect
-from dask_weights.tally import Tally
 from tests.support.checkpoints import llama, save
 from tests.support.reading import DATA, MiB, fetch, policy, retries, storage_at
 from tests.support.servers import shared_s3
@@ -28,10 +28,10 @@ def test_equal_copies_share_the_reads_and_a_slow_one_gets_little(web):
     storage, obj = mirrored(web.url, web.other_url)
 
     def mirror_share(reads):
-        tally = Tally()
+        context = TaskContext()
         with ThreadPoolExecutor(4) as pool:
-            assert all(pool.map(lambda _: fetch(storage, obj, tally=tally) == DATA, range(reads)))
-        counts = tally.drain()
+            assert all(pool.map(lambda _: fetch(storage, obj, context=context) == DATA, range(reads)))
+        counts = context.drain()
         assert counts["mirror_bytes"] == counts["origin_bytes:mirror-1"]
         return counts["mirror_bytes"] / counts["source_bytes"]
 
@@ -47,10 +47,10 @@ def test_equal_copies_share_the_reads_and_a_slow_one_gets_little(web):
     ("fault", "cause"), [("cut", "truncated"), ("503:99", "throttled"), ("404", "failover")]
 )
 def test_a_range_fails_over(web, fast, fault, cause):
-    (storage, obj), tally = mirrored(web.url, web.other_url, fast=fast, retries=0), Tally()
+    (storage, obj), context = mirrored(web.url, web.other_url, fast=fast, retries=0), TaskContext()
     web.proxy.script(fault, forever=True)
-    assert fetch(storage, obj, tally=tally, avoid={"mirror-1"}) == DATA
-    assert retries(tally) == {cause: 1}
+    assert fetch(storage, obj, context=context, avoid={"mirror-1"}) == DATA
+    assert retries(context) == {cause: 1}
     if fast and fault == "cut":  # aiohttp may drop what it had received before the cut
         assert web.other.requests[-1].headers["range"].startswith(f"bytes={MiB}-")
 
@@ -76,7 +76,7 @@ def test_a_local_source_that_is_gone_fails_over_for_every_kind_of_read(web, tmp_
     (tmp_path / "data").write_bytes(DATA)
     (storage, obj), into = mirrored(tmp_path, web.url), memoryview(bytearray(4))
     (tmp_path / "data").unlink()
-    storage.gather(obj, 1, 2, 10, into, Tally())
+    storage.gather(obj, 1, 2, 10, into, TaskContext())
     assert (bytes(into), storage.read("data", len(DATA))) == (DATA[1:3] + DATA[11:13], DATA)
     with pytest.raises(dw.NotFoundError, match=str(tmp_path)):
         storage.read("nothing", 9)

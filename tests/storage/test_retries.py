@@ -7,8 +7,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import dask_weights as dw
 from dask_weights.errors import CancelledError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import Tally
 from tests.support.reading import DATA, MiB, fetch, retries, storage_at
 
 served = pytest.mark.parametrize("place", ["http", "s3"], indirect=True)
@@ -17,10 +17,10 @@ OBJECT = StoredObject("data", len(DATA))
 
 @served
 def test_refusals_a_cut_and_a_stall_are_outlasted_and_counted(place):
-    tally = Tally()
+    context = TaskContext()
     place.proxy.script("503", "503", "cut", "stall")
-    assert fetch(place.connect(timeout=8, retries=8), OBJECT, tally=tally) == DATA
-    counts = retries(tally)
+    assert fetch(place.connect(timeout=8, retries=8), OBJECT, context=context) == DATA
+    counts = retries(context)
     assert counts.pop("timeout") >= 1  # a busy machine may add one
     assert counts == {"throttled": 2, "truncated": 1}
     assert not place.proxy.requests[-1].headers["range"].startswith("bytes=0-"), "it resumed"
@@ -28,10 +28,10 @@ def test_refusals_a_cut_and_a_stall_are_outlasted_and_counted(place):
 
 @served
 def test_server_errors_and_resets_are_retried(place):
-    tally = Tally()
+    context = TaskContext()
     place.proxy.script("500", "reset", "reset")
-    assert fetch(place.connect(), OBJECT, tally=tally) == DATA
-    assert retries(tally).keys() == {"server", "connection"}
+    assert fetch(place.connect(), OBJECT, context=context) == DATA
+    assert retries(context).keys() == {"server", "connection"}
 
 
 @served
@@ -79,10 +79,10 @@ def test_retry_after_is_honoured_unless_it_outlasts_the_timeout(place):
 
 @pytest.mark.parametrize("fault", ["hang", "trickle"])
 def test_every_request_has_a_deadline(web, fast, fault):
-    tally = Tally()
+    context = TaskContext()
     web.proxy.script(fault)
-    assert fetch(storage_at(web.url, fast=fast, timeout=4), OBJECT, tally=tally) == DATA
-    assert retries(tally)["timeout"] >= 1
+    assert fetch(storage_at(web.url, fast=fast, timeout=4), OBJECT, context=context) == DATA
+    assert retries(context)["timeout"] >= 1
 
 
 def test_a_server_that_always_cuts_runs_out_of_attempts(web, fast):
@@ -94,7 +94,7 @@ def test_a_server_that_always_cuts_runs_out_of_attempts(web, fast):
 def test_a_resumed_range_does_not_mix_versions(web, fast):
     web.proxy.script("cut", forever=True)
     view = memoryview(bytearray(3 * MiB))
-    with storage_at(web.url, fast=fast, retries=12).open_range(OBJECT, 0, 3 * MiB, Tally()) as body:
+    with storage_at(web.url, fast=fast, retries=12).open_range(OBJECT, 0, 3 * MiB, TaskContext()) as body:
         body.readinto(view[:100])
         (web.folder / "new").write_bytes(DATA[::-1])
         (web.folder / "new").rename(web.folder / "data")
@@ -104,11 +104,11 @@ def test_a_resumed_range_does_not_mix_versions(web, fast):
 
 @pytest.mark.parametrize("fault", ["hang", "stall", "503:500"])
 def test_stopping_ends_a_wait(web, fast, fault):
-    tally, began = Tally(), time.monotonic()
+    context, began = TaskContext(), time.monotonic()
     web.proxy.script(fault)
-    threading.Timer(0.1, tally.stop.set).start()
+    threading.Timer(0.1, context.stop.set).start()
     with pytest.raises(CancelledError):
-        fetch(storage_at(web.url, fast=fast, timeout=1000), OBJECT, tally=tally)
+        fetch(storage_at(web.url, fast=fast, timeout=1000), OBJECT, context=context)
     assert time.monotonic() - began < 15, "sooner than the request's deadline"
 
 
@@ -128,9 +128,9 @@ def test_the_general_path_outlasts_a_hang_an_error_and_a_short_read():
             return {"name": path, "type": "file", "size": len(DATA)}
 
     fsspec.register_implementation("flaky", Flaky, clobber=True)
-    tally = Tally()
+    context = TaskContext()
     try:
-        assert fetch(storage_at("flaky://m", timeout=3), OBJECT, 3, 99, tally) == DATA[3:99]
+        assert fetch(storage_at("flaky://m", timeout=3), OBJECT, 3, 99, context) == DATA[3:99]
     finally:
         released.set()
-    assert retries(tally).keys() == {"timeout", "connection", "truncated"}
+    assert retries(context).keys() == {"timeout", "connection", "truncated"}

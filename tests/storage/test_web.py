@@ -7,8 +7,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import dask_weights as dw
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
-from dask_weights.tally import Tally
 from tests.support.reading import DATA, canned_server, fetch, retries, storage_at
 from tests.support.servers import http_server
 
@@ -91,12 +91,12 @@ def test_credentials_follow_a_redirect_only_within_their_origin(web, fast, optio
 
 
 def test_a_target_that_keeps_refusing_fails_after_one_renewal(web, fast):
-    tally = Tally()
+    context = TaskContext()
     web.proxy.reset(redirect_to=web.other.url, expires_in=-1)
     web.proxy.script("redirect", forever=True)
     with pytest.raises(dw.StorageError, match="403"):
-        fetch(storage_at(web.url, fast=fast), OBJECT, tally=tally)
-    assert (len(web.other.requests), retries(tally)) == (2, {"expired": 1})
+        fetch(storage_at(web.url, fast=fast), OBJECT, context=context)
+    assert (len(web.other.requests), retries(context)) == (2, {"expired": 1})
 
 
 @pytest.mark.parametrize(
@@ -120,10 +120,10 @@ def test_certificates_are_verified_as_the_options_say(web, fast, certificate):
     with http_server(web.folder, certificate) as server:
         for trust in (certificate, False):
             assert fetch(storage_at(server.url, {"ssl": trust}, fast=fast), OBJECT) == DATA
-        tally = Tally()
+        context = TaskContext()
         with pytest.raises(dw.StorageError, match="certificate"):
-            fetch(storage_at(server.url, fast=fast), OBJECT, tally=tally)
-        assert retries(tally) == {}
+            fetch(storage_at(server.url, fast=fast), OBJECT, context=context)
+        assert retries(context) == {}
 
 
 def test_a_proxy_in_the_options_is_used(web):

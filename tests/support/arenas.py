@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 from dask_weights.dtypes import DTYPES
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Slices, TensorSlice
+from dask_weights.progress import TaskContext
 
 
 def slices_of(*specs):
@@ -24,7 +24,7 @@ def noise(dtype, shape, seed=0):
 def filled(destination, seed=0):
     """Fill every slice with noise, and return the noise by name."""
     values = {piece.name: noise(piece.dtype, piece.shape, seed) for piece in destination.slices}
-    with destination.writer(Tally()) as writer:
+    with destination.writer(TaskContext()) as writer:
         for index, array in enumerate(values.values()):
             writer.place(index, (0,) * array.ndim, array)
     return values

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Policy
 from dask_weights.storage.sources import connect, locate
-from dask_weights.tally import RETRY, Tally
 
 MiB = 1 << 20
 DATA = np.random.default_rng(0).bytes(3 * MiB + 17)
@@ -23,18 +23,18 @@ def storage_at(url, options=None, **settings):
     return connect(locate(str(url), options, policy(**settings))[0], policy(**settings))
 
 
-def fetch(storage, obj, start=0, stop=None, tally=None, **keywords):
+def fetch(storage, obj, start=0, stop=None, context=None, **keywords):
     """A range, read in pieces as a load reads it."""
     stop = obj.size if stop is None else stop
     view = memoryview(bytearray(stop - start))
-    with storage.open_range(obj, start, stop, tally or Tally(), **keywords) as body:
+    with storage.open_range(obj, start, stop, context or TaskContext(), **keywords) as body:
         for at in range(0, len(view), MiB):
             body.readinto(view[at : at + MiB])
     return bytes(view)
 
 
-def retries(tally):
-    return {key.removeprefix(RETRY): count for key, count in tally.drain().items() if key.startswith(RETRY)}
+def retries(context):
+    return {key.removeprefix(RETRY): count for key, count in context.drain().items() if key.startswith(RETRY)}
 
 
 def everything_in(error):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from dask_weights.transfer.blocks import open_block, seal_block
 from dask_weights.transfer.ledger import Ledger
 
@@ -42,8 +42,8 @@ def test_a_second_writer_waits_and_takes_over_what_the_first_failed_at():
 
 
 def test_a_block_damaged_between_peers_is_refused():
-    block = seal_block(np.arange(64, dtype=np.uint8), 0, Tally())
-    assert open_block(block, 1, Tally()).tolist() == list(range(64))
+    block = seal_block(np.arange(64, dtype=np.uint8), 0, TaskContext())
+    assert open_block(block, 1, TaskContext()).tolist() == list(range(64))
     block[0][7] ^= 1
     with pytest.raises(dw.IntegrityError, match="from rank 0 was damaged on its way to rank 1"):
-        open_block(block, 1, Tally())
+        open_block(block, 1, TaskContext())

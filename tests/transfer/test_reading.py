@@ -13,7 +13,7 @@ from hypothesis import given, strategies as st
 import dask_weights as dw
 from dask_weights.checkpoint.formats import open_checkpoint
 from dask_weights.planning.reads import reads_of
-from dask_weights.tally import REQUESTS, RETRY, SOURCE_BYTES, Tally
+from dask_weights.progress import REQUESTS, RETRY, SOURCE_BYTES, TaskContext
 from dask_weights.transfer.arrays import read_arrays
 from dask_weights.transfer.fetching import Fetcher
 from dask_weights.transfer.source import Source
@@ -74,9 +74,9 @@ def test_a_slice_equals_numpy_and_costs_the_planned_bytes(files, place, fast_pat
         {"weights.fast-paths": fast_paths, "weights.gap-bytes": gap if piece.name != "matrix" else "1MiB"}
     ):
         loading = dw.WeightLoadingConfig(place.format(root=root, url=url))
-    checkpoint, tally = open_checkpoint(loading), Tally()
+    checkpoint, context = open_checkpoint(loading), TaskContext()
 
-    [array] = read_arrays(checkpoint, [piece], loading, tally)
+    [array] = read_arrays(checkpoint, [piece], loading, context)
 
     expected = np.zeros(piece.shape, np.float32)
     for box, offset in piece.parts:
@@ -84,16 +84,16 @@ def test_a_slice_equals_numpy_and_costs_the_planned_bytes(files, place, fast_pat
         expected[tuple(slice(at, at + n) for at, n in zip(offset, values.shape, strict=True))] = values
     assert array.tobytes() == expected.astype(getattr(ml_dtypes, piece.dtype, np.float32)).tobytes()
     _, costs = Source.of(checkpoint, loading, checkpoint.tensors.values())
-    assert tally.drain()[SOURCE_BYTES] == sum(
+    assert context.drain()[SOURCE_BYTES] == sum(
         read.stored_size for read in reads_of(checkpoint, 0, [piece], costs)
     )
 
 
 def column_cut(source, name, columns, **options):
-    loading, tally = dw.WeightLoadingConfig(source, **options), Tally()
+    loading, context = dw.WeightLoadingConfig(source, **options), TaskContext()
     box = ((0, SHAPES[name][0]), columns)
     piece = dw.TensorSlice.of_box(name, "float32", SHAPES[name], box)
-    return read_arrays(open_checkpoint(loading), [piece], loading, tally)[0], tally.drain()
+    return read_arrays(open_checkpoint(loading), [piece], loading, context)[0], context.drain()
 
 
 def test_a_remote_column_cut_of_short_rows_is_one_request_for_the_whole_span(files):
@@ -118,13 +118,13 @@ def test_a_bit_flipped_in_transit_is_fetched_again_unless_verification_is_off(fi
     _, url, tensors = files
     with fault_proxy(url) as proxy:
         proxy.script("flip", match="small")
-        loading, tally = dw.WeightLoadingConfig(f"{proxy.url}/store"), Tally()
+        loading, context = dw.WeightLoadingConfig(f"{proxy.url}/store"), TaskContext()
         checkpoint, whole = (
             open_checkpoint(loading),
             [dw.TensorSlice.of_box("small", "float32", SHAPES["small"])],
         )
-        np.testing.assert_array_equal(read_arrays(checkpoint, whole, loading, tally)[0], tensors["small"])
-        assert tally.drain()[RETRY + "digest"] == 1
+        np.testing.assert_array_equal(read_arrays(checkpoint, whole, loading, context)[0], tensors["small"])
+        assert context.drain()[RETRY + "digest"] == 1
 
         proxy.script("flip", match="small")
         [unchecked] = read_arrays(checkpoint, whole, dataclasses.replace(loading, verify=False))

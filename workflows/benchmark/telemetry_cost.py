@@ -17,7 +17,7 @@ from statistics import median
 from distributed import Client, LocalCluster, get_worker
 
 import dask_weights as dw
-from dask_weights.tally import PLACED_BYTES, SECONDS, Tally
+from dask_weights.progress import PLACED_BYTES, SECONDS, TaskContext
 from dask_weights.telemetry import dashboard
 from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.record import TOPIC, LoadRecord
@@ -44,9 +44,9 @@ def each(work, times):
 
 
 def count_additions():
-    """On a worker: from now on, count the calls of `Tally.add`."""
-    add, Tally.calls = Tally.add, []
-    Tally.add = lambda *args: (Tally.calls.append(None), add(*args))[1]
+    """On a worker: from now on, count the calls of `TaskContext.add`."""
+    add, TaskContext.calls = TaskContext.add, []
+    TaskContext.add = lambda *args: (TaskContext.calls.append(None), add(*args))[1]
 
 
 def task(events, gap, send, _after=None):
@@ -79,7 +79,7 @@ def measure(client, source, repeats, **options):
     load_cpu = median(cluster_cpu(client, load) for _ in range(repeats))
     client.run(count_additions)
     load()
-    additions = sum(client.run(lambda: len(Tally.calls)).values())
+    additions = sum(client.run(lambda: len(TaskContext.calls)).values())
     telemetry = client.cluster.scheduler.plugins[Telemetry.name]
     snapshot = telemetry.stats()["loads"][-1]
     events = [event for _, event in client.get_events(TOPIC) if event["load"] == snapshot["load"]]
@@ -88,8 +88,8 @@ def measure(client, source, repeats, **options):
     def account():  # its description and its snapshot each cross the network once
         distributed_stats(json.loads(json.dumps(LoadRecord(json.loads(json.dumps(snapshot))).snapshot())))
 
-    tally = Tally()
-    addition_cpu = each(lambda: tally.add(SECONDS + PLACED_BYTES, time.perf_counter()), 200_000)
+    context = TaskContext()
+    addition_cpu = each(lambda: context.add(SECONDS + PLACED_BYTES, time.perf_counter()), 200_000)
     parts = {
         f"{additions:,} counter updates": additions * addition_cpu,
         f"{len(last):,} events that end a task": events_cpu(client, last, at_end=True),

@@ -17,20 +17,20 @@ from dask_weights.checkpoint.folder import read_range
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.dtypes import DTYPES, ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.progress import SECONDS, TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, Storage, StoredObject
-from dask_weights.tally import SECONDS, Tally
 
 # A chunk of length 0 is its whole object, unless it has this offset: then it is known to be absent.
 ABSENT = 1
 
 
 def read_encoded(
-    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, tally: Tally
+    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, context: TaskContext
 ) -> np.ndarray:
     """One chunk's values, in the tensor's dtype and the full chunk shape. They may be a strided view."""
     recipe = _recipe(tensor.codec)
     where = f"{storage.location.label.rstrip('/')}/{obj.path}"
-    data = _fetch(storage, tensor, obj, chunk, tally)
+    data = _fetch(storage, tensor, obj, chunk, context)
     if data is None:
         if recipe.get("fill") is None:
             raise absent_chunk(tensor.name, where)
@@ -42,7 +42,7 @@ def read_encoded(
             _strided(data, tensor, recipe) if "strides" in recipe else _decoded(data, tensor, recipe, where)
         )
     finally:
-        tally.add(SECONDS + "decode", time.perf_counter() - began)
+        context.add(SECONDS + "decode", time.perf_counter() - began)
 
 
 def absent_chunk(name: str, where: str) -> CheckpointError:
@@ -64,16 +64,16 @@ def _recipe(codec: str) -> dict[str, Any]:
 
 
 def _fetch(
-    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, tally: Tally
+    storage: Storage, tensor: StoredTensor, obj: StoredObject, chunk: np.void, context: TaskContext
 ) -> bytes | bytearray | None:
     offset, length = int(chunk["offset"]), int(chunk["length"])
     if not length and offset == ABSENT:
         return None
     limit = encoded_limit(math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype])
     if length or (obj.size and obj.size <= limit):
-        return read_range(storage, obj, offset, offset + (length or obj.size or 0), tally)
+        return read_range(storage, obj, offset, offset + (length or obj.size or 0), context)
     try:
-        return storage.read(obj.path, limit, tally)
+        return storage.read(obj.path, limit, context)
     except AbsentOrDeniedError:
         raise
     except NotFoundError:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from dask_weights.checkpoint.documents import parse_object
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, Policy, Storage, StoredObject
 from dask_weights.storage.sources import connect, locate
-from dask_weights.tally import Tally
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -78,7 +78,7 @@ class Folder:
         return None if data is None else parse_object(data, self.label(path), exact=exact)
 
     def read_range(self, obj: StoredObject, start: int, stop: int) -> bytes:
-        return bytes(read_range(self.storage, obj, start, stop, Tally()))
+        return bytes(read_range(self.storage, obj, start, stop, TaskContext()))
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """`function` of each item, in order; side by side where requests take time."""
@@ -91,10 +91,10 @@ class Folder:
             self.denial = str(error)
 
 
-def read_range(storage: Storage, obj: StoredObject, start: int, stop: int, tally: Tally) -> bytearray:
+def read_range(storage: Storage, obj: StoredObject, start: int, stop: int, context: TaskContext) -> bytearray:
     data = bytearray(stop - start)
     if data:
-        with storage.open_range(obj, start, stop, tally) as body:
+        with storage.open_range(obj, start, stop, context) as body:
             body.readinto(memoryview(data))
     return data
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from dask_weights.checkpoint.compare import MismatchError, compare
 from dask_weights.checkpoint.formats import open_checkpoint
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.checkpoint.likeness import MismatchError, compare
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ConfigError, SourceChangedError, StorageError, WeightsError
 from dask_weights.storage.base import Mirror, Policy

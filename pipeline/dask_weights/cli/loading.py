@@ -27,7 +27,7 @@ _MOST_BARS = 16
 @output.reporting_errors
 def plan(source: str, as_json: bool, **options: Any) -> None:
     """Show who would get what, from metadata alone."""
-    from dask_weights import loader
+    from dask_weights.api import loader
 
     planned = loader.plan(source, **flags.given(options))
     if as_json:
@@ -60,7 +60,7 @@ def load(
     **options: Any,
 ) -> None:
     """Load a model across a Dask cluster; without --scheduler, a local one."""
-    from dask_weights.loader import DistributedWeightLoader
+    from dask_weights.api.loader import DistributedWeightLoader
 
     output.check_writable(report)
     local = not (options["scheduler"] or dask.config.get("scheduler-address", None))

@@ -15,9 +15,9 @@ from dask_weights.cluster.holding import Opening
 from dask_weights.cluster.tasks import ShardRef
 from dask_weights.config import Tuning
 from dask_weights.memory.geometry import slice_starts
+from dask_weights.models.slices import Slices
 from dask_weights.planning.placement import Seat, share_memory
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import layer_label
+from dask_weights.progress import layer_label
 from dask_weights.transfer.job import Job
 
 KEY_PREFIX = "weights-"

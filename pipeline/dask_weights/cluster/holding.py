@@ -13,9 +13,9 @@ from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import Arena
 from dask_weights.memory.shard import Shard
+from dask_weights.models.slices import Layout
 from dask_weights.planning.fit import Need
-from dask_weights.planning.slices import Layout
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.statistics import distributed_stats
 from dask_weights.transfer.ledger import Ledger
@@ -49,7 +49,7 @@ class Holding:
         self.saw_error = False
         self.handle: dict[str, Any] | None = None
         self._changed = threading.Condition()
-        self._writers: set[Tally] = set()
+        self._writers: set[TaskContext] = set()
         self._readers = 0
         self._released = False
         self._stopped = -1  # the generation that takes no more writers
@@ -75,20 +75,20 @@ class Holding:
             self.opening, self.ledger, self.record = opening, Ledger(), LoadRecord(opening.description)
 
     @contextmanager
-    def writing(self, generation: int) -> Iterator[Tally]:
-        tally = Tally()
+    def writing(self, generation: int) -> Iterator[TaskContext]:
+        context = TaskContext()
         with self._changed:
             if generation != self.generation or generation == self._stopped or self._released:
                 raise CancelledError(f"The load of rank {self.rank} was stopped.")
-            self._writers.add(tally)
+            self._writers.add(context)
         try:
-            yield tally
+            yield context
         except BaseException:
             self.saw_error = True
             raise
         finally:
             with self._changed:
-                self._writers.remove(tally)
+                self._writers.remove(context)
                 self._changed.notify_all()
                 self._free_if_due()
 
@@ -157,8 +157,8 @@ class Holding:
         """End this generation's writers, and turn away those that Dask has yet to start."""
         with self._changed:
             self._stopped = self.generation
-            for tally in self._writers:
-                tally.stop.set()
+            for context in self._writers:
+                context.stop.set()
 
     def release(self) -> None:
         """Turn new writers away. The last one at work frees the memory."""

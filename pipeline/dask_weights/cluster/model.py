@@ -14,8 +14,8 @@ from dask_weights.cluster.supervision import Progress
 from dask_weights.cluster.tenant import Tenant
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import ConfigError
+from dask_weights.models.slices import Layout
 from dask_weights.planning.plan import LoadDistributionPlan
-from dask_weights.planning.slices import Layout
 from dask_weights.telemetry.statistics import (
     DistributedStats,
     TensorParallelismStatistics,

@@ -17,8 +17,8 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 
 from dask_weights.errors import ClusterError, DeviceError
-from dask_weights.memory.nameless import create_nameless, open_nameless
 from dask_weights.memory.pages import HUGE_PAGE, file_pages, first_array, make_huge
+from dask_weights.memory.shared.memfd import create_nameless, open_nameless
 
 _mapped: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 

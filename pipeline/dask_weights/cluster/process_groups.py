@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from dask_weights.errors import CancelledError, ClusterError
-from dask_weights.planning.slices import Layout
+from dask_weights.models.slices import Layout
 
 if TYPE_CHECKING:
     from dask_weights.memory.shard import Shard

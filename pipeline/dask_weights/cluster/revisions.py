@@ -9,10 +9,10 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.cluster.lease import Place, Residence
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ConfigError, PlanError
+from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.assignment import Assignment, assign
 from dask_weights.planning.fit import Need, check_fit
 from dask_weights.planning.placement import Node, free_seats, seat_ranks
-from dask_weights.planning.slices import Slices, TensorSlice
 from dask_weights.transfer.job import Job
 
 _RELOAD_FIX = "A reload keeps every address, so the tensors must match. Load it as a new model instead."

@@ -17,8 +17,8 @@ from dask_weights.cluster.lease import Lease, Residence, describe_loss
 from dask_weights.cluster.operation import submit
 from dask_weights.cluster.tasks import ShardRef, holding_of
 from dask_weights.errors import ClusterError, ConfigError, NodeLostError
-from dask_weights.memory.cuda import on_gpu
-from dask_weights.planning.slices import Layout
+from dask_weights.memory.cuda.runtime import on_gpu
+from dask_weights.models.slices import Layout
 
 _ABORT_SECONDS = 5.0
 

@@ -19,17 +19,17 @@ from dask_weights.cluster.holdings import PLUGIN
 from dask_weights.cluster.parcels import contents, new_parcel
 from dask_weights.errors import CancelledError, ModelStateError, WeightsError
 from dask_weights.memory.shard import Shard
-from dask_weights.storage.secrets import redact
-from dask_weights.tally import (
+from dask_weights.progress import (
     LAYER_BYTES,
     PEER_BYTES,
     PHASES,
     PLACED_BYTES,
     SECONDS,
     SOURCE_BYTES,
-    Tally,
+    TaskContext,
     layer_label,
 )
+from dask_weights.storage.secrets import redact
 from dask_weights.telemetry.record import TOPIC
 from dask_weights.transfer.batch import unpack
 from dask_weights.transfer.blocks import Block, block_size, fetch_block, open_block, place_block, seal_block
@@ -56,8 +56,8 @@ class ShardRef(NamedTuple):
 class Report(Observer):
     """Tells the scheduler what a task has counted, while it runs and when it ends."""
 
-    def __init__(self, ref: ShardRef, holding: Holding, tally: Tally) -> None:
-        self.ref, self.holding, self.tally = ref, holding, tally
+    def __init__(self, ref: ShardRef, holding: Holding, context: TaskContext) -> None:
+        self.ref, self.holding, self.context = ref, holding, context
         self.worker = get_worker()
         self.start = time.time()
         self.idle = False  # the ledger had it all: an earlier run of this work has been reported
@@ -71,7 +71,7 @@ class Report(Observer):
         secede()
 
     def send(self, **fields: Any) -> None:
-        counts = self.tally.drain()
+        counts = self.context.drain()
         if counts or fields:
             self._totals.update(counts)
             event = {
@@ -109,61 +109,61 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
             report.idle = not numbers
             orders = [order for order in batch.orders if order.number in numbers]
             if holding.keeps_base:
-                count_kept([order for order in orders if order.kept], holding.arena, report.tally)
+                count_kept([order for order in orders if order.kept], holding.arena, report.context)
                 orders = [order for order in orders if not order.kept]
             source, batch = holding.opening.source, batch._replace(orders=orders)
-            read_batch(source, batch, holding.arena, report.tally, request_bytes, report)
+            read_batch(source, batch, holding.arena, report.context, request_bytes, report)
 
 
 def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *_after: object) -> Block:
     """Fetch reads that several ranks need, and place this rank's part. `near` ranks share its memory."""
     with _writing(ref) as (holding, report):
-        batch, source, tally = unpack(packed), holding.opening.source, report.tally
+        batch, source, context = unpack(packed), holding.opening.source, report.context
         carrier = new_parcel(block_size(batch)) if near else np.zeros(block_size(batch), np.uint8)
         data, digest, _ = fetch_block(
-            source, batch, contents(carrier), ref.rank, tally, request_bytes, report
+            source, batch, contents(carrier), ref.rank, context, request_bytes, report
         )
         with holding.ledger.claim(work_of(batch.orders)) as numbers:
-            place_block(data, batch.orders, numbers, holding.arena, tally)
+            place_block(data, batch.orders, numbers, holding.arena, context)
         return carrier, digest, ref.rank
 
 
 def place_shared(ref: ShardRef, packed: bytes, block: Block, *_after: object) -> None:
     with _writing(ref) as (holding, report):
-        orders, data = unpack(packed).orders, _received(ref, block, report.tally)
+        orders, data = unpack(packed).orders, _received(ref, block, report.context)
         with holding.ledger.claim(work_of(orders)) as numbers:
             report.idle = not numbers
-            place_block(data, orders, numbers, holding.arena, report.tally)
+            place_block(data, orders, numbers, holding.arena, report.context)
 
 
 def lend_bytes(ref: ShardRef, start: int, stop: int, *_after: object) -> Block:
     """Copy part of a sealed arena for a new replica."""
     holding = holding_of(ref)
     with holding.reading(ref.generation):
-        return seal_block(holding.arena.read_bytes(start, stop), ref.rank, Tally())
+        return seal_block(holding.arena.read_bytes(start, stop), ref.rank, TaskContext())
 
 
 def copy_bytes(ref: ShardRef, start: int, layers: dict[str, int], block: Block, *_after: object) -> None:
     """Put a peer's `lend_bytes` in the same place here. `layers` are the bytes of each that it holds."""
     with _writing(ref) as (holding, report):
-        data = _received(ref, block, report.tally)
+        data = _received(ref, block, report.context)
         with holding.ledger.claim({start: [(ARENA, len(data))]}) as numbers:
             report.idle = not numbers
             if numbers:
                 began = time.perf_counter()
                 holding.arena.write_bytes(start, data)
                 phase = "upload" if holding.arena.device == "cuda" else "place"
-                report.tally.add(SECONDS + phase, time.perf_counter() - began)
+                report.context.add(SECONDS + phase, time.perf_counter() - began)
                 for layer, nbytes in layers.items():
-                    _count_layer(report.tally, layer, nbytes)
+                    _count_layer(report.context, layer, nbytes)
 
 
 def seal_shard(ref: ShardRef, *_after: object) -> ShardRef:
     """Make the shard visible, if its ledger says that it is whole."""
     holding = holding_of(ref)
-    report = Report(ref, holding, Tally())
+    report = Report(ref, holding, TaskContext())
     for name, nbytes in holding.padding():
-        _count_layer(report.tally, layer_label(holding.opening.layers.get(name)), nbytes)
+        _count_layer(report.context, layer_label(holding.opening.layers.get(name)), nbytes)
     report.send()
     holding.seal(ref.generation)
     report.worker.log_event(SEALED_TOPIC, {"load": ref.load, "rank": ref.rank})
@@ -186,24 +186,24 @@ def _holdings(ref: ShardRef) -> Any:
     return worker.plugins[PLUGIN]
 
 
-def _received(ref: ShardRef, block: Block, tally: Tally) -> Any:
-    data = open_block((contents(block[0]), *block[1:]), ref.rank, tally)
+def _received(ref: ShardRef, block: Block, context: TaskContext) -> Any:
+    data = open_block((contents(block[0]), *block[1:]), ref.rank, context)
     if block[2] != ref.rank:
-        tally.add(PEER_BYTES, len(data))
-        tally.add(SECONDS + "peer", dependency_transfer_seconds(get_worker()))
+        context.add(PEER_BYTES, len(data))
+        context.add(SECONDS + "peer", dependency_transfer_seconds(get_worker()))
     return data
 
 
-def _count_layer(tally: Tally, layer: str, nbytes: int) -> None:
-    tally.add(PLACED_BYTES, nbytes)
-    tally.add(LAYER_BYTES + layer, nbytes)
+def _count_layer(context: TaskContext, layer: str, nbytes: int) -> None:
+    context.add(PLACED_BYTES, nbytes)
+    context.add(LAYER_BYTES + layer, nbytes)
 
 
 @contextmanager
 def _writing(ref: ShardRef) -> Iterator[tuple[Holding, Report]]:
     holding = holding_of(ref)
-    with holding.writing(ref.generation) as tally:
-        report = Report(ref, holding, tally)
+    with holding.writing(ref.generation) as context:
+        report = Report(ref, holding, context)
         try:
             yield holding, report
         except BaseException as error:

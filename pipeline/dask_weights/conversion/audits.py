@@ -20,9 +20,9 @@ from dask_weights.conversion.objects import Item
 from dask_weights.conversion.sources import Source, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy, Storage
 from dask_weights.storage.sources import connect
-from dask_weights.tally import Tally
 
 _REQUEST_BYTES = 16 << 20
 
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
 
 def audit_objects(
-    items: Sequence[tuple[Item, np.ndarray]], location: Location, policy: Policy, tally: Tally
+    items: Sequence[tuple[Item, np.ndarray]], location: Location, policy: Policy, context: TaskContext
 ) -> list[Problem]:
     """Each item comes with its rows of the chunk table."""
     storage, problems = connect(location, policy), []
@@ -46,7 +46,7 @@ def audit_objects(
         if item.is_first:
             problems += _problems(name, path, _document_fault, storage, path, [array_metadata(item.entry)])
         if item.cell is not None:
-            problems += _problems(name, item.path, _object_fault, storage, item, item.cell, rows, tally)
+            problems += _problems(name, item.path, _object_fault, storage, item, item.cell, rows, context)
     return problems
 
 
@@ -58,7 +58,7 @@ def audit_files(manifest: Manifest, storage: Storage) -> list[Problem]:
     return problems
 
 
-def audit_tensors(source: Source, tally: Tally) -> list[Problem]:
+def audit_tensors(source: Source, context: TaskContext) -> list[Problem]:
     """For checkpoints without digests, where all that can be known is that every value can be read."""
     problems, checkpoint = [], source.checkpoint
     for name, tensor in checkpoint.tensors.items():
@@ -66,8 +66,8 @@ def audit_tensors(source: Source, tally: Tally) -> list[Problem]:
         try:
             with holding(min(limit, tensor.nbytes)):
                 for box in runs(checkpoint.tensors, name, tensor.dtype, limit):
-                    tally.check()
-                    source.read(name, box, tensor.dtype, Tally())  # a failed read stops its tally
+                    context.check()
+                    source.read(name, box, tensor.dtype, TaskContext())  # a failed read stops its context
         except CheckpointError as error:
             problems.append(Problem(name, checkpoint.location.label, f"cannot be read: {error}"))
     return problems
@@ -94,7 +94,9 @@ def _side_file_fault(storage: Storage, path: str, expected: SideFile) -> str | N
     return None if found == expected else "does not match its digest"
 
 
-def _object_fault(storage: Storage, item: Item, cell: Shape, rows: np.ndarray, tally: Tally) -> str | None:
+def _object_fault(
+    storage: Storage, item: Item, cell: Shape, rows: np.ndarray, context: TaskContext
+) -> str | None:
     tiling, obj = item.entry.tiling, storage.stat(item.path)
     end, size = trailer_span(tiling, cell)
     if obj.size != size:
@@ -108,7 +110,7 @@ def _object_fault(storage: Storage, item: Item, cell: Shape, rows: np.ndarray, t
     for first in range(0, len(rows), step):
         last = min(first + step, len(rows))
         stop = size if last == len(rows) else last * chunk.nbytes
-        with storage.open_range(obj, first * chunk.nbytes, stop, tally) as body:
+        with storage.open_range(obj, first * chunk.nbytes, stop, context) as body:
             for number in range(first, last):
                 body.readinto(chunk.reshape(-1).data)
                 bad += not _matches(chunk, extent(next(boxes)), digests[16 * number : 16 * number + 16])

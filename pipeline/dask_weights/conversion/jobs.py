@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dask_weights.cluster.connection import Connection
 from dask_weights.errors import CancelledError, ClusterError, ConfigError
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 
 T = TypeVar("T")
 Progress = Callable[[int, int], object]
@@ -30,7 +30,7 @@ _held = 0
 
 
 class Job(NamedTuple):
-    run: Callable[[Tally], Any]
+    run: Callable[[TaskContext], Any]
     nbytes: int
 
 
@@ -107,12 +107,12 @@ def _on_threads(jobs: dict[Any, Job], finished: Callable[[Any], None]) -> list[A
     from dask import threaded
     from dask.task_spec import Task
 
-    tally, causes = Tally(), []
+    context, causes = TaskContext(), []
 
     def run(job: Job) -> Any:
         try:
-            tally.check()
-            return job.run(tally)
+            context.check()
+            return job.run(context)
         except Exception as error:
             if not isinstance(error, CancelledError):
                 causes.append(error)
@@ -127,7 +127,7 @@ def _on_threads(jobs: dict[Any, Job], finished: Callable[[Any], None]) -> list[A
         except CancelledError:
             pass  # another job's failure stopped this one
         finally:
-            tally.stop.set()
+            context.stop.set()
     raise causes[0] if causes else CancelledError("The work was stopped.")
 
 
@@ -176,5 +176,5 @@ def _lost_cluster() -> tuple[type[BaseException], ...]:
     return concurrent.futures.CancelledError, CommClosedError
 
 
-def _run_alone(run: Callable[[Tally], Any]) -> Any:
-    return run(Tally())
+def _run_alone(run: Callable[[TaskContext], Any]) -> Any:
+    return run(TaskContext())

@@ -17,8 +17,8 @@ from dask_weights.dtypes import DTYPES, as_bytes
 from dask_weights.errors import ConfigError
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.handover import from_torch
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location
-from dask_weights.tally import Tally
 
 LABEL = "arrays in memory"
 
@@ -38,7 +38,7 @@ class MappingSource:
         tensors = {name: _describe(name, array) for name, array in self._arrays.items()}
         self.checkpoint = Checkpoint(Location("", LABEL), "mapping", tensors, (), notes=notes)
 
-    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+    def read(self, name: str, box: Box, dtype: str, context: TaskContext) -> np.ndarray:
         values = _on_host(self._arrays[name][selection(box)])
         if values.dtype == DTYPES[dtype]:
             return values
@@ -54,7 +54,9 @@ class MappingSource:
         state, tensors = xxhash.xxh3_128(), self.checkpoint.tensors
         for name, tensor in tensors.items():
             for box in runs(tensors, name, tensor.dtype, PIECE_BYTES):
-                state.update(as_bytes(np.ascontiguousarray(self.read(name, box, tensor.dtype, Tally()))))
+                state.update(
+                    as_bytes(np.ascontiguousarray(self.read(name, box, tensor.dtype, TaskContext())))
+                )
         return state.hexdigest()
 
     def side_files(self) -> dict[str, bytes]:

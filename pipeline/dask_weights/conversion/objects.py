@@ -22,8 +22,8 @@ from dask_weights.conversion.targets import Target, Write, open_target
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy
-from dask_weights.tally import Tally
 
 _CHECK_CLAIM_BYTES = 8 << 20
 
@@ -65,25 +65,25 @@ def write_objects(
     policy: Policy,
     claim: bytes,
     resumed: bool,
-    tally: Tally,
+    context: TaskContext,
 ) -> list[Written]:
     target = open_target(location, policy)
     check_held(target, claim)
     results = []
     for item in items:
-        tally.check()
+        context.check()
         if item.is_first:
             path = f"{item.entry.path}/{METADATA}"
             put_anew(target, path, encoded(array_metadata(item.entry)), resumed)
         if item.cell is None:
             results.append(Written(b"", False))
         elif not item.entry.tiling.is_sharded:
-            data = source.read(item.entry.name, (), item.entry.tiling.dtype, tally).tobytes()
+            data = source.read(item.entry.name, (), item.entry.tiling.dtype, context).tobytes()
             results.append(Written(digest(data), put_anew(target, item.path, data, resumed)))
-        elif resumed and (digests := _finished(target, item, item.cell, tally)):
+        elif resumed and (digests := _finished(target, item, item.cell, context)):
             results.append(Written(digests, True))
         else:
-            results.append(Written(_write(source, item, item.cell, target, claim, tally), False))
+            results.append(Written(_write(source, item, item.cell, target, claim, context), False))
     return results
 
 
@@ -97,7 +97,7 @@ def put_anew(target: Target, path: str, data: bytes, resumed: bool) -> bool:
     return False
 
 
-def _finished(target: Target, item: Item, cell: Shape, tally: Tally) -> bytes | None:
+def _finished(target: Target, item: Item, cell: Shape, context: TaskContext) -> bytes | None:
     """The digests of an object that an earlier convert wrote. One that was damaged since is removed."""
     try:
         obj = target.storage.stat(item.path)
@@ -106,22 +106,24 @@ def _finished(target: Target, item: Item, cell: Shape, tally: Tally) -> bytes | 
     start, size = trailer_span(item.entry.tiling, cell)
     if obj.size == size:
         # No version: another convert with this claim may put the same bytes there again meanwhile.
-        found = read_range(target.storage, obj._replace(version=None), start, size, tally)
+        found = read_range(target.storage, obj._replace(version=None), start, size, context)
         if digests := digests_in(item.entry.tiling, cell, bytes(found)):
             return digests
     target.remove(item.path)
     return None
 
 
-def _write(source: Source, item: Item, cell: Shape, target: Target, claim: bytes, tally: Tally) -> bytes:
+def _write(
+    source: Source, item: Item, cell: Shape, target: Target, claim: bytes, context: TaskContext
+) -> bytes:
     name, _, tiling = item.entry
     bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
     memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
     digests = b""
     with holding(memory), target.writing(item.path) as write:
         for band in bands:
-            tally.check()
-            digests += _write_chunks(source.read(name, band, tiling.dtype, tally), tiling, write, tally)
+            context.check()
+            digests += _write_chunks(source.read(name, band, tiling.dtype, context), tiling, write, context)
         write(trailer(tiling, cell, digests))
         if item.nbytes >= _CHECK_CLAIM_BYTES:  # it took long enough for the folder to change hands
             check_held(target, claim)
@@ -142,11 +144,11 @@ def _bands(tiling: Tiling, box: Box, limit: int) -> list[Box]:
     return [with_dim(box, dim, at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
-def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, tally: Tally) -> bytes:
+def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, context: TaskContext) -> bytes:
     digests = []
     buffer = np.empty(tiling.chunk_shape, values.dtype)
     for box in tiling.chunk_boxes(whole(values.shape)):
-        tally.check()
+        context.check()
         chunk = values[selection(box)]
         if chunk.shape != tiling.chunk_shape:
             stored = np.zeros(tiling.chunk_shape, values.dtype)

@@ -17,7 +17,7 @@ from dask_weights.conversion.sources import Source, piece_limit, runs
 from dask_weights.conversion.targets import Target
 from dask_weights.dtypes import ITEMSIZE, as_bytes
 from dask_weights.errors import CheckpointError
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 
 INDEX = "model.safetensors.index.json"
 _CODES = {name: code for code, name in DTYPE_NAMES.items()}
@@ -58,7 +58,9 @@ def index_file(files: Mapping[str, Sequence[Member]]) -> bytes:
     )
 
 
-def write_file(source: Source, members: Sequence[Member], target: Target, path: str, tally: Tally) -> None:
+def write_file(
+    source: Source, members: Sequence[Member], target: Target, path: str, context: TaskContext
+) -> None:
     # Widest elements first, as the safetensors library does, so that every tensor is aligned.
     members = sorted(members, key=lambda member: -ITEMSIZE[member.dtype])
     limit_of = {member.name: piece_limit(source.checkpoint, member.name, member.dtype) for member in members}
@@ -67,8 +69,8 @@ def write_file(source: Source, members: Sequence[Member], target: Target, path: 
         write(_header(members, f"{target.label}/{path}"))
         for name, dtype, _ in members:
             for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):
-                tally.check()
-                write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, tally))))
+                context.check()
+                write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, context))))
 
 
 def _header(members: Sequence[Member], where: str) -> bytes:

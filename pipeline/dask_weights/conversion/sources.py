@@ -21,9 +21,9 @@ from dask_weights.checkpoint.store.tiling import OBJECT_BYTES, grid_of
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import IntegrityError
-from dask_weights.planning.slices import TensorSlice
+from dask_weights.models.slices import TensorSlice
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import Tally
 from dask_weights.transfer.arrays import read_arrays
 
 PIECE_BYTES = 32 << 20
@@ -33,7 +33,7 @@ _STAGING_BYTES = 64 << 20
 class Source(Protocol):
     checkpoint: Checkpoint
 
-    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+    def read(self, name: str, box: Box, dtype: str, context: TaskContext) -> np.ndarray:
         """A box of a tensor, cast to `dtype`. It may be strided, and is not to be written to."""
 
     def only(self, names: Collection[str]) -> Source:
@@ -63,9 +63,9 @@ class StoredSource:
         staging = min(loading.tuning.staging_bytes, _STAGING_BYTES)
         return cls(checkpoint, replace(loading, tuning=replace(loading.tuning, staging_bytes=staging)))
 
-    def read(self, name: str, box: Box, dtype: str, tally: Tally) -> np.ndarray:
+    def read(self, name: str, box: Box, dtype: str, context: TaskContext) -> np.ndarray:
         piece = TensorSlice.of_box(name, dtype, self.checkpoint.tensors[name].shape, box)
-        return read_arrays(self.checkpoint, [piece], self.loading, tally)[0]
+        return read_arrays(self.checkpoint, [piece], self.loading, context)[0]
 
     def only(self, names: Collection[str]) -> StoredSource:
         whole = self.checkpoint

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dask_weights.config import Tuning
 from dask_weights.errors import ConfigError
 from dask_weights.memory.base import Arena
-from dask_weights.memory.cuda_arena import CudaArena
+from dask_weights.memory.cuda.arena import CudaArena
 from dask_weights.memory.geometry import slice_starts
 from dask_weights.memory.host import HostArena
-from dask_weights.memory.shared import SharedCudaArena, SharedHostArena
-from dask_weights.planning.slices import Slices
+from dask_weights.memory.shared.arenas import SharedCudaArena, SharedHostArena
+from dask_weights.models.slices import Slices
 
 __all__ = ["Arena", "allocate", "arena_bytes"]
 

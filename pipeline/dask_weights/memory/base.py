@@ -12,7 +12,7 @@ import numpy as np
 from dask_weights.errors import ModelStateError
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.geometry import slice_starts
-from dask_weights.planning.slices import Layout, Slices
+from dask_weights.models.slices import Layout, Slices
 
 
 class Arena(Destination):

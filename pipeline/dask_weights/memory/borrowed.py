@@ -12,17 +12,17 @@ from dask_weights.boxes import Shape, extent
 from dask_weights.config import Tuning
 from dask_weights.dtypes import DTYPES
 from dask_weights.errors import ConfigError
-from dask_weights.memory.cuda import DeviceTensor, device_array, device_dtype, import_cupy
-from dask_weights.memory.cuda_writer import Uploads
+from dask_weights.memory.cuda.runtime import DeviceTensor, device_array, device_dtype, import_cupy
+from dask_weights.memory.cuda.staging import common_ring
+from dask_weights.memory.cuda.writer import Uploads
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.pages import ask_for_huge_pages
 from dask_weights.memory.scratch import ScratchPool
-from dask_weights.memory.staging import common_ring
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Slices, TensorSlice
+from dask_weights.progress import TaskContext
 
 
 class Borrowed(Destination):
@@ -46,12 +46,12 @@ class Borrowed(Destination):
         self._zero_padding()
 
     @contextmanager
-    def writer(self, tally: Tally) -> Iterator[Writer]:
+    def writer(self, context: TaskContext) -> Iterator[Writer]:
         target = self._targets.__getitem__
         with ExitStack() as stack:
-            writer: Writer = stack.enter_context(closing(HostWriter(target, self._pool, tally)))
+            writer: Writer = stack.enter_context(closing(HostWriter(target, self._pool, context)))
             if self._uploads is not None:
-                device = stack.enter_context(self._uploads.writer(target, tally))
+                device = stack.enter_context(self._uploads.writer(target, context))
                 writer = _EitherWriter(self._targets, writer, device)
             yield writer
 
@@ -75,7 +75,7 @@ class Borrowed(Destination):
         gaps = [(index, box) for index, piece in enumerate(self.slices) for box in uncovered(piece)]
         if not gaps:
             return
-        with self.writer(Tally()) as writer:
+        with self.writer(TaskContext()) as writer:
             for index, box in gaps:
                 zeros = np.broadcast_to(np.zeros((), DTYPES[self.slices[index].dtype]), extent(box))
                 writer.place(index, tuple(start for start, _ in box), zeros)

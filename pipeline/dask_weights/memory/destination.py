@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dask_weights.boxes import Shape
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Slices
+from dask_weights.progress import TaskContext
 
 
 class Writer(ABC):
@@ -38,7 +38,7 @@ class Destination(ABC):
     device: str  # "cpu" or "cuda"
 
     @abstractmethod
-    def writer(self, tally: Tally) -> AbstractContextManager[Writer]:
+    def writer(self, context: TaskContext) -> AbstractContextManager[Writer]:
         """A writer for this thread. Everything placed has landed when the context ends."""
 
     @abstractmethod

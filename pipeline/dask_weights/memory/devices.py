@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from dask_weights.memory.cuda import cuda_errors, import_cupy
-from dask_weights.memory.driver import Gpu, list_gpus
+from dask_weights.memory.cuda.driver import Gpu, list_gpus
+from dask_weights.memory.cuda.runtime import cuda_errors, import_cupy
 
 __all__ = ["Gpu", "current_gpu", "host_memory_available", "visible_gpus"]
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from dask_weights.boxes import Box, Shape, intersect, volume, whole, with_dim
-from dask_weights.planning.slices import TensorSlice
+from dask_weights.models.slices import TensorSlice
 
 PAGE = 4096  # what direct I/O asks of a buffer
 LINE = 256  # what CUDA kernels expect of a tensor

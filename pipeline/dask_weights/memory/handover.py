@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_weights.dtypes import DTYPES, dtype_name
 from dask_weights.errors import ConfigError
-from dask_weights.memory.cuda import on_gpu
+from dask_weights.memory.cuda.runtime import on_gpu
 from dask_weights.memory.pages import Writable
 
 # torch takes neither bfloat16 nor float8 from NumPy, so those cross as integers of the same size.

@@ -17,8 +17,8 @@ from dask_weights.memory.destination import Writer
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.pages import first_array, private_pages
 from dask_weights.memory.scratch import ScratchPool
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Slices
+from dask_weights.progress import TaskContext
 
 
 class HostArena(Arena):
@@ -38,8 +38,8 @@ class HostArena(Arena):
         return 0 if self._bytes is None else max(0, self.nbytes - self._written)
 
     @contextmanager
-    def writer(self, tally: Tally) -> Iterator[Writer]:
-        writer = self._new_writer(tally)
+    def writer(self, context: TaskContext) -> Iterator[Writer]:
+        writer = self._new_writer(context)
         try:
             yield writer
         finally:
@@ -67,8 +67,8 @@ class HostArena(Arena):
         self._bytes = None
         self._pool.clear()
 
-    def _new_writer(self, tally: Tally) -> HostWriter:
-        return HostWriter(self._opaque, self._pool, tally)
+    def _new_writer(self, context: TaskContext) -> HostWriter:
+        return HostWriter(self._opaque, self._pool, context)
 
     def _opaque(self, index: int) -> np.ndarray:
         piece = self.slices[index]

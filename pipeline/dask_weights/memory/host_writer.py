@@ -13,16 +13,16 @@ from dask_weights.memory.casting import copy_values
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import region, run_of
 from dask_weights.memory.scratch import Scratch, ScratchPool
-from dask_weights.tally import SECONDS, Tally
+from dask_weights.progress import SECONDS, TaskContext
 
 PLACE, CAST = SECONDS + "place", SECONDS + "cast"
 
 
 class HostWriter(Writer):
-    def __init__(self, array: Callable[[int], np.ndarray], pool: ScratchPool, tally: Tally) -> None:
+    def __init__(self, array: Callable[[int], np.ndarray], pool: ScratchPool, context: TaskContext) -> None:
         self._array = array
         self._scratch = Scratch(pool)
-        self._tally = tally
+        self._context = context
         # Reads come tensor by tensor, so the latest slice is nearly always the next one too.
         self._index = -1
         self._target = np.empty(0)
@@ -49,7 +49,7 @@ class HostWriter(Writer):
         target = self._target[region(self._target.shape, offset, values.shape)]
         cast = copy_values(target, values)
         self.written += target.nbytes
-        self._tally.add(CAST if cast else PLACE, perf_counter() - began)
+        self._context.add(CAST if cast else PLACE, perf_counter() - began)
 
     def close(self) -> None:
         self._scratch.close()

@@ -9,7 +9,7 @@ from dask.utils import format_bytes
 
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.handover import to_torch
-from dask_weights.planning.slices import Layout, Slices
+from dask_weights.models.slices import Layout, Slices
 
 
 class Shard(Mapping[str, Any]):

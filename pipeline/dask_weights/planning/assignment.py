@@ -10,11 +10,11 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
+from dask_weights.models.description import Description, describe
+from dask_weights.models.quantization import quantized_names
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout, Slices, TensorSlice
 from dask_weights.planning.coverage import InvalidSlices, checked_slices
-from dask_weights.planning.description import Description, describe
-from dask_weights.planning.quantization import quantized_names
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout, Slices, TensorSlice
 from dask_weights.planning.stages import stage_layers
 from dask_weights.planning.strategy import AXES, Strategy
 

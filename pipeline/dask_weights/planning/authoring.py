@@ -1,11 +1,11 @@
 """What the author of a strategy, a family or a quantisation scheme needs. Each is also `dw.<name>`."""
 
-from dask_weights.planning.architecture import Architecture, Stack
-from dask_weights.planning.cuts import Block, Cut, Packing
-from dask_weights.planning.divisibility import check_cuts, expert_ways
-from dask_weights.planning.quantization import PackedWeight, Quantization
-from dask_weights.planning.roles import Role
-from dask_weights.planning.rules import (
+from dask_weights.models.architecture import Architecture, Stack
+from dask_weights.models.cuts import Block, Cut, Packing
+from dask_weights.models.divisibility import check_cuts, expert_ways
+from dask_weights.models.quantization import PackedWeight, Quantization
+from dask_weights.models.roles import Role
+from dask_weights.models.rules import (
     AFTER_REDUCE,
     EMBEDDING,
     HEAD,

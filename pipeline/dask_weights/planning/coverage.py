@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from dask_weights.boxes import Box, Shape, volume
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout, Part, TensorSlice
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout, Part, TensorSlice
 
 
 class InvalidSlices(Exception):

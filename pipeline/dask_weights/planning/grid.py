@@ -10,9 +10,9 @@ from typing import NamedTuple
 from dask_weights.boxes import Shape
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.planning.cuts import Cut, Span
-from dask_weights.planning.description import describe
-from dask_weights.planning.divisibility import valid_tp
+from dask_weights.models.cuts import Cut, Span
+from dask_weights.models.description import describe
+from dask_weights.models.divisibility import valid_tp
 
 LARGEST_ALIGNED_TP = 8
 # Bytes read over bytes kept: what a vocabulary's uneven edges may cost, and what edge padding may in a dim.

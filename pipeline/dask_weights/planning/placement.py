@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dask_weights.errors import ClusterError, ConfigError, DeviceError
-from dask_weights.planning.slices import Layout
+from dask_weights.models.slices import Layout
 from dask_weights.text import counted
 
 # Measured capacities this close count as equal, so that noise never moves a stage boundary.

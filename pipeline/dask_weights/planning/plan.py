@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
-from dask_weights.planning.slices import Layout, TensorSlice
+from dask_weights.models.slices import Layout, TensorSlice
 from dask_weights.text import byte_size, counted, html_table, html_text, printable, text_table
 
 

@@ -10,7 +10,7 @@ from dask_weights.boxes import Box, Shape, cells, extent, intersect, selection, 
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, block_shape
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.planning.slices import TensorSlice
+from dask_weights.models.slices import TensorSlice
 
 
 class Target(NamedTuple):

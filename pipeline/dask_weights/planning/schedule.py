@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import Tuning
+from dask_weights.models.slices import Slices
 from dask_weights.planning.changes import mark_unchanged
 from dask_weights.planning.reads import Read, ReadCosts, reads_of
 from dask_weights.planning.sharing import merge_overlaps, ranks_of
-from dask_weights.planning.slices import Slices
 
 # Passing blocks around ties the ranks to each other's pace. That is not worth a few norms.
 LEAST_SAVING = 0.02

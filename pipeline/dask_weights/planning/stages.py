@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from dask_weights.errors import PlanError
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout
 
 # The search weighs every pair of boundaries. Past this many layers it narrows in from a coarse grid.
 _EXACT_LAYERS = 512

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from dask_weights.errors import ConfigError
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout, TensorSlice
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout, TensorSlice
 
 AXES = ("tp", "pp", "ep")
 

@@ -10,10 +10,10 @@ from email.utils import parsedate_to_datetime
 from typing import Protocol
 
 from dask_weights.errors import NotFoundError, StorageError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
 from dask_weights.storage.remote import Stream, Transport, too_short
 from dask_weights.storage.retries import EXPIRED, SERVER, THROTTLED, TIMEOUT, Fault
-from dask_weights.tally import Tally
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 _RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
@@ -31,12 +31,12 @@ class AnsweredTransport(Transport):
     advice = "Check the credentials in the URL or in storage_options"
 
     @abstractmethod
-    def get(self, path: str, byte_range: str | None, tally: Tally) -> Answer:
+    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
         """The final answer, whatever its status."""
 
-    def stat(self, path: str, tally: Tally) -> StoredObject:
+    def stat(self, path: str, context: TaskContext) -> StoredObject:
         # A GET, as a signed URL allows no HEAD, and a refused HEAD does not say why.
-        with closing(self.get(path, "bytes=0-0", tally)) as answer:
+        with closing(self.get(path, "bytes=0-0", context)) as answer:
             if answer.status == 416:
                 return StoredObject(path, _size(answer) or 0, self.version(answer))
             if answer.status not in (200, 206):
@@ -47,8 +47,10 @@ class AnsweredTransport(Transport):
             answer.readinto(memoryview(bytearray(1)))  # which frees the connection for the next request
             return StoredObject(path, size, self.version(answer))
 
-    def open(self, path: str, span: tuple[int, int] | None, tally: Tally) -> tuple[Stream, StoredObject]:
-        answer = self.get(path, span and f"bytes={span[0]}-{span[1] - 1}", tally)
+    def open(
+        self, path: str, span: tuple[int, int] | None, context: TaskContext
+    ) -> tuple[Stream, StoredObject]:
+        answer = self.get(path, span and f"bytes={span[0]}-{span[1] - 1}", context)
         try:
             if answer.status not in (200, 206, 416):
                 raise self.refusal(answer, probing=span is None)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
+from dask_weights.progress import (
+    MIRROR_BYTES,
+    ORIGIN_BYTES,
+    ORIGIN_SECONDS,
+    SECONDS,
+    SOURCE_BYTES,
+    TaskContext,
+)
 from dask_weights.storage.columns import narrow
-from dask_weights.tally import MIRROR_BYTES, ORIGIN_BYTES, ORIGIN_SECONDS, SECONDS, SOURCE_BYTES, Tally
 
 SOURCE = "source"
 
@@ -62,6 +69,12 @@ class Body(ABC):
     def readinto(self, view: memoryview) -> None:
         """Fill all of `view` with the next bytes, or raise StorageError."""
 
+    def read(self, nbytes: int) -> Sequence[memoryview]:
+        """The next `nbytes` as buffers that follow each other. A remote body's are not copied."""
+        view = memoryview(bytearray(nbytes))
+        self.readinto(view)
+        return [view]
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -73,7 +86,10 @@ class Body(ABC):
 
 
 class Storage(ABC):
-    """Safe to share between threads. Paths are relative to the root and use `/`."""
+    """Safe to share between threads. Paths are relative to the root and use `/`.
+
+    This class is public, so its methods keep the name `tally` for the task's context.
+    """
 
     location: Location
 
@@ -86,7 +102,7 @@ class Storage(ABC):
         """Size and version. NotFoundError only if the storage really says that it is absent."""
 
     @abstractmethod
-    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+    def read(self, path: str, limit: int, tally: TaskContext | None = None) -> bytes:
         """A whole object; StorageError if it is longer than `limit`."""
 
     @abstractmethod
@@ -95,7 +111,7 @@ class Storage(ABC):
 
     @abstractmethod
     def open_range(
-        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+        self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         """Bytes `start:stop`. `avoid` names origins that gave bad bytes; they are the last resort."""
 
@@ -108,7 +124,7 @@ class Storage(ABC):
         return False
 
     def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
     ) -> None:
         """Fill `into` with runs of `run` bytes that begin `stride` apart: a column cut."""
         count = len(into) // run
@@ -124,10 +140,10 @@ class Mirror:
     objects: Mapping[str, StoredObject] = field(default_factory=dict)
 
 
-def count_read(tally: Tally, origin: str, nbytes: int, seconds: float) -> None:
-    tally.add(SOURCE_BYTES, nbytes)
-    tally.add(SECONDS + "read", seconds)
-    tally.add(ORIGIN_BYTES + origin, nbytes)
-    tally.add(ORIGIN_SECONDS + origin, seconds)
+def count_read(context: TaskContext, origin: str, nbytes: int, seconds: float) -> None:
+    context.add(SOURCE_BYTES, nbytes)
+    context.add(SECONDS + "read", seconds)
+    context.add(ORIGIN_BYTES + origin, nbytes)
+    context.add(ORIGIN_SECONDS + origin, seconds)
     if origin != SOURCE:
-        tally.add(MIRROR_BYTES, nbytes)
+        context.add(MIRROR_BYTES, nbytes)

@@ -11,11 +11,11 @@ from concurrent.futures import Future, wait
 from functools import cached_property
 from typing import Any, TypeVar
 
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
 from dask_weights.storage.remote import Stream, Transport, changed
 from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
 from dask_weights.storage.versions import file_version
-from dask_weights.tally import Tally
 
 T = TypeVar("T")
 
@@ -26,11 +26,11 @@ _VERSION_FIELDS = (
 )
 
 
-def await_result(future: Future[T], deadline: float, tally: Tally) -> T:
+def await_result(future: Future[T], deadline: float, context: TaskContext) -> T:
     """The result, unless the deadline passes or the load is stopped first."""
     try:
         while not wait([future], min(STOP_POLL, deadline)).done:
-            tally.check()
+            context.check()
             deadline -= STOP_POLL
             if deadline <= 0:
                 raise Fault("no answer came in time", TIMEOUT)
@@ -47,13 +47,13 @@ class FsspecTransport(Transport):
     def _opened(self) -> tuple[Any, str]:
         return self._opener()
 
-    def stat(self, path: str, tally: Tally) -> StoredObject:
-        return self._bounded(lambda: self._stat(path), tally)
+    def stat(self, path: str, context: TaskContext) -> StoredObject:
+        return self._bounded(lambda: self._stat(path), context)
 
-    def listdir(self, path: str, tally: Tally) -> list[str] | None:
+    def listdir(self, path: str, context: TaskContext) -> list[str] | None:
         fs, full = self._resolve(path)
         try:
-            entries = self._bounded(lambda: fs.ls(full, detail=True), tally)
+            entries = self._bounded(lambda: fs.ls(full, detail=True), context)
         except (NotImplementedError, PermissionError):
             return None
         return sorted(
@@ -62,16 +62,18 @@ class FsspecTransport(Transport):
             if entry["name"].rstrip("/") != full
         )
 
-    def open(self, path: str, span: tuple[int, int] | None, tally: Tally) -> tuple[Stream, StoredObject]:
-        before = self.stat(path, tally)
-        return _Fetched(lambda: self._fetch(before, span, tally)), before
+    def open(
+        self, path: str, span: tuple[int, int] | None, context: TaskContext
+    ) -> tuple[Stream, StoredObject]:
+        before = self.stat(path, context)
+        return _Fetched(lambda: self._fetch(before, span, context)), before
 
-    def _fetch(self, before: StoredObject, span: tuple[int, int] | None, tally: Tally) -> bytes:
+    def _fetch(self, before: StoredObject, span: tuple[int, int] | None, context: TaskContext) -> bytes:
         fs, full = self._resolve(before.path)
         start, end = span or (None, None)
         # One call brings the whole range and shows no progress, so it gets longer than a request.
-        data = self._bounded(lambda: fs.cat_file(full, start=start, end=end), tally, 2)
-        if (after := self.stat(before.path, tally)) != before:
+        data = self._bounded(lambda: fs.cat_file(full, start=start, end=end), context, 2)
+        if (after := self.stat(before.path, context)) != before:
             raise changed(before, after)
         if span and len(data) > span[1] - span[0]:
             raise Fault("the filesystem ignored the range. Copy the checkpoint to one that reads ranges")
@@ -97,7 +99,7 @@ class FsspecTransport(Transport):
         fs.invalidate_cache(full)  # a remembered listing would hide a new version
         return fs, full
 
-    def _bounded(self, call: Callable[[], T], tally: Tally, deadlines: int = 1) -> T:
+    def _bounded(self, call: Callable[[], T], context: TaskContext, deadlines: int = 1) -> T:
         """fsspec calls cannot be interrupted, so one that hangs is left behind in its own thread."""
         if self.local:
             return call()
@@ -111,7 +113,7 @@ class FsspecTransport(Transport):
                 future.set_exception(error)
 
         threading.Thread(target=work, name="weights-fsspec", daemon=True).start()
-        return await_result(future, self._deadline * deadlines, tally)
+        return await_result(future, self._deadline * deadlines, context)
 
 
 class _Fetched:

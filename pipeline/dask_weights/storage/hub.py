@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from dask_weights.errors import ConfigError, NotFoundError, StorageError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.answers import Answer
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject
 from dask_weights.storage.remote import RemoteStorage, check_path
 from dask_weights.storage.retries import CONNECTION, TIMEOUT, TransientError, request_deadline
 from dask_weights.storage.secrets import label_of, remember
 from dask_weights.storage.web import WebTransport, choose_client
-from dask_weights.tally import Tally
 
 OFFLINE = "offline"  # a storage option, which planning also sets when it cannot reach the hub
 METADATA_LIMIT = 64 << 20
@@ -180,7 +180,7 @@ class HubStorage(Storage):
     def stat(self, path: str) -> StoredObject:
         return self._holder(path).stat(path)._replace(version=self._repository.revision)
 
-    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
+    def read(self, path: str, limit: int, tally: TaskContext | None = None) -> bytes:
         return self._holder(path).read(path, limit, tally)
 
     def listdir(self, path: str = "") -> list[str] | None:
@@ -196,12 +196,12 @@ class HubStorage(Storage):
         return None if self.location.options.get(OFFLINE) else self._hashes().get(path)
 
     def open_range(
-        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+        self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         return self._holder(obj.path).open_range(obj._replace(version=None), start, stop, tally)
 
     def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
     ) -> None:
         self._holder(obj.path).gather(obj._replace(version=None), start, run, stride, into, tally)
 

@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Collection
 
+from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
 from dask_weights.storage.columns import copy_mapped, narrow
 from dask_weights.storage.direct import DirectReader, is_cold, is_resident
@@ -14,7 +15,6 @@ from dask_weights.storage.mounts import MAPPABLE, filesystem_type
 from dask_weights.storage.remote import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.retries import Attempts, Fault, classify
 from dask_weights.storage.versions import file_version, same_version
-from dask_weights.tally import REQUESTS, Tally
 
 
 class LocalStorage(Storage):
@@ -36,10 +36,10 @@ class LocalStorage(Storage):
 
     def stat(self, path: str) -> StoredObject:
         full = self.resolve(path)
-        return self.attempts(path, Tally()).run(lambda: _found(path, os.stat(full)))
+        return self.attempts(path, TaskContext()).run(lambda: _found(path, os.stat(full)))
 
-    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
-        obj, tally = self.stat(path), tally or Tally()
+    def read(self, path: str, limit: int, tally: TaskContext | None = None) -> bytes:
+        obj, tally = self.stat(path), tally or TaskContext()
         size = obj.size or 0
         if size > limit:
             self.attempts(path, tally).failed(too_long(limit))
@@ -58,15 +58,15 @@ class LocalStorage(Storage):
             except PermissionError:
                 return None
 
-        return self.attempts(path, Tally()).run(names)
+        return self.attempts(path, TaskContext()).run(names)
 
     def open_range(
-        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+        self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         return _FileBody(self, obj, start, stop, tally, direct=self.policy.direct_io)
 
     def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
     ) -> None:
         # Never direct: the ranks on this host each want a part of the same pages.
         with _FileBody(self, obj, start, start + (len(into) // run - 1) * stride + run, tally) as body:
@@ -76,8 +76,8 @@ class LocalStorage(Storage):
         check_path(self.location, path)
         return f"{self.location.url}/{path}"
 
-    def attempts(self, path: str, tally: Tally, span: tuple[int, int] | None = None) -> Attempts:
-        return Attempts(self.policy, tally, describe(self.location, path, span))
+    def attempts(self, path: str, context: TaskContext, span: tuple[int, int] | None = None) -> Attempts:
+        return Attempts(self.policy, context, describe(self.location, path, span))
 
 
 def _found(path: str, status: os.stat_result) -> StoredObject:
@@ -97,14 +97,14 @@ class _FileBody(Body):
         obj: StoredObject,
         start: int,
         stop: int,
-        tally: Tally,
+        context: TaskContext,
         direct: bool = False,
     ) -> None:
         self.origin = storage.origin
-        self._obj, self._tally, self._path = obj, tally, storage.resolve(obj.path)
+        self._obj, self._context, self._path = obj, context, storage.resolve(obj.path)
         self._at, self._stop = start, stop
         self._delivered, self._seconds = 0, 0.0
-        self._attempts = storage.attempts(obj.path, tally, (start, stop))
+        self._attempts = storage.attempts(obj.path, context, (start, stop))
         self._fd = -1
         self._direct: DirectReader | None = None
         self._attempts.run(self._open)
@@ -115,7 +115,7 @@ class _FileBody(Body):
         size, began = len(view), time.perf_counter()
         if self._at + size > self._stop:
             raise ValueError("The view reaches past the end of the range.")
-        self._tally.check()
+        self._context.check()
         try:
             done = (
                 self._direct.readinto(view, self._at)
@@ -142,7 +142,7 @@ class _FileBody(Body):
     def close(self) -> None:
         if self._fd < 0:
             return
-        count_read(self._tally, self.origin, self._delivered, self._seconds)
+        count_read(self._context, self.origin, self._delivered, self._seconds)
         try:
             self._end_direct()
             if self._delivered:
@@ -157,7 +157,7 @@ class _FileBody(Body):
             direct.close()
 
     def _open(self) -> None:
-        self._tally.add(REQUESTS)
+        self._context.add(REQUESTS)
         # Without O_NONBLOCK, a named pipe in the file's place would hang the open.
         fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from dask_weights.errors import StorageError
+from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Body, Policy, Storage, StoredObject
 from dask_weights.storage.remote import PIECE, describe
 from dask_weights.storage.retries import FAILOVER, Attempts, TransientError, classify
-from dask_weights.tally import RETRY, Tally
 
 T = TypeVar("T")
 
@@ -68,9 +68,9 @@ class Copy(NamedTuple):
 class _Failover:
     """The failures of one request. It waits only once every copy that may still serve has failed."""
 
-    def __init__(self, copies: Sequence[Copy], policy: Policy, tally: Tally, what: str) -> None:
-        self._copies, self._tally = copies, tally
-        self.attempts = Attempts(policy, tally, f"{what} or a mirror of it")
+    def __init__(self, copies: Sequence[Copy], policy: Policy, context: TaskContext, what: str) -> None:
+        self._copies, self._context = copies, context
+        self.attempts = Attempts(policy, context, f"{what} or a mirror of it")
         self._lost: dict[str, StorageError] = {}
         self._tried: set[str] = set()
 
@@ -86,7 +86,7 @@ class _Failover:
         else:
             self._lost[copy.origin] = error
         if self.candidates:
-            self._tally.add(RETRY + (fault.cause or FAILOVER))
+            self._context.add(RETRY + (fault.cause or FAILOVER))
         elif self._tried:
             self._tried.clear()
             self._passing.reason = self._passing.reason.removeprefix("Cannot ").replace("read ", "at ", 1)
@@ -108,30 +108,30 @@ class MirroredStorage(Storage):
             found = copy.storage.stat(path)
             return found if copy.objects is None else found._replace(version=None)
 
-        return self._first(path, Tally(), stat)
+        return self._first(path, TaskContext(), stat)
 
-    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
-        return self._first(path, tally or Tally(), lambda copy: copy.storage.read(path, limit, tally))
+    def read(self, path: str, limit: int, tally: TaskContext | None = None) -> bytes:
+        return self._first(path, tally or TaskContext(), lambda copy: copy.storage.read(path, limit, tally))
 
     def listdir(self, path: str = "") -> list[str] | None:
-        return self._first(path, Tally(), lambda copy: copy.storage.listdir(path))
+        return self._first(path, TaskContext(), lambda copy: copy.storage.listdir(path))
 
     def open_range(
-        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+        self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         return _MirroredBody(self, obj, start, stop, tally, avoid)
 
     def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: Tally
+        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
     ) -> None:
         if self.is_local(obj.path):
             with suppress(StorageError):  # met again below, where it leads to a mirror
                 return self.copies[0].storage.gather(obj, start, run, stride, into, tally)
         return super().gather(obj, start, run, stride, into, tally)
 
-    def _first(self, path: str, tally: Tally, action: Callable[[Copy], T]) -> T:
+    def _first(self, path: str, context: TaskContext, action: Callable[[Copy], T]) -> T:
         """Whole objects have no planned version to check, so a mirror serves them only in need."""
-        failover = _Failover(self.copies, self.policy, tally, describe(self.location, path))
+        failover = _Failover(self.copies, self.policy, context, describe(self.location, path))
         while True:
             copy = min(failover.candidates, key=lambda copy: copy.gauge.resting_until > time.monotonic())
             try:
@@ -150,12 +150,12 @@ class _MirroredBody(Body):
         obj: StoredObject,
         start: int,
         stop: int,
-        tally: Tally,
+        context: TaskContext,
         avoid: Collection[str],
     ) -> None:
-        self._obj, self._at, self._stop, self._tally, self._avoid = obj, start, stop, tally, avoid
+        self._obj, self._at, self._stop, self._context, self._avoid = obj, start, stop, context, avoid
         what = describe(storage.location, obj.path, (start, stop))
-        self._failover = _Failover(storage.copies, storage.policy, tally, what)
+        self._failover = _Failover(storage.copies, storage.policy, context, what)
         self._copy: Copy | None = None
         self._body: Body | None = None
         self._reviewed_at = start
@@ -189,7 +189,7 @@ class _MirroredBody(Body):
         if self._body is None:
             self._copy = copy
             copy.gauge.join(1)
-            self._body = copy.storage.open_range(copy.own(self._obj), self._at, self._stop, self._tally)
+            self._body = copy.storage.open_range(copy.own(self._obj), self._at, self._stop, self._context)
         self._body.readinto(view)
         copy.gauge.served(len(view), time.perf_counter() - began)
         self._at += len(view)

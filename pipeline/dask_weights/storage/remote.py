@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import Protocol
 
 from dask_weights.errors import SourceChangedError, StorageError
+from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
 from dask_weights.storage.retries import TRUNCATED, Attempts, Fault
 from dask_weights.storage.versions import same_version
-from dask_weights.tally import REQUESTS, Tally
 
 PIECE = 1 << 20
 
@@ -30,16 +30,18 @@ class Transport(ABC):
     local = False
 
     @abstractmethod
-    def stat(self, path: str, tally: Tally) -> StoredObject: ...
+    def stat(self, path: str, context: TaskContext) -> StoredObject: ...
 
     @abstractmethod
-    def listdir(self, path: str, tally: Tally) -> list[str] | None: ...
+    def listdir(self, path: str, context: TaskContext) -> list[str] | None: ...
 
     @abstractmethod
-    def open(self, path: str, span: tuple[int, int] | None, tally: Tally) -> tuple[Stream, StoredObject]:
+    def open(
+        self, path: str, span: tuple[int, int] | None, context: TaskContext
+    ) -> tuple[Stream, StoredObject]:
         """A span or the whole object, and the size and version of the object that it comes from."""
 
-    def content_hash(self, path: str, tally: Tally) -> str | None:
+    def content_hash(self, path: str, context: TaskContext) -> str | None:
         return None
 
 
@@ -79,35 +81,35 @@ class RemoteStorage(Storage):
         return self.transport.local
 
     def stat(self, path: str) -> StoredObject:
-        tally = Tally()
-        return self.attempts(path, tally).run(lambda: self.transport.stat(path, tally))
+        context = TaskContext()
+        return self.attempts(path, context).run(lambda: self.transport.stat(path, context))
 
     def content_hash(self, path: str) -> str | None:
-        tally = Tally()
-        return self.attempts(path, tally).run(lambda: self.transport.content_hash(path, tally))
+        context = TaskContext()
+        return self.attempts(path, context).run(lambda: self.transport.content_hash(path, context))
 
     def listdir(self, path: str = "") -> list[str] | None:
-        tally = Tally()
-        return self.attempts(path, tally).run(lambda: self.transport.listdir(path.rstrip("/"), tally))
+        context = TaskContext()
+        return self.attempts(path, context).run(lambda: self.transport.listdir(path.rstrip("/"), context))
 
-    def read(self, path: str, limit: int, tally: Tally | None = None) -> bytes:
-        counts, began = tally or Tally(), time.perf_counter()
+    def read(self, path: str, limit: int, tally: TaskContext | None = None) -> bytes:
+        counts, began = tally or TaskContext(), time.perf_counter()
         data = self.attempts(path, counts).run(lambda: self._read_once(path, limit, counts))
         count_read(counts, self.origin, len(data), time.perf_counter() - began)
         return data
 
     def open_range(
-        self, obj: StoredObject, start: int, stop: int, tally: Tally, avoid: Collection[str] = ()
+        self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         return _RemoteBody(self, obj, start, stop, tally)
 
-    def attempts(self, path: str, tally: Tally, span: tuple[int, int] | None = None) -> Attempts:
+    def attempts(self, path: str, context: TaskContext, span: tuple[int, int] | None = None) -> Attempts:
         check_path(self.location, path)
-        return Attempts(self.policy, tally, describe(self.location, path, span))
+        return Attempts(self.policy, context, describe(self.location, path, span))
 
-    def _read_once(self, path: str, limit: int, tally: Tally) -> bytes:
-        tally.add(REQUESTS)
-        stream, found = self.transport.open(path, None, tally)
+    def _read_once(self, path: str, limit: int, context: TaskContext) -> bytes:
+        context.add(REQUESTS)
+        stream, found = self.transport.open(path, None, context)
         with closing(stream):
             if (found.size or 0) > limit:
                 raise too_long(limit)
@@ -122,11 +124,13 @@ class RemoteStorage(Storage):
 
 
 class _RemoteBody(Body):
-    def __init__(self, storage: RemoteStorage, obj: StoredObject, start: int, stop: int, tally: Tally):
+    def __init__(
+        self, storage: RemoteStorage, obj: StoredObject, start: int, stop: int, context: TaskContext
+    ):
         self.origin = storage.origin
-        self._transport, self._obj, self._tally = storage.transport, obj, tally
+        self._transport, self._obj, self._context = storage.transport, obj, context
         self._at, self._stop = start, stop
-        self._attempts = storage.attempts(obj.path, tally, (start, stop))
+        self._attempts = storage.attempts(obj.path, context, (start, stop))
         self._renewed_at = start
         self._stream: Stream | None = None
 
@@ -142,7 +146,7 @@ class _RemoteBody(Body):
                     self._renewed_at = self._at
                     self._attempts.progressed()
         finally:
-            count_read(self._tally, self.origin, self._at - first, time.perf_counter() - began)
+            count_read(self._context, self.origin, self._at - first, time.perf_counter() - began)
 
     def close(self) -> None:
         stream, self._stream = self._stream, None
@@ -152,9 +156,9 @@ class _RemoteBody(Body):
     def _receive(self, view: memoryview) -> int:
         try:
             if self._stream is None:
-                self._tally.add(REQUESTS)
+                self._context.add(REQUESTS)
                 self._stream, found = self._transport.open(
-                    self._obj.path, (self._at, self._stop), self._tally
+                    self._obj.path, (self._at, self._stop), self._context
                 )
                 self._accept(found)
             if count := self._stream.readinto(view[:PIECE]):

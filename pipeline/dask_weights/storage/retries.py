@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dask_weights.errors import CancelledError, NotFoundError, StorageError, WeightsError
+from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Policy
 from dask_weights.storage.secrets import redact
-from dask_weights.tally import RETRY, Tally
 
 T = TypeVar("T")
 
@@ -86,8 +86,8 @@ def _cause(error: Exception) -> str | None:
 class Attempts:
     """The retry budget of one request. `what` completes "Cannot ..."."""
 
-    def __init__(self, policy: Policy, tally: Tally, what: str) -> None:
-        self._policy, self._tally, self._what = policy, tally, what
+    def __init__(self, policy: Policy, context: TaskContext, what: str) -> None:
+        self._policy, self._context, self._what = policy, context, what
         self.progressed()
 
     def progressed(self) -> None:
@@ -96,7 +96,7 @@ class Attempts:
 
     def run(self, action: Callable[[], T]) -> T:
         while True:
-            self._tally.check()
+            self._context.check()
             try:
                 return action()
             except CancelledError:
@@ -120,8 +120,8 @@ class Attempts:
         elif time.monotonic() + wait - self._since > self._policy.timeout:
             advice = f" Another attempt would come after the `timeout` of {self._policy.timeout:g} s."
         else:
-            self._tally.add(RETRY + fault.cause)
-            self._tally.stop.wait(wait)
+            self._context.add(RETRY + fault.cause)
+            self._context.stop.wait(wait)
             return
         error = TransientError(message + advice)
         error.cause, error.wait = fault.cause, fault.wait

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qs, quote, urlsplit
 
 from dask_weights.errors import ConfigError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.answers import Answer, AnsweredTransport
 from dask_weights.storage.base import Location
 from dask_weights.storage.retries import EXPIRED, Fault
@@ -18,7 +19,6 @@ from dask_weights.storage.secrets import remember
 from dask_weights.storage.sessions import LoopAnswer, call
 from dask_weights.storage.sockets import SocketClient
 from dask_weights.storage.web import follow, range_headers
-from dask_weights.tally import Tally
 
 T = TypeVar("T")
 Opener = Callable[[Location], tuple[Any, str]]
@@ -49,26 +49,26 @@ class S3Transport(AnsweredTransport):
         self._fs: Any = None
         self._route: _Route | None = None
 
-    def get(self, path: str, byte_range: str | None, tally: Tally) -> Answer:
-        route = self._current_route(tally)
+    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
+        route = self._current_route(context)
         if route is None:
-            return self._ask("get_object", tally, Key=self._key(path), Range=byte_range)[0]
-        answer = self._send(route, path, byte_range, tally)
+            return self._ask("get_object", context, Key=self._key(path), Range=byte_range)[0]
+        answer = self._send(route, path, byte_range, context)
         region = answer.headers.get("x-amz-bucket-region", route.region)
         if answer.status in (301, 400) and region != route.region:
             answer.close()
             self._start_over(
                 client_kwargs={**self._options().get("client_kwargs", {}), "region_name": region}
             )
-            return self._send(self._current_route(tally) or route, path, byte_range, tally)
+            return self._send(self._current_route(context) or route, path, byte_range, context)
         return answer
 
-    def listdir(self, path: str, tally: Tally) -> list[str] | None:
+    def listdir(self, path: str, context: TaskContext) -> list[str] | None:
         self._filesystem()
         prefix, names, token = self._key(f"{path}/" if path else ""), [], None
         while True:
             answer, page = self._ask(
-                "list_objects_v2", tally, Prefix=prefix, Delimiter="/", ContinuationToken=token
+                "list_objects_v2", context, Prefix=prefix, Delimiter="/", ContinuationToken=token
             )
             if answer.status == 403 and self.hides_absence(answer.headers["x-error-code"]):
                 return None
@@ -82,9 +82,9 @@ class S3Transport(AnsweredTransport):
             raise FileNotFoundError(prefix)
         return sorted(name.removeprefix(prefix) for name in names if name != prefix)
 
-    def content_hash(self, path: str, tally: Tally) -> str | None:
+    def content_hash(self, path: str, context: TaskContext) -> str | None:
         # Equal ETags of this form mean equal contents, but for the constant that some gateways give.
-        tag = self.stat(path, tally).version or ""
+        tag = self.stat(path, context).version or ""
         return f"s3-etag:{tag}" if re.fullmatch(r"(?!0{32})[0-9a-f]{32}(-\d+)?", tag) else None
 
     def refusal(self, answer: Answer, probing: bool) -> Fault:
@@ -93,7 +93,7 @@ class S3Transport(AnsweredTransport):
             self._start_over(skip_instance_cache=True)  # the credentials file may have been renewed
         return fault
 
-    def _send(self, route: _Route, path: str, byte_range: str | None, tally: Tally) -> Answer:
+    def _send(self, route: _Route, path: str, byte_range: str | None, context: TaskContext) -> Answer:
         from botocore.auth import S3SigV4Auth
         from botocore.awsrequest import AWSRequest
 
@@ -102,10 +102,10 @@ class S3Transport(AnsweredTransport):
         if route.credentials is not None:
             S3SigV4Auth(route.credentials, "s3", route.region).add_auth(request)
         return follow(
-            route.client, url, url, range_headers(byte_range), dict(request.headers.items()), tally
+            route.client, url, url, range_headers(byte_range), dict(request.headers.items()), context
         )[0]
 
-    def _ask(self, operation: str, tally: Tally, **arguments: Any) -> tuple[Answer, dict[str, Any]]:
+    def _ask(self, operation: str, context: TaskContext, **arguments: Any) -> tuple[Answer, dict[str, Any]]:
         """One attempt by the filesystem's client, past the retry loop of s3fs."""
         from botocore.exceptions import ClientError
 
@@ -122,26 +122,28 @@ class S3Transport(AnsweredTransport):
             except ClientError as error:
                 return error.response
 
-        result = self._call(ask(), self._deadline, tally)
+        result = self._call(ask(), self._deadline, context)
         meta, stream = result["ResponseMetadata"], result.get("Body")
         code = result.get("Error", {}).get("Code") or ""
         headers = {**meta["HTTPHeaders"], "x-error-code": "" if code.isdecimal() else code}
         body = None if stream is None else (stream.read, stream.close)
-        return LoopAnswer(meta["HTTPStatusCode"], headers, body, fs.loop, self._deadline, tally), result
+        return LoopAnswer(meta["HTTPStatusCode"], headers, body, fs.loop, self._deadline, context), result
 
-    def _current_route(self, tally: Tally) -> _Route | None:
+    def _current_route(self, context: TaskContext) -> _Route | None:
         with self._lock:
-            fs, route = self._filesystem(tally), self._route
+            fs, route = self._filesystem(context), self._route
             if self._fast and (route is None or route.found_at < time.monotonic() - CREDENTIAL_SECONDS):
-                self._route = self._call(_find_route(fs, self._bucket, self._deadline), SETUP_SECONDS, tally)
+                self._route = self._call(
+                    _find_route(fs, self._bucket, self._deadline), SETUP_SECONDS, context
+                )
                 self._fast = self._route is not None
             return self._route
 
-    def _filesystem(self, tally: Tally | None = None) -> Any:
+    def _filesystem(self, context: TaskContext | None = None) -> Any:
         with self._lock:
             if self._fs is None:
                 fs, root = self._opener(Location(self._location.url, self._location.label, self._options()))
-                call(fs.loop, fs.set_session(), SETUP_SECONDS, tally or Tally())
+                call(fs.loop, fs.set_session(), SETUP_SECONDS, context or TaskContext())
                 self._bucket, _, self._prefix = root.partition("/")
                 self._fs, self._loop, self._payer = fs, fs.loop, fs.requester_pays
             return self._fs
@@ -166,11 +168,11 @@ class S3Transport(AnsweredTransport):
     def _key(self, path: str) -> str:
         return f"{self._prefix}/{path}" if self._prefix else path
 
-    def _call(self, work: Coroutine[Any, Any, T], deadline: float, tally: Tally) -> T:
+    def _call(self, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
         from botocore.exceptions import NoCredentialsError
 
         try:
-            return call(self._loop, work, deadline, tally)
+            return call(self._loop, work, deadline, context)
         except NoCredentialsError:
             advice = "Set AWS keys on every node, or pass storage_options={'anon': True} for a public bucket"
             raise Fault(f"no credentials were found. {advice}", kind=ConfigError) from None

@@ -6,10 +6,10 @@ import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
+from dask_weights.progress import TaskContext
 from dask_weights.storage.answers import Answer
 from dask_weights.storage.general import await_result
 from dask_weights.storage.sockets import LEAST_PROGRESS, tls_context
-from dask_weights.tally import Tally
 
 T = TypeVar("T")
 
@@ -17,8 +17,8 @@ T = TypeVar("T")
 _ROUTE = {"ssl", "verify_ssl", "proxy", "proxy_auth", "proxy_headers", "trust_env"}
 
 
-def call(loop: Any, work: Coroutine[Any, Any, T], deadline: float, tally: Tally) -> T:
-    return await_result(asyncio.run_coroutine_threadsafe(work, loop), deadline, tally)
+def call(loop: Any, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
+    return await_result(asyncio.run_coroutine_threadsafe(work, loop), deadline, context)
 
 
 class LoopAnswer:
@@ -31,15 +31,15 @@ class LoopAnswer:
         body: tuple[Callable[[int], Coroutine[Any, Any, bytes]], Callable[[], object]] | None,
         loop: Any,
         deadline: float,
-        tally: Tally,
+        context: TaskContext,
     ) -> None:
         self.status = status
         self.headers = {name.lower(): value for name, value in headers.items()}
-        self._body, self._loop, self._deadline, self._tally = body, loop, deadline, tally
+        self._body, self._loop, self._deadline, self._context = body, loop, deadline, context
 
     def readinto(self, view: memoryview) -> int:
         # The loop never touches `view`: it could go on writing after a timeout.
-        data = call(self._loop, self._read(len(view)), self._deadline, self._tally)
+        data = call(self._loop, self._read(len(view)), self._deadline, self._context)
         view[: len(data)] = data
         return len(data)
 
@@ -73,12 +73,14 @@ class SessionClient:
             self._foreign.get_client = get_client
         self._deadline = deadline
 
-    def get(self, url: str, headers: Mapping[str, str], tally: Tally, foreign: bool = False) -> Answer:
+    def get(
+        self, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
+    ) -> Answer:
         """One GET; a redirect is returned, not followed."""
         fs = self._foreign if foreign else self._own
-        response = call(fs.loop, _request(fs, url, headers), self._deadline, tally)
+        response = call(fs.loop, _request(fs, url, headers), self._deadline, context)
         body = response.content.read, response.close
-        return LoopAnswer(response.status, response.headers, body, fs.loop, self._deadline, tally)
+        return LoopAnswer(response.status, response.headers, body, fs.loop, self._deadline, context)
 
 
 async def _request(fs: Any, url: str, headers: Mapping[str, str]) -> Any:

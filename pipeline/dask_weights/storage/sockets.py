@@ -16,16 +16,16 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from dask_weights.progress import TaskContext
 from dask_weights.storage.answers import Answer
 from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
-from dask_weights.tally import Tally
 
 MOST_IDLE = 64
 IDLE_SECONDS = 15.0  # servers and address translators drop quiet connections, often without a word
 LEAST_PROGRESS = 64 << 10  # an answer that brings less within a deadline counts as stalled
 _BUFFER = 4096
 
-Trust = bool | str | ssl.SSLContext  # whether to verify, or a CA bundle, or a context
+Trust = bool | str | ssl.SSLContext  # whether to verify, or a CA bundle, or a tls
 
 
 @functools.lru_cache(maxsize=8)
@@ -34,17 +34,19 @@ def tls_context(trust: Trust) -> ssl.SSLContext:
         return trust
     if isinstance(trust, str):
         return ssl.create_default_context(**{"capath" if os.path.isdir(trust) else "cafile": trust})  # type: ignore[arg-type]
-    context = ssl.create_default_context()
+    tls = ssl.create_default_context()
     if not trust:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return tls
 
 
 class SocketClient:
     def __init__(self, deadline: float, trust: Trust = True) -> None:
         self._deadline, self._trust = deadline, trust
 
-    def get(self, url: str, headers: Mapping[str, str], tally: Tally, foreign: bool = False) -> Answer:
+    def get(
+        self, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
+    ) -> Answer:
         """One GET; a redirect is returned, not followed."""
         parts = urlsplit(url)
         # The process is part of the key because a forked child must not share its parent's sockets.
@@ -52,7 +54,7 @@ class SocketClient:
         connection = _pool.take(key) or self._open(parts.scheme, parts.netloc)
         try:
             connection.response_class = lambda sock, method=None: http.client.HTTPResponse(  # type: ignore[assignment]
-                _Receiver(sock, self._deadline, tally),  # type: ignore[arg-type]
+                _Receiver(sock, self._deadline, context),  # type: ignore[arg-type]
                 method=method,
             )
             connection.request("GET", parts.path + "?" * bool(parts.query) + parts.query, headers=headers)
@@ -82,8 +84,8 @@ class SocketClient:
 class _Receiver(io.RawIOBase):
     """The socket as `http.client` reads it, under a deadline and with an eye on the stop flag."""
 
-    def __init__(self, sock: socket.socket, deadline: float, tally: Tally) -> None:
-        self._sock, self._deadline, self._tally = sock, deadline, tally
+    def __init__(self, sock: socket.socket, deadline: float, context: TaskContext) -> None:
+        self._sock, self._deadline, self._context = sock, deadline, context
         # Keeps the socket open when `http.client` closes the connection ahead of the last body.
         self._hold = sock.makefile("rb", buffering=0)
         self._flags = 0 if isinstance(sock, ssl.SSLSocket) else socket.MSG_WAITALL
@@ -108,7 +110,7 @@ class _Receiver(io.RawIOBase):
             self._waited += time.monotonic() - began
             if self._received >= LEAST_PROGRESS:
                 self._waited, self._received = 0.0, 0
-            self._tally.check()
+            self._context.check()
             if self._waited > self._deadline:
                 raise Fault(f"the server stalled for {self._deadline:g} s", TIMEOUT)
             if count is not None:

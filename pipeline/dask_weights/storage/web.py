@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from dask_weights.errors import ConfigError
+from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.answers import Answer, AnsweredTransport
 from dask_weights.storage.base import Location
 from dask_weights.storage.retries import EXPIRED, Fault
 from dask_weights.storage.secrets import remember, remember_all
 from dask_weights.storage.sessions import SessionClient
 from dask_weights.storage.sockets import SocketClient
-from dask_weights.tally import RETRY, Tally
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MOST_REDIRECTS = 10
@@ -40,12 +40,17 @@ def choose_client(options: Mapping[str, Any], deadline: float, fast: bool) -> Cl
 
 
 def follow(
-    client: Client, url: str, home: str, public: Mapping[str, str], private: Mapping[str, str], tally: Tally
+    client: Client,
+    url: str,
+    home: str,
+    public: Mapping[str, str],
+    private: Mapping[str, str],
+    context: TaskContext,
 ) -> tuple[Answer, str]:
     """The final answer and its URL. `private` headers go to the origin of `home` alone."""
     for _ in range(MOST_REDIRECTS):
         foreign = origin_of(url) != origin_of(home)
-        answer = client.get(url, public if foreign else {**public, **private}, tally, foreign)
+        answer = client.get(url, public if foreign else {**public, **private}, context, foreign)
         if answer.status not in REDIRECTS or "location" not in answer.headers:
             return answer, url
         try:
@@ -77,7 +82,7 @@ class WebTransport(AnsweredTransport):
             remember(user)
             self._private.setdefault("Authorization", f"Basic {user}")
 
-    def listdir(self, path: str, tally: Tally) -> list[str] | None:
+    def listdir(self, path: str, context: TaskContext) -> list[str] | None:
         # An index page is only a guess at what a server holds.
         return None
 
@@ -85,15 +90,17 @@ class WebTransport(AnsweredTransport):
         # A URL that is signed for one file is refused for its neighbours.
         return bool(self._query) or super().hides_absence(code)
 
-    def get(self, path: str, byte_range: str | None, tally: Tally) -> Answer:
+    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
         url = self._root + (path and f"/{quote(path)}") + (self._query and f"?{self._query}")
         public = range_headers(byte_range)
-        answer, target = follow(self._client, self._targets.get(path, url), url, public, self._private, tally)
+        answer, target = follow(
+            self._client, self._targets.get(path, url), url, public, self._private, context
+        )
         if target != url and answer.status in (400, 401, 403, 410):
             # The target's signature may have run out. A fresh one tells that from a lasting refusal.
             answer.close()
-            tally.add(RETRY + EXPIRED)
-            answer, target = follow(self._client, url, url, public, self._private, tally)
+            context.add(RETRY + EXPIRED)
+            answer, target = follow(self._client, url, url, public, self._private, context)
         self._targets.pop(path, None)
         if self.remembers_targets and target != url and answer.status in (200, 206):
             if len(self._targets) >= MOST_TARGETS:

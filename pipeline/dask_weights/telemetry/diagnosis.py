@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from dask_weights import tally
+from dask_weights import progress
 from dask_weights.telemetry.pace import Pace, paces
 from dask_weights.telemetry.record import Snapshot, labelled
 from dask_weights.telemetry.statistics import phase_seconds
@@ -81,13 +81,13 @@ def _slow_feeder(snapshot: Snapshot, ranked: list[Pace]) -> tuple[Pace, float, f
 
     Gives that rank, its readers' rate and the others'.
     """
-    if not snapshot["counts"].get(tally.PEER_BYTES) or snapshot["seconds"] < MIN_LAG:
+    if not snapshot["counts"].get(progress.PEER_BYTES) or snapshot["seconds"] < MIN_LAG:
         return None
     readers = [
-        (counts[tally.SOURCE_BYTES] / seconds, seconds, pace)
+        (counts[progress.SOURCE_BYTES] / seconds, seconds, pace)
         for pace in ranked
-        if (counts := pace.rank["counts"]).get(tally.SOURCE_BYTES)
-        and (seconds := counts.get(tally.SECONDS + "read"))
+        if (counts := pace.rank["counts"]).get(progress.SOURCE_BYTES)
+        and (seconds := counts.get(progress.SECONDS + "read"))
     ]
     if len(readers) < 2:
         return None
@@ -147,7 +147,7 @@ def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
     if live and not snapshot["placed_bytes"]:
         return f"Waiting for the first bytes from {_origin(snapshot, 'source')}{_retries(counts)}"
     if not phases:
-        unchanged = counts.get(tally.REUSED_BYTES, 0)
+        unchanged = counts.get(progress.REUSED_BYTES, 0)
         return (
             f"Nothing had to be read: {byte_size(unchanged)} were unchanged"
             if unchanged
@@ -169,7 +169,7 @@ def _phase_to_blame(rank: dict[str, Any], others: list[dict[str, Any]]) -> str |
     own, placed = phase_seconds(rank["counts"]), sum(other["placed_bytes"] for other in others)
 
     def excess(phase: str) -> float:
-        theirs = sum(other["counts"].get(tally.SECONDS + phase, 0) for other in others)
+        theirs = sum(other["counts"].get(progress.SECONDS + phase, 0) for other in others)
         return own[phase] - theirs * rank["placed_bytes"] / max(placed, 1)
 
     return max(own, key=excess, default=None)
@@ -183,10 +183,10 @@ def _time_spent(snapshot: Snapshot, counts: dict[str, float], phase: str, whose:
 
 
 def _reading(snapshot: Snapshot, counts: dict[str, float]) -> str:
-    if counts.get(tally.CACHE_BYTES, 0) and not counts.get(tally.SOURCE_BYTES, 0):
+    if counts.get(progress.CACHE_BYTES, 0) and not counts.get(progress.SOURCE_BYTES, 0):
         return "reading from the cache"
-    seconds = {name: s for name, s in labelled(counts, tally.ORIGIN_SECONDS).items() if s}
-    rates = {name: counts.get(tally.ORIGIN_BYTES + name, 0) / s for name, s in seconds.items()}
+    seconds = {name: s for name, s in labelled(counts, progress.ORIGIN_SECONDS).items() if s}
+    rates = {name: counts.get(progress.ORIGIN_BYTES + name, 0) / s for name, s in seconds.items()}
     longest = max(seconds, key=seconds.__getitem__, default="source")
     text = f"reading from {_origin(snapshot, longest)}"
     if len(rates) > 1:
@@ -205,7 +205,7 @@ def _origin(snapshot: Snapshot, name: str) -> str:
 
 
 def _retries(counts: dict[str, float]) -> str:
-    causes = Counter({cause: int(n) for cause, n in labelled(counts, tally.RETRY).items() if n})
+    causes = Counter({cause: int(n) for cause, n in labelled(counts, progress.RETRY).items() if n})
     if not causes:
         return ""
     cause = ("mostly " if len(causes) > 1 else "") + causes.most_common(1)[0][0]

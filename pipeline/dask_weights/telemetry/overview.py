@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dask_weights import tally
+from dask_weights import progress
 from dask_weights.telemetry.diagnosis import examine, node_label
 from dask_weights.telemetry.pace import Pace, paces, seconds_left
 from dask_weights.telemetry.record import Snapshot, labelled
@@ -125,7 +125,7 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
         "capacity": max(capacities) if all(capacities) else None,  # a node's ranks share one device
         "rate": round(sum(pace.rate for pace in busy) if busy else mean),
         "phases": {phase: round(s, 4) for phase, s in phase_seconds(counts).items()},
-        "retries": sum(labelled(counts, tally.RETRY).values()),
+        "retries": sum(labelled(counts, progress.RETRY).values()),
         "failed": sum(rank["failed"] for rank in ranks),
     }
 
@@ -133,17 +133,17 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
 def _origins(snapshot: Snapshot) -> list[dict[str, Any]]:
     """Where the bytes came from. `rate` is what one reader gets from that copy."""
     counts = snapshot["counts"]
-    seconds, copies = labelled(counts, tally.ORIGIN_SECONDS), labelled(counts, tally.ORIGIN_BYTES)
+    seconds, copies = labelled(counts, progress.ORIGIN_SECONDS), labelled(counts, progress.ORIGIN_BYTES)
     mirrors = sorted((set(copies) | set(snapshot["origins"])) - {"source"})
-    mirrored = counts.get(tally.MIRROR_BYTES, 0)
+    mirrored = counts.get(progress.MIRROR_BYTES, 0)
     amounts = [
-        ("source", "source", counts.get(tally.SOURCE_BYTES, 0) - mirrored),
+        ("source", "source", counts.get(progress.SOURCE_BYTES, 0) - mirrored),
         *([("mirror", name, copies.get(name, 0)) for name in mirrors] or [("mirror", "mirror", mirrored)]),
-        ("cache", "cache", counts.get(tally.CACHE_BYTES, 0)),
-        ("peer", "peer", counts.get(tally.PEER_BYTES, 0)),
+        ("cache", "cache", counts.get(progress.CACHE_BYTES, 0)),
+        ("peer", "peer", counts.get(progress.PEER_BYTES, 0)),
     ]
     if snapshot["kind"] == "reload":
-        amounts.append(("unchanged", "unchanged", counts.get(tally.REUSED_BYTES, 0)))
+        amounts.append(("unchanged", "unchanged", counts.get(progress.REUSED_BYTES, 0)))
     return [
         {
             "kind": kind,
@@ -165,7 +165,7 @@ def _map(snapshot: Snapshot) -> tuple[list[str], list[str]]:
     labels = [group[0] if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups]
     if rest := names.difference(numbers):
         groups.append(list(rest))
-        labels.append(tally.NO_LAYER)
+        labels.append(progress.NO_LAYER)
     column = {name: index for index, group in enumerate(groups) for name in group}
     return labels, [_cells(rank, column, len(groups)) for rank in snapshot["ranks"]]
 

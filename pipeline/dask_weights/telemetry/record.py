@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dask_weights import tally
+from dask_weights import progress
 from dask_weights.telemetry.timeline import Timeline
 
 TOPIC = "dask-weights"
@@ -46,7 +46,7 @@ _RANK_DEFAULTS: dict[str, Any] = {
 
 
 def labelled(counts: Mapping[str, float], prefix: str) -> dict[str, float]:
-    """One family of counters, such as `tally.RETRY`, by label."""
+    """One family of counters, such as `progress.RETRY`, by label."""
     return {key[len(prefix) :]: amount for key, amount in counts.items() if key.startswith(prefix)}
 
 
@@ -81,11 +81,11 @@ class _Rank:
     def count(self, counts: Mapping[str, float], here: bool) -> None:
         totals, layers = self.counts, self.planned["layers"]
         for key, amount in counts.items():
-            if key.startswith(tally.LAYER_BYTES):
-                layer = key[len(tally.LAYER_BYTES) :]
+            if key.startswith(progress.LAYER_BYTES):
+                layer = key[len(progress.LAYER_BYTES) :]
                 if here and layer in layers:  # capped, as a task may run twice
                     self.layers[layer] = min(layers[layer], self.layers.get(layer, 0) + int(amount))
-            elif key == tally.PLACED_BYTES:
+            elif key == progress.PLACED_BYTES:
                 if here:
                     self.placed = min(self.planned["bytes_kept"], self.placed + int(amount))
             elif key in totals or len(totals) < MAX_COUNTERS:
@@ -219,7 +219,7 @@ class LoadRecord:
         }
 
 
-_ARRIVALS = (tally.PLACED_BYTES, tally.SOURCE_BYTES, tally.CACHE_BYTES, tally.PEER_BYTES)
+_ARRIVALS = (progress.PLACED_BYTES, progress.SOURCE_BYTES, progress.CACHE_BYTES, progress.PEER_BYTES)
 
 
 def _is_amount(value: object) -> bool:

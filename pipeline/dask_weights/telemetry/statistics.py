@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-from dask_weights import tally
+from dask_weights import progress
 from dask_weights.errors import ConfigError
 from dask_weights.telemetry.record import Snapshot, labelled
 from dask_weights.text import byte_size, counted, duration, html_table
@@ -129,19 +129,19 @@ def distributed_stats(snapshot: Snapshot) -> DistributedStats:
         failed_loads=snapshot["failed"],
         total_load_time=snapshot["task_seconds"],
         node_load_times={node: list(s) for node, s in snapshot.get("node_task_seconds", {}).items()},
-        bytes_transferred=whole(tally.SOURCE_BYTES),
-        bytes_verified=whole(tally.VERIFIED_BYTES),
-        cache_hits=whole(tally.CACHE_HITS),
-        cache_misses=whole(tally.CACHE_MISSES),
-        retries_by_cause=family(tally.RETRY),
+        bytes_transferred=whole(progress.SOURCE_BYTES),
+        bytes_verified=whole(progress.VERIFIED_BYTES),
+        cache_hits=whole(progress.CACHE_HITS),
+        cache_misses=whole(progress.CACHE_MISSES),
+        retries_by_cause=family(progress.RETRY),
         seconds=snapshot["seconds"],
         planning_seconds=snapshot["planning_seconds"],
         bytes_placed=snapshot["placed_bytes"],
-        bytes_by_origin=family(tally.ORIGIN_BYTES),
-        bytes_from_cache=whole(tally.CACHE_BYTES),
-        bytes_from_peers=whole(tally.PEER_BYTES),
-        bytes_reused=whole(tally.REUSED_BYTES),
-        requests=whole(tally.REQUESTS),
+        bytes_by_origin=family(progress.ORIGIN_BYTES),
+        bytes_from_cache=whole(progress.CACHE_BYTES),
+        bytes_from_peers=whole(progress.PEER_BYTES),
+        bytes_reused=whole(progress.REUSED_BYTES),
+        requests=whole(progress.REQUESTS),
         moves=snapshot["moves"],
         verified=snapshot["verified"],
         phase_seconds=phase_seconds(counts),
@@ -156,7 +156,7 @@ def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelis
             f"it has {counted(len(ranks), 'rank')}, from {min(ranks, default=0)} to {max(ranks, default=0)}."
         )
     counts, phases = snapshot["counts"], phase_seconds(snapshot["counts"])
-    moved = int(counts.get(tally.SOURCE_BYTES, 0) + counts.get(tally.PEER_BYTES, 0))
+    moved = int(counts.get(progress.SOURCE_BYTES, 0) + counts.get(progress.PEER_BYTES, 0))
     times = [entry["seconds"] for entry in ranks.values()]
     # A load served wholly by the cache moved nothing, so it wasted nothing.
     thrift = min(1.0, snapshot["bytes_kept"] / moved) if moved else 1.0
@@ -172,8 +172,8 @@ def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelis
 
 
 def phase_seconds(counts: dict[str, float]) -> dict[str, float]:
-    """The phases that took any time, in the order of `tally.PHASES`."""
-    return {phase: float(s) for phase in tally.PHASES if (s := counts.get(tally.SECONDS + phase))}
+    """The phases that took any time, in the order of `progress.PHASES`."""
+    return {phase: float(s) for phase in progress.PHASES if (s := counts.get(progress.SECONDS + phase))}
 
 
 def _ratio(part: float, whole: float) -> float:

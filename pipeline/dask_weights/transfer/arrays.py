@@ -13,9 +13,9 @@ from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import DTYPES
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.destination import Destination
+from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.reads import reads_of
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from dask_weights.transfer.batch import pack, unpack
 from dask_weights.transfer.ledger import Ledger, work_of
 from dask_weights.transfer.readers import read_batch
@@ -26,7 +26,7 @@ def fill(
     checkpoint: Checkpoint,
     destination: Destination,
     loading: WeightLoadingConfig,
-    tally: Tally | None = None,
+    context: TaskContext | None = None,
     neighbours: int = 1,
 ) -> None:
     """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so."""
@@ -40,7 +40,7 @@ def fill(
     batch = unpack(pack(checkpoint, enumerate(reads), rank, {}))
     ledger = Ledger()
     with ledger.claim(work_of(batch.orders)):
-        read_batch(source, batch, destination, tally or Tally(), source.request_bytes(slices.nbytes))
+        read_batch(source, batch, destination, context or TaskContext(), source.request_bytes(slices.nbytes))
     ledger.check(rank, slices)
 
 
@@ -48,13 +48,13 @@ def read_arrays(
     checkpoint: Checkpoint,
     slices: Sequence[TensorSlice],
     loading: WeightLoadingConfig,
-    tally: Tally | None = None,
+    context: TaskContext | None = None,
 ) -> list[np.ndarray]:
     """The slices as new arrays, each with memory of its own."""
     arrays = [
         (np.empty if _is_covered(piece) else np.zeros)(piece.shape, DTYPES[piece.dtype]) for piece in slices
     ]
-    fill(checkpoint, Borrowed(Slices(slices), arrays, loading.tuning), loading, tally)
+    fill(checkpoint, Borrowed(Slices(slices), arrays, loading.tuning), loading, context)
     return arrays
 
 

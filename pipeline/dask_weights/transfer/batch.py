@@ -10,10 +10,10 @@ import numpy as np
 
 from dask_weights.boxes import Box, Shape, cells, selection
 from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor
+from dask_weights.models.slices import Part, Slices, TensorSlice
 from dask_weights.planning.reads import Read, Target
-from dask_weights.planning.slices import Part, Slices, TensorSlice
+from dask_weights.progress import LAYER_BYTES, layer_label
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import LAYER_BYTES, layer_label
 
 
 class Order(NamedTuple):
@@ -26,7 +26,7 @@ class Order(NamedTuple):
     grid: Shape | None
     strided: bool
     kept: bool
-    counter: str | None  # the tally's key for its layer; None if the bytes are only passing through
+    counter: str | None  # the context's key for its layer; None if the bytes are only passing through
 
 
 class Batch(NamedTuple):

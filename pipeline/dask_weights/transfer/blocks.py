@@ -14,9 +14,9 @@ from dask_weights.dtypes import DTYPES, ITEMSIZE
 from dask_weights.errors import IntegrityError
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.destination import Destination
+from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.reads import Target
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import SECONDS, Tally
+from dask_weights.progress import SECONDS, TaskContext
 from dask_weights.transfer.batch import Batch, Order
 from dask_weights.transfer.placing import count_placed, place
 from dask_weights.transfer.readers import Observer, read_batch
@@ -28,13 +28,13 @@ Block = tuple[Any, bytes, int]
 _ALIGNMENT = 16
 
 
-def seal_block(data: np.ndarray, rank: int, tally: Tally) -> Block:
-    return data, _timed_digest(data, tally), rank
+def seal_block(data: np.ndarray, rank: int, context: TaskContext) -> Block:
+    return data, _timed_digest(data, context), rank
 
 
-def open_block(block: Block, rank: int, tally: Tally) -> np.ndarray:
+def open_block(block: Block, rank: int, context: TaskContext) -> np.ndarray:
     data, expected, sender = block
-    if sender != rank and _timed_digest(data, tally) != expected:
+    if sender != rank and _timed_digest(data, context) != expected:
         raise IntegrityError(f"A block from rank {sender} was damaged on its way to rank {rank}.")
     return data
 
@@ -48,7 +48,7 @@ def fetch_block(
     batch: Batch,
     data: np.ndarray,
     rank: int,
-    tally: Tally,
+    context: TaskContext,
     request_bytes: int,
     observer: Observer | None = None,
 ) -> Block:
@@ -61,8 +61,8 @@ def fetch_block(
         for position, order in enumerate(batch.orders)
     ]
     destination = Borrowed(slices, list(_boxes_in(data, batch.orders)), source.tuning)
-    read_batch(source, batch._replace(orders=orders), destination, tally, request_bytes, observer)
-    return seal_block(data, rank, tally)
+    read_batch(source, batch._replace(orders=orders), destination, context, request_bytes, observer)
+    return seal_block(data, rank, context)
 
 
 def place_block(
@@ -70,14 +70,14 @@ def place_block(
     orders: Sequence[Order],
     numbers: Collection[int],
     destination: Destination,
-    tally: Tally,
+    context: TaskContext,
 ) -> None:
     """Place those of a block's orders whose numbers are given."""
-    with destination.writer(tally) as writer:
+    with destination.writer(context) as writer:
         for order, values in zip(orders, _boxes_in(data, orders), strict=True):
             if order.number in numbers:
                 place(writer, order.targets, order.box, values)
-                count_placed([(order, order.targets)], destination.slices, tally)
+                count_placed([(order, order.targets)], destination.slices, context)
 
 
 def _boxes_in(data: np.ndarray, orders: Sequence[Order]) -> Iterator[np.ndarray]:
@@ -93,8 +93,8 @@ def _padded_size(order: Order) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _timed_digest(data: np.ndarray, tally: Tally) -> bytes:
+def _timed_digest(data: np.ndarray, context: TaskContext) -> bytes:
     began = perf_counter()
     result = digest(data.data)
-    tally.add(SECONDS + "verify", perf_counter() - began)
+    context.add(SECONDS + "verify", perf_counter() - began)
     return result

@@ -15,10 +15,18 @@ from dask_weights.checkpoint.index import DIGEST_BYTES, digest, running_digest
 from dask_weights.dtypes import OPAQUE, as_bytes
 from dask_weights.errors import CancelledError, IntegrityError, WeightsError
 from dask_weights.memory.destination import Writer
+from dask_weights.models.slices import Slices
 from dask_weights.planning.reads import Target, clipped
-from dask_weights.planning.slices import Slices
+from dask_weights.progress import (
+    CACHE_BYTES,
+    CACHE_HITS,
+    CACHE_MISSES,
+    RETRY,
+    SECONDS,
+    VERIFIED_BYTES,
+    TaskContext,
+)
 from dask_weights.storage.base import StoredObject
-from dask_weights.tally import CACHE_BYTES, CACHE_HITS, CACHE_MISSES, RETRY, SECONDS, VERIFIED_BYTES, Tally
 from dask_weights.transfer.pieces import Piece, requests_of
 from dask_weights.transfer.placing import count_placed, place
 from dask_weights.transfer.source import Source
@@ -51,11 +59,11 @@ class Fetcher:
         objects: Mapping[int, StoredObject],
         slices: Slices,
         writer: Writer,
-        tally: Tally,
+        context: TaskContext,
         warm: bool,
     ) -> None:
         self.source, self.objects, self.slices = source, objects, slices
-        self.writer, self.tally, self.warm = writer, tally, warm
+        self.writer, self.context, self.warm = writer, context, warm
         self.storage = source.connect()
         self.cache = None
         if source.cache_dir is not None:
@@ -72,7 +80,7 @@ class Fetcher:
                 self._decode(landings[0])
             elif first.gather is not None:
                 gather = partial(self.storage.gather, self.objects[first.object], first.start, *first.gather)
-                self._land(landings[0], partial(gather, tally=self.tally))
+                self._land(landings[0], partial(gather, tally=self.context))
             elif self.cache is None:
                 self._download(landings)
             else:
@@ -83,10 +91,10 @@ class Fetcher:
             order = self._piece.order
             where = f"Rank {order.targets[0].rank} cannot load {order.tensor.name!r}"
             raise type(error)(f"{where}. {error}") from None
-        count_placed([(each.piece.order, each.targets) for each in landings], self.slices, self.tally)
+        count_placed([(each.piece.order, each.targets) for each in landings], self.slices, self.context)
         if self._verified:
-            self.tally.add(VERIFIED_BYTES, self._verified)
-            self.tally.add(SECONDS + "verify", self._verify_seconds)
+            self.context.add(VERIFIED_BYTES, self._verified)
+            self.context.add(SECONDS + "verify", self._verify_seconds)
             self._verified, self._verify_seconds = 0, 0.0
 
     def _landing(self, piece: Piece) -> _Landing:
@@ -104,7 +112,7 @@ class Fetcher:
     def _download(self, landings: list[_Landing]) -> None:
         self._piece, last = landings[0].piece, landings[-1].piece
         obj = self.objects[last.object]
-        with self.storage.open_range(obj, self._piece.start, last.start + last.length, self.tally) as body:
+        with self.storage.open_range(obj, self._piece.start, last.start + last.length, self.context) as body:
             damaged = [(each, body.origin) for each in landings if not self._land(each, body.readinto)]
         for landing, origin in damaged:
             self._download_again(landing, obj, {origin})
@@ -115,8 +123,8 @@ class Fetcher:
         # Every mirror gets a turn, however few the retries.
         attempts = max(self.source.policy.retries, len(self.source.mirrors))
         for _ in range(attempts):
-            self.tally.add(RETRY + "digest")
-            with self.storage.open_range(obj, piece.start, stop, self.tally, avoid=suspects) as body:
+            self.context.add(RETRY + "digest")
+            with self.storage.open_range(obj, piece.start, stop, self.context, avoid=suspects) as body:
                 if self._land(landing, body.readinto):
                     return
                 suspects.add(body.origin)
@@ -143,7 +151,7 @@ class Fetcher:
             self.writer,
             landing.targets,
             piece.box,
-            read_encoded(self.storage, tensor, obj, chunk, self.tally),
+            read_encoded(self.storage, tensor, obj, chunk, self.context),
         )
 
     def _land(self, landing: _Landing, fill: Callable[[memoryview], object]) -> bool:
@@ -181,17 +189,17 @@ class Fetcher:
         piece, targets, window, _, key, checked = landing
         if not key or not self.cache:
             return False
-        self.tally.check()
+        self.context.check()
         view, staged = self._stage(piece) if window is None else (window, None)
         began = perf_counter()
         found = self.cache.get(key, view)
-        self.tally.add(SECONDS + "read", perf_counter() - began)
+        self.context.add(SECONDS + "read", perf_counter() - began)
         if found is not None and checked and not self._is_intact(landing, view, found):
             self.cache.discard(key)
             found = None
-        self.tally.add(CACHE_MISSES if found is None else CACHE_HITS)
+        self.context.add(CACHE_MISSES if found is None else CACHE_HITS)
         if found is not None:
-            self.tally.add(CACHE_BYTES, piece.length)
+            self.context.add(CACHE_BYTES, piece.length)
             if staged is not None:
                 place(self.writer, targets, piece.box, staged)
         return found is not None

@@ -9,13 +9,13 @@ from typing import Any
 
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.config import WeightLoadingConfig
+from dask_weights.models.slices import Slices
 from dask_weights.planning.assignment import Assignment
 from dask_weights.planning.fit import Need
 from dask_weights.planning.placement import Seat
 from dask_weights.planning.plan import LoadDistributionPlan, RankPlan
 from dask_weights.planning.schedule import Schedule, schedule_reads
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import layer_label
+from dask_weights.progress import layer_label
 from dask_weights.transfer.batch import pack
 from dask_weights.transfer.source import Source
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from dask_weights.boxes import volume
 from dask_weights.errors import IntegrityError
-from dask_weights.planning.slices import Slices
+from dask_weights.models.slices import Slices
 from dask_weights.transfer.batch import Order
 
 # Work is a number, and for it the elements that it writes, by slice position.

@@ -10,9 +10,9 @@ import numpy as np
 from dask_weights.boxes import Box, extent, relative, selection, volume
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.memory.destination import Writer
+from dask_weights.models.slices import Slices
 from dask_weights.planning.reads import Target
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import PLACED_BYTES, Tally
+from dask_weights.progress import PLACED_BYTES, TaskContext
 from dask_weights.transfer.batch import Order
 
 
@@ -25,7 +25,9 @@ def place(writer: Writer, targets: Iterable[Target], box: Box, values: np.ndarra
         )
 
 
-def count_placed(placed: Iterable[tuple[Order, Iterable[Target]]], slices: Slices, tally: Tally) -> int:
+def count_placed(
+    placed: Iterable[tuple[Order, Iterable[Target]]], slices: Slices, context: TaskContext
+) -> int:
     by_layer: dict[str, int] = defaultdict(int)
     for order, targets in placed:
         if order.counter is None:
@@ -33,7 +35,7 @@ def count_placed(placed: Iterable[tuple[Order, Iterable[Target]]], slices: Slice
         for target in targets:
             by_layer[order.counter] += volume(target.box) * ITEMSIZE[slices[target.position].dtype]
     for counter, nbytes in by_layer.items():
-        tally.add(counter, nbytes)
+        context.add(counter, nbytes)
     total = sum(by_layer.values())
-    tally.add(PLACED_BYTES, total)
+    context.add(PLACED_BYTES, total)
     return total

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from dask_weights.errors import CancelledError
 from dask_weights.memory.destination import Destination
-from dask_weights.tally import REUSED_BYTES, Tally
+from dask_weights.progress import REUSED_BYTES, TaskContext
 from dask_weights.transfer.batch import Batch, Order
 from dask_weights.transfer.fetching import Fetcher
 from dask_weights.transfer.pieces import Piece, pieces_of, requests_of
@@ -39,7 +39,7 @@ def read_batch(
     source: Source,
     batch: Batch,
     destination: Destination,
-    tally: Tally,
+    context: TaskContext,
     request_bytes: int,
     observer: Observer | None = None,
 ) -> None:
@@ -55,8 +55,8 @@ def read_batch(
 
     def drain() -> None:
         try:
-            with destination.writer(tally) as writer:
-                fetcher = Fetcher(source, batch.objects, destination.slices, writer, tally, warm)
+            with destination.writer(context) as writer:
+                fetcher = Fetcher(source, batch.objects, destination.slices, writer, context, warm)
                 while True:
                     try:
                         request = queue.popleft()
@@ -64,10 +64,10 @@ def read_batch(
                         return
                     if not queue:
                         emptied.set()
-                    tally.check()
+                    context.check()
                     fetcher.fetch(request)
         except BaseException:
-            tally.stop.set()
+            context.stop.set()
             emptied.set()
             raise
 
@@ -83,7 +83,7 @@ def read_batch(
             readers = [reader for reader in readers if not reader.cancel()]
             _until(lambda seconds: not wait(readers, seconds).not_done, observer)
         except BaseException:
-            tally.stop.set()
+            context.stop.set()
             wait([reader for reader in readers if not reader.cancel()])
             raise
     errors = [error for reader in readers if (error := reader.exception())]
@@ -91,9 +91,9 @@ def read_batch(
         raise min(errors, key=lambda error: isinstance(error, CancelledError))
 
 
-def count_kept(orders: Sequence[Order], destination: Destination, tally: Tally) -> None:
-    tally.add(
-        REUSED_BYTES, count_placed([(order, order.targets) for order in orders], destination.slices, tally)
+def count_kept(orders: Sequence[Order], destination: Destination, context: TaskContext) -> None:
+    context.add(
+        REUSED_BYTES, count_placed([(order, order.targets) for order in orders], destination.slices, context)
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_weights.memory.devices import host_memory_available, visible_gpus
-from dask_weights.memory.nameless import process_space
+from dask_weights.memory.shared.memfd import process_space
 from dask_weights.planning.placement import Node, NodeGpu
 
 

@@ -13,8 +13,8 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ConfigError
 from dask_weights.memory.destination import Destination, Writer
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import CACHE_BYTES, SOURCE_BYTES, Tally
+from dask_weights.models.slices import Slices, TensorSlice
+from dask_weights.progress import CACHE_BYTES, SOURCE_BYTES, TaskContext
 from dask_weights.text import byte_size
 from dask_weights.transfer.arrays import fill
 
@@ -29,9 +29,9 @@ def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str
         sizes = f"{byte_size(checkpoint.nbytes)}, and the cache holds {byte_size(loading.tuning.cache_bytes)}"
         raise ConfigError(f"{checkpoint.location.label} has {sizes}. Raise weights.cache-bytes.")
     slices = Slices(TensorSlice.of_box(t.name, t.dtype, t.shape) for t in checkpoint.tensors.values())
-    tally = Tally()
-    fill(checkpoint, _Nowhere(slices), loading, tally)
-    counts = tally.drain()
+    context = TaskContext()
+    fill(checkpoint, _Nowhere(slices), loading, context)
+    counts = context.drain()
     return {
         "fetched_bytes": int(counts.get(SOURCE_BYTES, 0)),
         "cached_bytes": int(counts.get(CACHE_BYTES, 0)),
@@ -45,7 +45,7 @@ class _Nowhere(Destination):
         self.slices = slices
 
     @contextmanager
-    def writer(self, tally: Tally) -> Iterator[Writer]:
+    def writer(self, context: TaskContext) -> Iterator[Writer]:
         yield _Discarder()
 
     def array(self, index: int) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Any
 from dask_weights import registry
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.dtypes import CASTABLE
-from dask_weights.planning.cuts import Packing
+from dask_weights.models.cuts import Packing
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ import numpy as np
 from dask_weights.boxes import Shape
 from dask_weights.config import Tuning
 from dask_weights.memory.base import flat_bytes
-from dask_weights.memory.cuda import on_gpu
-from dask_weights.memory.cuda_arena import CudaArena
-from dask_weights.memory.driver import list_gpus
+from dask_weights.memory.cuda.arena import CudaArena
+from dask_weights.memory.cuda.driver import list_gpus
+from dask_weights.memory.cuda.runtime import on_gpu
 from dask_weights.memory.host import HostArena
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
 from dask_weights.memory.scratch import ScratchPool
-from dask_weights.memory.shared_file import SharedFile
-from dask_weights.planning.slices import Layout, Slices
-from dask_weights.tally import Tally
+from dask_weights.memory.shared.file import SharedFile
+from dask_weights.models.slices import Layout, Slices
+from dask_weights.progress import TaskContext
 
 
 class SharedHostArena(HostArena):
@@ -49,8 +49,8 @@ class SharedHostArena(HostArena):
         self._prepared = bytearray(self.nbytes // HUGE_PAGE)
         return file_pages(self._file.file.fileno(), self.nbytes, attached=False)
 
-    def _new_writer(self, tally: Tally) -> HostWriter:
-        return _PreparingWriter(self, self._pool, tally)
+    def _new_writer(self, context: TaskContext) -> HostWriter:
+        return _PreparingWriter(self, self._pool, context)
 
     def _prepare(self, start: int, stop: int) -> None:
         """Ask for a huge page wherever that range is the first to write."""
@@ -62,8 +62,8 @@ class SharedHostArena(HostArena):
 
 
 class _PreparingWriter(HostWriter):
-    def __init__(self, arena: SharedHostArena, pool: ScratchPool, tally: Tally) -> None:
-        super().__init__(arena._opaque, pool, tally)
+    def __init__(self, arena: SharedHostArena, pool: ScratchPool, context: TaskContext) -> None:
+        super().__init__(arena._opaque, pool, context)
         self._arena = arena
 
     def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:

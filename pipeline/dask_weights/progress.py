@@ -33,7 +33,7 @@ def layer_label(layer: int | None) -> str:
     return NO_LAYER if layer is None else str(layer)
 
 
-class Tally:
+class TaskContext:
     """Counters shared by the threads of one task, and the flag that tells them to stop."""
 
     def __init__(self) -> None:

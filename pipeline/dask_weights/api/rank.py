@@ -16,15 +16,15 @@ from dask_weights.cluster.seating import seat_model
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
 from dask_weights.errors import ConfigError
 from dask_weights.memory.arena import allocate
+from dask_weights.memory.cuda.driver import has_context
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.devices import current_gpu
-from dask_weights.memory.driver import has_context
 from dask_weights.memory.shard import Shard
+from dask_weights.models.slices import Layout, Slices
 from dask_weights.planning.assignment import Assignment
 from dask_weights.planning.fit import Need, check_fit
 from dask_weights.planning.placement import Node, NodeGpu, Seat, choose_device
-from dask_weights.planning.slices import Layout, Slices
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
 from dask_weights.transfer.arrays import fill
@@ -70,7 +70,7 @@ def load_rank(
             raise
         return Shard(arena, number, assignment.layout, checkpoint.config, stats)
 
-    from dask_weights.memory.binding import bind
+    from dask_weights.frameworks.torch.binding import bind
 
     binding = bind(into, checkpoint, planned, own or 0, loading, strict)
     if assigned.cache_info().currsize:
@@ -133,16 +133,20 @@ def _gpu(node: Node, local_rank: int | None) -> NodeGpu:
 def _fill(
     checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int
 ) -> DistributedStats:
-    seat, load, tally = Seat(f"rank-{rank}", device=destination.device), uuid.uuid4().hex[:12], Tally()
+    seat, load, context = (
+        Seat(f"rank-{rank}", device=destination.device),
+        uuid.uuid4().hex[:12],
+        TaskContext(),
+    )
     verified = loading.verify and checkpoint.has_digests
     record = LoadRecord(
         {"load": load, "verified": verified, "ranks": [describe_rank(rank, seat, destination.slices, {})]}
     )
     start = time.time()
-    fill(checkpoint, destination, loading, tally, _neighbours())
+    fill(checkpoint, destination, loading, context, _neighbours())
     destination.finish()
     task = {"ok": True, "start": start, "stop": time.time()}
-    record.apply({"load": load, "rank": rank, "node": seat.node, "counts": tally.drain(), "task": task})
+    record.apply({"load": load, "rank": rank, "node": seat.node, "counts": context.drain(), "task": task})
     record.end()
     return distributed_stats(record.snapshot())
 

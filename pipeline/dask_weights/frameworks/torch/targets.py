@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_weights.boxes import Shape
 from dask_weights.errors import ConfigError
-from dask_weights.memory.placements import Runs, length, local_runs
+from dask_weights.frameworks.torch.placements import Runs, length, local_runs
 
 
 @dataclass(frozen=True, eq=False)

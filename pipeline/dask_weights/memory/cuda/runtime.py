@@ -12,7 +12,7 @@ import numpy as np
 from dask_weights.boxes import Shape
 from dask_weights.dtypes import DTYPES, ITEMSIZE
 from dask_weights.errors import DeviceError
-from dask_weights.memory.driver import has_context
+from dask_weights.memory.cuda.driver import has_context
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _NO_GPU = (35, 100)  # cudaErrorInsufficientDriver, cudaErrorNoDevice

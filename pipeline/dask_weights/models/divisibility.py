@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import PlanError
-from dask_weights.planning.roles import Role
-from dask_weights.planning.slices import Layout
+from dask_weights.models.roles import Role
+from dask_weights.models.slices import Layout
 
 # Valid sizes are listed up to here. Larger ones work if they divide.
 LARGEST_LISTED = 128

@@ -11,7 +11,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dask_weights.errors import DeviceError
-from dask_weights.memory.cuda import import_cupy
+from dask_weights.memory.cuda.runtime import import_cupy
 
 LARGEST_BUFFER = 4 << 20  # holds what a reader handles at a time
 WIDEST_ELEMENT = 16

@@ -15,11 +15,11 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError
+from dask_weights.frameworks.torch.renaming import declared_ties, is_transformers_model, rename
+from dask_weights.frameworks.torch.symbolic_tensor import Mosaic, Tile
+from dask_weights.frameworks.torch.targets import Target, as_module, collect, is_torch
 from dask_weights.memory.borrowed import Borrowed
-from dask_weights.memory.mosaic import Mosaic, Tile
-from dask_weights.memory.renaming import declared_ties, is_transformers_model, rename
-from dask_weights.memory.targets import Target, as_module, collect, is_torch
-from dask_weights.planning.slices import Part, Slices, TensorSlice
+from dask_weights.models.slices import Part, Slices, TensorSlice
 from dask_weights.text import printable
 
 _LISTED = 8

@@ -11,11 +11,11 @@ from typing import Any
 
 import dask.config
 
+from dask_weights.api.rank import own_rank
 from dask_weights.cluster.connection import Connection, ask, unreachable
 from dask_weights.errors import ConfigError, ModelStateError
-from dask_weights.memory.attachment import attach as attach_by_handle
 from dask_weights.memory.shard import Shard
-from dask_weights.rank import own_rank
+from dask_weights.memory.shared.attachment import attach as attach_by_handle
 
 _ANSWER_SECONDS = 30.0
 

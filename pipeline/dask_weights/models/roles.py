@@ -9,8 +9,8 @@ from functools import lru_cache
 from dask_weights.boxes import Shape, whole, with_dim
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import PlanError
-from dask_weights.planning.cuts import Cut, Span
-from dask_weights.planning.slices import Part, TensorSlice
+from dask_weights.models.cuts import Cut, Span
+from dask_weights.models.slices import Part, TensorSlice
 
 
 @dataclass(frozen=True, slots=True)

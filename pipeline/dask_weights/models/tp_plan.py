@@ -9,10 +9,10 @@ from difflib import get_close_matches
 
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.errors import ConfigError, PlanError
-from dask_weights.planning import conventions
-from dask_weights.planning.cuts import Block
-from dask_weights.planning.patterns import Match, Patterns
-from dask_weights.planning.rules import WHOLE, Rule, Settings, Units
+from dask_weights.models import conventions
+from dask_weights.models.cuts import Block
+from dask_weights.models.patterns import Match, Patterns
+from dask_weights.models.rules import WHOLE, Rule, Settings, Units
 
 
 def _features(blocks: int) -> Callable[[int], tuple[Block, ...]]:

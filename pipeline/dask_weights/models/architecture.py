@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from dask_weights.planning.patterns import Match, Patterns, is_number
-from dask_weights.planning.rules import Rule, RuleSource, Size
+from dask_weights.models.patterns import Match, Patterns, is_number
+from dask_weights.models.rules import Rule, RuleSource, Size
 
 Table = Mapping[str, RuleSource]
 Position = Literal["layer", "first", "last", "every"]

@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import Any
 
 from dask_weights.boxes import Box, Shape, extent, whole, with_dim
-from dask_weights.memory.placements import Runs, length
-from dask_weights.planning.slices import TensorSlice
+from dask_weights.frameworks.torch.placements import Runs, length
+from dask_weights.models.slices import TensorSlice
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.errors import PlanError
-from dask_weights.planning.cuts import Cut
-from dask_weights.planning.quantization import (
+from dask_weights.models.cuts import Cut
+from dask_weights.models.quantization import (
     PackedWeight,
     find_scheme,
     is_packed,
@@ -16,7 +16,7 @@ from dask_weights.planning.quantization import (
     method_of,
     quantization_config,
 )
-from dask_weights.planning.rules import Rule, Settings
+from dask_weights.models.rules import Rule, Settings
 
 Module = Mapping[str, StoredTensor]  # the tensors under one rule's name, by what follows it
 

@@ -20,8 +20,8 @@ from dataclasses import asdict
 from typing import Any
 
 from dask_weights.errors import DeviceError, ModelStateError
-from dask_weights.memory.nameless import boot_id, create_nameless, open_nameless
-from dask_weights.planning.slices import Layout, Part, Slices, TensorSlice
+from dask_weights.memory.shared.memfd import boot_id, create_nameless, open_nameless
+from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 
 _LENGTHS = struct.Struct("<QQ")  # of the header and of the slice table; zero once released
 

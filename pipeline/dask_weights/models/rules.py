@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dask_weights.errors import PlanError
-from dask_weights.planning.cuts import Block, Cut
+from dask_weights.models.cuts import Block, Cut
 
 
 class Settings:

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from dask_weights.checkpoint.index import StoredTensor
-from dask_weights.planning.architecture import Position, Site
-from dask_weights.planning.patterns import is_number
+from dask_weights.models.architecture import Position, Site
+from dask_weights.models.patterns import is_number
 
 _LAYER_WORDS = {"layers", "layer", "h", "blocks", "block", "blk", "stages", "resblocks"}
 _TOWER_WORDS = {"vision", "visual", "audio", "image", "modal", "mm", "connector", "extractor"}

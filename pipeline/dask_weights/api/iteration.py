@@ -16,9 +16,9 @@ from dask_weights.config import DistributedConfig, MiB, WeightLoadingConfig, byt
 from dask_weights.errors import ConfigError, DeviceError
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.handover import to_torch
+from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.assignment import target_dtypes
-from dask_weights.planning.slices import Slices, TensorSlice
-from dask_weights.tally import Tally
+from dask_weights.progress import TaskContext
 from dask_weights.transfer.arrays import fill, read_arrays
 
 _BATCH_BYTES = 64 * MiB
@@ -27,7 +27,7 @@ _TENSOR_OVERHEAD = 4096
 # Batches share the readers. Several are open so that one's last request does not leave the others idle.
 _OPEN_BATCHES = 4
 
-_Read = Callable[[Slices, Tally], list[Any]]
+_Read = Callable[[Slices, TaskContext], list[Any]]
 
 
 def iter_weights(
@@ -85,10 +85,10 @@ def _batches(slices: Sequence[TensorSlice], size: int) -> list[Slices]:
 
 
 def _read(
-    checkpoint: Checkpoint, loading: WeightLoadingConfig, device: Any, batch: Slices, tally: Tally
+    checkpoint: Checkpoint, loading: WeightLoadingConfig, device: Any, batch: Slices, context: TaskContext
 ) -> list[Any]:
     if device is None:
-        arrays = read_arrays(checkpoint, batch, loading, tally)
+        arrays = read_arrays(checkpoint, batch, loading, context)
         return [to_torch(array, piece.dtype) for array, piece in zip(arrays, batch, strict=True)]
     import torch
 
@@ -96,7 +96,7 @@ def _read(
     tensors = [torch.empty(piece.shape, dtype=getattr(torch, piece.dtype), device=device) for piece in batch]
     destination = Borrowed(batch, tensors, loading.tuning)
     try:
-        fill(checkpoint, destination, loading, tally)
+        fill(checkpoint, destination, loading, context)
     finally:
         destination.finish()
     return tensors
@@ -104,16 +104,16 @@ def _read(
 
 def _read_ahead(batches: Sequence[Slices], read: _Read, limit: int) -> Generator[tuple[str, Any], None, None]:
     pool = ThreadPoolExecutor(_OPEN_BATCHES, thread_name_prefix="dask-weights-ahead")
-    started: deque[tuple[Slices, Tally, Future[list[Any]]]] = deque()
+    started: deque[tuple[Slices, TaskContext, Future[list[Any]]]] = deque()
     waiting = deque((_cost(batch), batch) for batch in batches)
     held = 0
 
     def top_up() -> None:
         nonlocal held
         while waiting and (not held or held + waiting[0][0] <= limit):
-            (cost, batch), tally = waiting.popleft(), Tally()
+            (cost, batch), context = waiting.popleft(), TaskContext()
             held += cost
-            started.append((batch, tally, pool.submit(read, batch, tally)))
+            started.append((batch, context, pool.submit(read, batch, context)))
 
     try:
         top_up()
@@ -128,8 +128,8 @@ def _read_ahead(batches: Sequence[Slices], read: _Read, limit: int) -> Generator
                 yield piece.name, tensors.pop()
             started.popleft()
     finally:
-        for _, tally, _ in started:
-            tally.stop.set()
+        for _, context, _ in started:
+            context.stop.set()
         # The garbage collector may close a forgotten generator in one of the threads that we would wait for.
         ours = threading.current_thread().name.startswith("dask-weights")
         pool.shutdown(wait=not ours, cancel_futures=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from dask_weights.planning.architecture import Site
+from dask_weights.models.architecture import Site
 
 
 class Layering:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_weights.errors import PlanError
-from dask_weights.memory.mosaic import Mosaic
+from dask_weights.frameworks.torch.symbolic_tensor import Mosaic
 
 
 def is_transformers_model(module: Any) -> bool:

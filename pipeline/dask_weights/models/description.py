@@ -12,15 +12,15 @@ from typing import Any
 from dask_weights import registry
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.errors import PlanError, PluginError
-from dask_weights.planning import conventions
-from dask_weights.planning.architecture import Architecture, Site, find_sites
-from dask_weights.planning.cutting import Cutter, Treatment
-from dask_weights.planning.divisibility import valid_tp
-from dask_weights.planning.layering import Layering
-from dask_weights.planning.patterns import Match
-from dask_weights.planning.roles import Role
-from dask_weights.planning.rules import Rule, RuleSource, Settings, uncut
-from dask_weights.planning.tp_plan import apply_tp_plan
+from dask_weights.models import conventions
+from dask_weights.models.architecture import Architecture, Site, find_sites
+from dask_weights.models.cutting import Cutter, Treatment
+from dask_weights.models.divisibility import valid_tp
+from dask_weights.models.layering import Layering
+from dask_weights.models.patterns import Match
+from dask_weights.models.roles import Role
+from dask_weights.models.rules import Rule, RuleSource, Settings, uncut
+from dask_weights.models.tp_plan import apply_tp_plan
 
 
 @dataclass(frozen=True)

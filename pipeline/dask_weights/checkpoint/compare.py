@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Policy
 from dask_weights.storage.sources import connect
-from dask_weights.tally import Tally
 
 T = TypeVar("T")
 Span = tuple[int, int, int]  # object, start, stop
@@ -55,7 +55,7 @@ def _places(checkpoint: Checkpoint) -> dict[str, tuple]:
 class _Pair:
     def __init__(self, ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> None:
         self._sides = [(connect(side.location, policy), side.objects) for side in (ours, theirs)]
-        self._ours, self._tally = ours, Tally()
+        self._ours, self._context = ours, TaskContext()
 
     def compare(self) -> str:
         flat = [tensor for tensor in self._ours.tensors.values() if tensor.chunks is None and tensor.nbytes]
@@ -77,7 +77,7 @@ class _Pair:
         try:
             return list(pool.map(work, items))
         except BaseException:
-            self._tally.stop.set()
+            self._context.stop.set()
             raise
         finally:
             pool.shutdown(cancel_futures=True)
@@ -97,7 +97,7 @@ class _Pair:
         file, start, stop = span
         ours, theirs = bytearray(stop - start), bytearray(stop - start)
         for (storage, objects), into in zip(self._sides, (ours, theirs), strict=True):
-            with storage.open_range(objects[file], start, stop, self._tally) as body:
+            with storage.open_range(objects[file], start, stop, self._context) as body:
                 body.readinto(memoryview(into))
         if ours != theirs:
             raise MismatchError(f"{self._ours.objects[file].path} differs within bytes {start}:{stop}")

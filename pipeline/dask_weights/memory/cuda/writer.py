@@ -15,14 +15,14 @@ from dask_weights.boxes import Shape
 from dask_weights.dtypes import DTYPES, with_real_dtype
 from dask_weights.errors import DeviceError
 from dask_weights.memory.casting import copy_values
-from dask_weights.memory.copies import copies, in_target_order, pieces
-from dask_weights.memory.cuda import DeviceTensor, cuda_errors, failure, import_cupy, on_gpu
+from dask_weights.memory.cuda.copies import copies, in_target_order, pieces
+from dask_weights.memory.cuda.runtime import DeviceTensor, cuda_errors, failure, import_cupy, on_gpu
+from dask_weights.memory.cuda.staging import PinnedBuffer, StagingRing
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import region
 from dask_weights.memory.host_writer import CAST, PLACE
 from dask_weights.memory.scratch import Scratch, ScratchPool
-from dask_weights.memory.staging import PinnedBuffer, StagingRing
-from dask_weights.tally import SECONDS, Tally
+from dask_weights.progress import SECONDS, TaskContext
 
 UPLOAD = SECONDS + "upload"
 Locate = Callable[[int], DeviceTensor]
@@ -41,9 +41,9 @@ class Uploads:
         self._lock = threading.Lock()
 
     @contextmanager
-    def writer(self, locate: Locate, tally: Tally) -> Iterator[CudaWriter]:
+    def writer(self, locate: Locate, context: TaskContext) -> Iterator[CudaWriter]:
         with on_gpu(self._gpus[0], "Cannot upload weights"):
-            writer = CudaWriter(locate, self._begin(), self._pool, tally)
+            writer = CudaWriter(locate, self._begin(), self._pool, context)
             try:
                 yield writer
             finally:
@@ -70,11 +70,11 @@ class Uploads:
 
 
 class CudaWriter(Writer):
-    def __init__(self, locate: Locate, ring: StagingRing, pool: ScratchPool, tally: Tally) -> None:
+    def __init__(self, locate: Locate, ring: StagingRing, pool: ScratchPool, context: TaskContext) -> None:
         self._cuda = import_cupy().cuda
         self._locate = locate
         self._ring = ring
-        self._tally = tally
+        self._context = context
         self._streams: dict[int, Any] = {}
         self._pageable = Scratch(pool)
         self._lent: PinnedBuffer | None = None
@@ -89,7 +89,7 @@ class CudaWriter(Writer):
             self._lent = self._ring.lend(nbytes)
         except self._cuda.runtime.CUDARuntimeError as error:
             raise failure("An upload to the GPU failed", error) from error
-        self._tally.add(UPLOAD, perf_counter() - began)
+        self._context.add(UPLOAD, perf_counter() - began)
         return self._pageable.get(nbytes) if self._lent is None else self._lent.bytes[:nbytes]
 
     def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
@@ -109,10 +109,10 @@ class CudaWriter(Writer):
                 self._enqueue(stream, address, strides, values, self._lent)
             else:
                 on_host = self._stage(stream, address, strides, values, dtype)
-                self._tally.add(PLACE if values.dtype == dtype else CAST, on_host)
+                self._context.add(PLACE if values.dtype == dtype else CAST, on_host)
         except self._cuda.runtime.CUDARuntimeError as error:
             raise failure(f"Cannot copy {values.nbytes} bytes to GPU {target.gpu}", error) from error
-        self._tally.add(UPLOAD, perf_counter() - began - on_host)
+        self._context.add(UPLOAD, perf_counter() - began - on_host)
 
     def close(self) -> None:
         began = perf_counter()
@@ -124,7 +124,7 @@ class CudaWriter(Writer):
         for gpu, stream in streams.items():
             with cuda_errors(f"An upload to GPU {gpu} failed"):
                 stream.synchronize()
-        self._tally.add(UPLOAD, perf_counter() - began)
+        self._context.add(UPLOAD, perf_counter() - began)
 
     def _stream(self, gpu: int) -> Any:
         self._cuda.runtime.setDevice(gpu)

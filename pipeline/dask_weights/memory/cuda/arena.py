@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError
 from dask_weights.memory.base import Arena, flat_bytes, released
-from dask_weights.memory.cuda import (
+from dask_weights.memory.cuda.runtime import (
     OUT_OF_MEMORY,
     DeviceTensor,
     c_strides,
@@ -23,11 +23,11 @@ from dask_weights.memory.cuda import (
     import_cupy,
     on_gpu,
 )
-from dask_weights.memory.cuda_writer import Uploads
+from dask_weights.memory.cuda.writer import Uploads
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import uncovered
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import Tally
+from dask_weights.models.slices import Slices
+from dask_weights.progress import TaskContext
 
 # The driver packs smaller allocations into one block, all of which an IPC handle would expose.
 BLOCK = 2 << 20
@@ -47,10 +47,10 @@ class CudaArena(Arena):
             self._zero_padding(runtime)
 
     @contextmanager
-    def writer(self, tally: Tally) -> Iterator[Writer]:
+    def writer(self, context: TaskContext) -> Iterator[Writer]:
         memory = self._held()  # stays allocated while copies are under way, even if released meanwhile
         try:
-            with self._uploads.writer(self._locator(), tally) as writer:
+            with self._uploads.writer(self._locator(), context) as writer:
                 yield writer
         finally:
             del memory
@@ -69,7 +69,7 @@ class CudaArena(Arena):
     def write_bytes(self, start: int, data: Any) -> None:
         memory, values = self._held(), flat_bytes(data)
         self._check_range(start, start + len(values))
-        with self._uploads.writer(self._locator(), Tally()) as writer:
+        with self._uploads.writer(self._locator(), TaskContext()) as writer:
             writer.send(DeviceTensor(self.gpu, memory.ptr, (self.nbytes,), (1,), "uint8"), (start,), values)
 
     def finish(self) -> None:

@@ -12,15 +12,15 @@ import numpy as np
 
 from dask_weights.dtypes import DTYPES
 from dask_weights.errors import DeviceError, ModelStateError
-from dask_weights.memory.cuda import device_array, device_memory, on_gpu
+from dask_weights.memory.cuda.driver import list_gpus
+from dask_weights.memory.cuda.runtime import device_array, device_memory, on_gpu
 from dask_weights.memory.destination import Destination
-from dask_weights.memory.driver import list_gpus
 from dask_weights.memory.geometry import slice_starts
 from dask_weights.memory.pages import file_pages
 from dask_weights.memory.shard import Shard
-from dask_weights.memory.shared_file import Lease
-from dask_weights.planning.slices import Slices
-from dask_weights.tally import Tally
+from dask_weights.memory.shared.file import Lease
+from dask_weights.models.slices import Slices
+from dask_weights.progress import TaskContext
 
 
 def attach(handle: Mapping[str, Any]) -> Shard:
@@ -57,7 +57,7 @@ class _Attached(Destination):
             return device_array(self._memory, start, piece.shape, piece.dtype)
         return np.ndarray(piece.shape, DTYPES[piece.dtype], self._memory, start)
 
-    def writer(self, tally: Tally) -> NoReturn:
+    def writer(self, context: TaskContext) -> NoReturn:
         raise ModelStateError("An attached shard is read-only. Reload the model where it was loaded.")
 
 

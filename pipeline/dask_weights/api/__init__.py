@@ -1,0 +1,1 @@
+"""The public functions. Each joins the stages in a few lines."""

@@ -1,0 +1,1 @@
+"""PyTorch modules, DTensors and transformers models as the destination of a load."""

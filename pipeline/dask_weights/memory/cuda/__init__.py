@@ -1,0 +1,1 @@
+"""Memory on a GPU, and the pinned staging through which bytes reach it."""

@@ -1,0 +1,1 @@
+"""Memory that other processes on the host can attach to."""
