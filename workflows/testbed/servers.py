@@ -101,7 +101,7 @@ def http_server(folder, certificate=None):
 
 
 @contextmanager
-def s3_server(directory=None):
+def s3_server(directory=None, flags=(), environment=()):
     """SeaweedFS with fresh keys. Its data goes under `directory`, or the default for temporary files."""
     weed = shutil.which("weed")
     if weed is None:
@@ -111,7 +111,7 @@ def s3_server(directory=None):
     # Stays set: a client that lacks keys must fail, not look for a cloud's metadata service.
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     server = S3Server(f"http://{HOST}:{ports['s3.port']}", secrets.token_hex(10), secrets.token_hex(20))
     with tempfile.TemporaryDirectory(dir=directory) as data, open(f"{data}/log", "wb") as log:
         command = [
@@ -121,12 +121,14 @@ def s3_server(directory=None):
             *("-master.volumeSizeLimitMB=4096", "-volume.max=1000", "-volume.minFreeSpace=0"),
             *(f"-filer.localSocket={data}/filer.sock", f"-s3.localSocket={data}/s3.sock"),
             *(f"-{name}={port}" for name, port in ports.items()),
+            *flags,
         ]
         keys = {"AWS_ACCESS_KEY_ID": server.key, "AWS_SECRET_ACCESS_KEY": server.secret}
+        keys |= dict(environment)
         with subprocess.Popen(command, cwd=data, env=os.environ | keys, stdout=log, stderr=log) as process:
             try:
                 server.pid, server.data = process.pid, Path(data)
-                with _guard(process.pid):
+                with guard(process.pid):
                     _await_writable(server, ports["s3.port"], process, Path(log.name))
                     yield server
             finally:
@@ -138,17 +140,17 @@ def s3_server(directory=None):
 
 
 @contextmanager
-def _guard(pid):
+def guard(pid):
     """Ends the server if this process is killed, which it notices by the end of its stdin."""
     command = ["sh", "-c", f"read _; kill -9 {pid}"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
         try:
             yield
         finally:
-            guard.kill()
+            shell.kill()
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
