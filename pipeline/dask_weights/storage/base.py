@@ -93,6 +93,11 @@ class Storage(ABC):
 
     location: Location
 
+    @property
+    def client(self) -> str:
+        """What moves the bytes: "file" for this host's own files, "pyreqwest" or "fsspec"."""
+        return "file"
+
     @abstractmethod
     def is_local(self, path: str) -> bool:
         """Whether the object is a file on this host, where a request costs next to nothing."""

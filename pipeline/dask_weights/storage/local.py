@@ -9,10 +9,10 @@ from collections.abc import Collection
 
 from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
+from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.columns import copy_mapped, narrow
 from dask_weights.storage.direct import DirectReader, is_cold, is_resident
 from dask_weights.storage.mounts import MAPPABLE, filesystem_type
-from dask_weights.storage.remote import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.retries import Attempts, Fault, classify
 from dask_weights.storage.versions import file_version, same_version
 

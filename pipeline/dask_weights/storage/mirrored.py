@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 from dask_weights.errors import StorageError
 from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Body, Policy, Storage, StoredObject
-from dask_weights.storage.remote import PIECE, describe
-from dask_weights.storage.retries import FAILOVER, Attempts, TransientError, classify
+from dask_weights.storage.checks import describe
+from dask_weights.storage.retries import FAILOVER, PIECE, Attempts, TransientError, classify
 
 T = TypeVar("T")
 

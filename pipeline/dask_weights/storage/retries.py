@@ -23,6 +23,7 @@ TIMEOUT = "timeout"
 EXPIRED = "expired"  # a signed URL or a session token
 FAILOVER = "failover"  # one copy failed for good and another took over
 
+PIECE = 1 << 20  # this much progress renews the allowance of a request
 FIRST_WAIT = 0.03
 LONGEST_WAIT = 10.0
 STOP_POLL = 0.2  # how soon a waiting request notices that the load was stopped

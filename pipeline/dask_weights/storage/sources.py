@@ -17,10 +17,10 @@ from urllib.parse import unquote, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
-from dask_weights.storage.general import FsspecTransport
 from dask_weights.storage.local import LocalStorage
 from dask_weights.storage.mirrored import Copy, Gauge, MirroredStorage
-from dask_weights.storage.remote import RemoteStorage
+from dask_weights.storage.remote.general import FsspecTransport
+from dask_weights.storage.remote.transport import RemoteStorage
 from dask_weights.storage.retries import request_deadline
 from dask_weights.storage.secrets import label_of, redact, remember_all
 
@@ -52,7 +52,7 @@ def locate(
     if web:
         _check_host(location)
     if scheme == "hf" and not mark:
-        from dask_weights.storage.hub import pin
+        from dask_weights.storage.remote.hub import pin
 
         location = pin(location, policy)
     return location, unquote(name) if name and web else name
@@ -171,16 +171,16 @@ def _open(location: Location, policy: Policy, origin: str) -> Storage:
     scheme, deadline = scheme_of(location.url), request_deadline(policy)
     chained = bool(_first_link(location.url)[1])
     if scheme in ("http", "https") and not chained:
-        from dask_weights.storage.web import web_transport
+        from dask_weights.storage.remote.web import web_transport
 
         return RemoteStorage(location, policy, web_transport(location, deadline, policy.fast_paths), origin)
     if scheme in ("s3", "s3a") and not chained:
-        from dask_weights.storage.s3 import S3Transport
+        from dask_weights.storage.remote.s3 import S3Transport
 
         transport = S3Transport(location, filesystem, deadline, policy.fast_paths)
         return RemoteStorage(location, policy, transport, origin)
     if scheme == "hf" and not chained:
-        from dask_weights.storage.hub import HubStorage, snapshot
+        from dask_weights.storage.remote.hub import HubStorage, snapshot
 
         return HubStorage(location, policy, _connect(snapshot(location), policy, origin), origin)
     general = FsspecTransport(lambda: filesystem(location), deadline, local=not scheme)

@@ -8,13 +8,11 @@ from collections.abc import Collection
 from contextlib import closing
 from typing import Protocol
 
-from dask_weights.errors import SourceChangedError, StorageError
 from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
-from dask_weights.storage.retries import TRUNCATED, Attempts, Fault
+from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
+from dask_weights.storage.retries import PIECE, TRUNCATED, Attempts, Fault
 from dask_weights.storage.versions import same_version
-
-PIECE = 1 << 20
 
 
 class Stream(Protocol):
@@ -43,34 +41,6 @@ class Transport(ABC):
 
     def content_hash(self, path: str, context: TaskContext) -> str | None:
         return None
-
-
-def changed(planned: StoredObject, found: StoredObject) -> Fault:
-    resized = None not in (planned.size, found.size) and planned.size != found.size
-    how = f"it has {found.size} bytes, not {planned.size}" if resized else "it is another version"
-    return Fault(
-        f"it changed after the checkpoint was planned or written ({how}). Load again once it is complete",
-        kind=SourceChangedError,
-    )
-
-
-def too_short(size: int) -> Fault:
-    return Fault(f"it has only {size} bytes, so it is truncated. Copy or download it again")
-
-
-def too_long(limit: int) -> Fault:
-    return Fault(f"it is longer than the limit of {limit} bytes")
-
-
-def describe(location: Location, path: str, span: tuple[int, int] | None = None) -> str:
-    name = f"{location.label.rstrip('/')}/{path}" if path else location.label
-    return f"read {name}" if span is None else f"read bytes {span[0]}:{span[1]} of {name}"
-
-
-def check_path(location: Location, path: str) -> None:
-    """Paths come from the checkpoint's own files, which must not lead a reader elsewhere."""
-    if path.startswith("/") or "\0" in path or (".." in path and ".." in path.split("/")):
-        raise StorageError(f"Cannot read {path!r}: it lies outside {location.label}.")
 
 
 class RemoteStorage(Storage):

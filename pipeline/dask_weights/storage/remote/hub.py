@@ -14,12 +14,13 @@ from urllib.parse import quote, unquote
 
 from dask_weights.errors import ConfigError, NotFoundError, StorageError
 from dask_weights.progress import TaskContext
-from dask_weights.storage.answers import Answer
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject
-from dask_weights.storage.remote import RemoteStorage, check_path
+from dask_weights.storage.checks import check_path
+from dask_weights.storage.remote.answers import Answer
+from dask_weights.storage.remote.transport import RemoteStorage
+from dask_weights.storage.remote.web import WebTransport, choose_client
 from dask_weights.storage.retries import CONNECTION, TIMEOUT, TransientError, request_deadline
 from dask_weights.storage.secrets import label_of, remember
-from dask_weights.storage.web import WebTransport, choose_client
 
 OFFLINE = "offline"  # a storage option, which planning also sets when it cannot reach the hub
 METADATA_LIMIT = 64 << 20

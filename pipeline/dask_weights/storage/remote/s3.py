@@ -12,13 +12,13 @@ from urllib.parse import parse_qs, quote, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.progress import TaskContext
-from dask_weights.storage.answers import Answer, AnsweredTransport
 from dask_weights.storage.base import Location
+from dask_weights.storage.remote.answers import Answer, AnsweredTransport
+from dask_weights.storage.remote.sessions import LoopAnswer, call
+from dask_weights.storage.remote.sockets import SocketClient
+from dask_weights.storage.remote.web import follow, range_headers
 from dask_weights.storage.retries import EXPIRED, Fault
 from dask_weights.storage.secrets import remember
-from dask_weights.storage.sessions import LoopAnswer, call
-from dask_weights.storage.sockets import SocketClient
-from dask_weights.storage.web import follow, range_headers
 
 T = TypeVar("T")
 Opener = Callable[[Location], tuple[Any, str]]

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dask_weights.progress import TaskContext
-from dask_weights.storage.answers import Answer
+from dask_weights.storage.remote.answers import Answer
 from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
 
 MOST_IDLE = 64

@@ -12,7 +12,8 @@ from typing import Protocol
 from dask_weights.errors import NotFoundError, StorageError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
-from dask_weights.storage.remote import Stream, Transport, too_short
+from dask_weights.storage.checks import too_short
+from dask_weights.storage.remote.transport import Stream, Transport
 from dask_weights.storage.retries import EXPIRED, SERVER, THROTTLED, TIMEOUT, Fault
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")

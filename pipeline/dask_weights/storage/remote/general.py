@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
-from dask_weights.storage.remote import Stream, Transport, changed
+from dask_weights.storage.checks import changed
+from dask_weights.storage.remote.transport import Stream, Transport
 from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
 from dask_weights.storage.versions import file_version
 

@@ -10,12 +10,12 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.progress import RETRY, TaskContext
-from dask_weights.storage.answers import Answer, AnsweredTransport
 from dask_weights.storage.base import Location
+from dask_weights.storage.remote.answers import Answer, AnsweredTransport
+from dask_weights.storage.remote.sessions import SessionClient
+from dask_weights.storage.remote.sockets import SocketClient
 from dask_weights.storage.retries import EXPIRED, Fault
 from dask_weights.storage.secrets import remember, remember_all
-from dask_weights.storage.sessions import SessionClient
-from dask_weights.storage.sockets import SocketClient
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MOST_REDIRECTS = 10

@@ -7,9 +7,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from dask_weights.progress import TaskContext
-from dask_weights.storage.answers import Answer
-from dask_weights.storage.general import await_result
-from dask_weights.storage.sockets import LEAST_PROGRESS, tls_context
+from dask_weights.storage.remote.answers import Answer
+from dask_weights.storage.remote.general import await_result
+from dask_weights.storage.remote.sockets import LEAST_PROGRESS, tls_context
 
 T = TypeVar("T")
 
