@@ -3,6 +3,7 @@ from .api.convert import ConvertResult as ConvertResult, convert as convert
 from .api.export import ExportResult as ExportResult, export as export
 from .api.iteration import iter_weights as iter_weights
 from .api.loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
+from .api.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
 from .api.rank import load_rank as load_rank
 from .api.resident import (
     attach as attach,
@@ -14,8 +15,7 @@ from .api.verify import VerifyResult as VerifyResult, verify as verify
 from .checkpoint.folder import Folder as Folder
 from .checkpoint.formats import Format as Format
 from .checkpoint.index import CHUNK as CHUNK, Checkpoint as Checkpoint, StoredTensor as StoredTensor
-from .cluster.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
-from .cluster.tasks import ShardRef as ShardRef
+from .cluster.worker.tasks import ShardRef as ShardRef
 from .config import (
     DistributedConfig as DistributedConfig,
     ModelParallelStrategy as ModelParallelStrategy,

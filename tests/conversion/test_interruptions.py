@@ -18,7 +18,7 @@ import pytest
 
 import dask_weights as dw
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.conversion import claims, jobs, objects, targets
+from dask_weights.conversion import claims, jobs, objects, outputs as targets
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened, random_bits
 from tests.support.proxy import fault_proxy
@@ -223,7 +223,7 @@ def test_a_finished_store_and_a_folder_in_use_are_left_alone(place, source):
 
 def race(place, sources, monkeypatch):
     """Both converts find the folder empty before either claims it."""
-    barrier, put = threading.Barrier(2, timeout=60), targets.Target.put
+    barrier, put = threading.Barrier(2, timeout=60), targets.Output.put
 
     def together(self, path, data, **options):
         if path == claims.CLAIM:
@@ -232,7 +232,7 @@ def race(place, sources, monkeypatch):
         if path == claims.CLAIM:
             barrier.wait()
 
-    monkeypatch.setattr(targets.Target, "put", together)
+    monkeypatch.setattr(targets.Output, "put", together)
     with ThreadPoolExecutor(2) as pool:
         return [pool.submit(place.convert, source) for source in sources]
 

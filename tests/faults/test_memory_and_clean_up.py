@@ -18,8 +18,8 @@ import pytest
 from distributed import Client
 
 import dask_weights as dw
-from dask_weights.cluster.greeting import PLUGIN
-from dask_weights.cluster.parcels import new_parcel
+from dask_weights.cluster.worker.handshake import PLUGIN
+from dask_weights.cluster.worker.shm_blocks import new_shm_block
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster, small_steps, wait_until
 
@@ -100,7 +100,7 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
 def test_a_block_that_a_failed_transfer_holds_goes_with_the_model(medium, logged):
     def fail_to_send():
         gc.disable()
-        block = new_parcel(MiB)
+        block = new_shm_block(MiB)
         try:
             raise OSError(f"The peer left before {len(block.array)} bytes")
         except OSError as error:

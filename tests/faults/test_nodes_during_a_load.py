@@ -182,7 +182,7 @@ def test_a_slow_replica_holds_its_peers_within_the_staging_budget(medium, link):
 
 def test_tasks_that_run_twice_neither_wipe_nor_reread_anything(medium, link):
     def run_every_task_twice(dask_worker):
-        from dask_weights.cluster import tasks
+        from dask_weights.cluster.worker import tasks
 
         def twice(function):
             def wrapped(*args):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dask_weights as dw
-from dask_weights.cluster import lease
+from dask_weights.cluster.client import model_state as lease
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import midway, private_cluster, wait_until
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import dask_weights as dw
 from dask_weights.checkpoint.formats import open_checkpoint
-from dask_weights.conversion import blueprint
+from dask_weights.conversion import store_plan as blueprint
 from dask_weights.planning.grid import Grid
 
 

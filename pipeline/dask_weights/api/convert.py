@@ -55,7 +55,15 @@ def convert(
     the destination and `like`.
     """
     # Imported here because `import dask_weights` imports this module.
-    from dask_weights.conversion import blueprint, claims, jobs, mappings, sources, stores, targets
+    from dask_weights.conversion import (
+        claims,
+        jobs,
+        mappings,
+        outputs as targets,
+        sources,
+        store_plan as blueprint,
+        stores,
+    )
     from dask_weights.conversion.options import loading_options
     from dask_weights.errors import ConfigError
     from dask_weights.storage.base import Policy
@@ -77,7 +85,7 @@ def convert(
     claims.check_available(target)
 
     earlier = None if like is None else blueprint.Earlier.open(replace(writing, source=like))
-    origin: sources.Source
+    origin: sources.TensorSource
     if isinstance(source, Mapping):
         origin = mappings.MappingSource(source, earlier.checkpoint.tensors if earlier else None)
     else:

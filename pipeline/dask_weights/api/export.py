@@ -14,12 +14,12 @@ from typing import Any
 
 from dask_weights.checkpoint.store.paths import EXPORT_CLAIM
 from dask_weights.config import byte_count
-from dask_weights.conversion.blueprint import follow_dtype
 from dask_weights.conversion.jobs import Job, Progress, run_jobs
 from dask_weights.conversion.options import loading_options
+from dask_weights.conversion.outputs import Output, locate_target, open_target
 from dask_weights.conversion.safetensors_files import INDEX, Member, divide, index_file, write_file
 from dask_weights.conversion.sources import StoredSource
-from dask_weights.conversion.targets import Target, locate_target, open_target
+from dask_weights.conversion.store_plan import follow_dtype
 from dask_weights.errors import CheckpointError, ConfigError, StorageError
 from dask_weights.planning.assignment import target_dtypes
 from dask_weights.storage.base import Policy
@@ -93,7 +93,7 @@ def export(
     )
 
 
-def _check_available(target: Target, lone: str | None) -> None:
+def _check_available(target: Output, lone: str | None) -> None:
     if lone is not None and not lone.endswith(".safetensors"):
         raise ConfigError(f"{target.label}/{lone} is neither a folder nor a .safetensors file.")
     names = target.names()
@@ -106,7 +106,7 @@ def _check_available(target: Target, lone: str | None) -> None:
 
 
 @contextmanager
-def _unfinished(target: Target, paths: Sequence[str]) -> Iterator[None]:
+def _unfinished(target: Output, paths: Sequence[str]) -> Iterator[None]:
     """Marks the folder while `paths` are written, and takes them away again if that fails."""
     if not paths:
         yield
@@ -128,5 +128,5 @@ def _unfinished(target: Target, paths: Sequence[str]) -> Iterator[None]:
     target.remove(EXPORT_CLAIM)
 
 
-def _taken(target: Target) -> CheckpointError:
+def _taken(target: Output) -> CheckpointError:
     return CheckpointError(f"{target.label} is an unfinished export. Delete it if that is no longer running.")

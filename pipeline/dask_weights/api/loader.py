@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.mirrors import open_mirrored
-from dask_weights.cluster.connection import Connection, in_own_thread
-from dask_weights.cluster.local_workers import LocalWorkers
+from dask_weights.cluster.client.connection import Connection, in_own_thread
+from dask_weights.cluster.client.local_cluster import LocalWorkers
 from dask_weights.cluster.seating import Seating, seat_model
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
 from dask_weights.errors import ClusterError, ConfigError, ModelStateError
@@ -23,8 +23,8 @@ from dask_weights.planning.placement import Node
 from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
 
 if TYPE_CHECKING:  # these import `distributed`, which waits until our own workers are on their way
-    from dask_weights.cluster.model import DistributedModel
-    from dask_weights.cluster.tenant import Tenant
+    from dask_weights.api.model import DistributedModel
+    from dask_weights.cluster.client.controller import ModelController
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class DistributedWeightLoader:
         self._connection = None if scheduler and client is None else Connection.existing(client, scheduler)
         self._connecting = threading.Lock()
         self._opened: Checkpoint | None = None  # to size a local cluster, and then for the next plan
-        self._tenant: Tenant | None = None
-        self._graphed: Tenant | None = None
+        self._tenant: ModelController | None = None
+        self._graphed: ModelController | None = None
         self._models: list[DistributedModel] = []
         self._closed = False
 
@@ -64,7 +64,7 @@ class DistributedWeightLoader:
     @property
     def dashboard_link(self) -> str | None:
         """The address of the Weights page; None where the scheduler serves no dashboard."""
-        from dask_weights.cluster.survey import dashboard_link
+        from dask_weights.cluster.client.probe import dashboard_link
 
         connection = self._connect()
         return connection.call(dashboard_link(connection.client, self.config))  # type: ignore[no-any-return]
@@ -167,7 +167,7 @@ class DistributedWeightLoader:
         return Connection.local(processes, max(ranks, gpus), gpus, self.config.tuning)
 
     async def _seat(self) -> Seating:
-        from dask_weights.cluster.survey import survey
+        from dask_weights.cluster.client.probe import survey
 
         opened, self._opened = self._opened, None
         opening = in_own_thread(lambda: opened or open_mirrored(self.config))
@@ -181,18 +181,18 @@ class DistributedWeightLoader:
             raise ClusterError(" ".join([str(error), *found.notes])) from None
         return seating._replace(notes=seating.notes + found.notes)
 
-    async def _new_tenant(self, name: str | None) -> Tenant:
-        from dask_weights.cluster.tenant import Tenant
+    async def _new_tenant(self, name: str | None) -> ModelController:
+        from dask_weights.cluster.client.controller import ModelController
 
         began = perf_counter()
         seating = await self._seat()
         for note in seating.notes:
             logger.warning(note)
-        self._tenant = Tenant(self.client, seating, self.distributed, name, perf_counter() - began)
+        self._tenant = ModelController(self.client, seating, self.distributed, name, perf_counter() - began)
         return self._tenant
 
     async def _load(self, name: str | None, progress: Progress | None) -> DistributedModel:
-        from dask_weights.cluster.model import DistributedModel
+        from dask_weights.api.model import DistributedModel
 
         if self._graphed is not None and name is None:
             tenant, self._graphed = self._graphed, None

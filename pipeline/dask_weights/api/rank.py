@@ -23,7 +23,7 @@ from dask_weights.memory.shard import Shard
 from dask_weights.models.slices import Layout, Slices
 from dask_weights.planning.assignment import Assignment
 from dask_weights.planning.fit import Need, check_fit
-from dask_weights.planning.placement import Node, NodeGpu, Seat, choose_device
+from dask_weights.planning.placement import Node, NodeGpu, Placement, choose_device
 from dask_weights.progress import TaskContext
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
@@ -106,7 +106,7 @@ def _rank_in(layout: Layout, rank: int | None, given: bool) -> int:
 
 def _seat_here(
     assignment: Assignment, rank: int, loading: WeightLoadingConfig, distributed: DistributedConfig
-) -> Seat:
+) -> Placement:
     """This process's place, checked for room. Under torchrun the local rank picks the GPU."""
     node = this_node(f"rank-{rank}", gpus=loading.device != "cpu")
     per_device, local_rank = distributed.ranks_per_device, _environment("LOCAL_RANK")
@@ -115,7 +115,7 @@ def _seat_here(
     device, notes = choose_device(peers, loading.device, neighbours, per_device)
     for note in notes:
         logger.warning(note)
-    seat = Seat(
+    seat = Placement(
         node.address, host=node.host, device=device, gpu=_gpu(node, local_rank) if device == "cuda" else None
     )
     if assignment.layout.capacities is not None:
@@ -134,7 +134,7 @@ def _fill(
     checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int
 ) -> DistributedStats:
     seat, load, context = (
-        Seat(f"rank-{rank}", device=destination.device),
+        Placement(f"rank-{rank}", device=destination.device),
         uuid.uuid4().hex[:12],
         TaskContext(),
     )

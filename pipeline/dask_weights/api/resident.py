@@ -12,7 +12,7 @@ from typing import Any
 import dask.config
 
 from dask_weights.api.rank import own_rank
-from dask_weights.cluster.connection import Connection, ask, unreachable
+from dask_weights.cluster.client.connection import Connection, ask, unreachable
 from dask_weights.errors import ConfigError, ModelStateError
 from dask_weights.memory.shard import Shard
 from dask_weights.memory.shared.attachment import attach as attach_by_handle

@@ -13,7 +13,7 @@ from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.store.manifest import Manifest
 from dask_weights.checkpoint.store.reader import index_of, read_manifest
-from dask_weights.conversion.audits import Problem, audit_files, audit_objects, audit_tensors
+from dask_weights.conversion.audits import Damage, audit_files, audit_objects, audit_tensors
 from dask_weights.conversion.jobs import Job, Progress, batches, chosen_client, run_jobs
 from dask_weights.conversion.objects import Item, items_of
 from dask_weights.conversion.options import loading_options
@@ -32,7 +32,7 @@ class VerifyResult:
     has_digests: bool
     tensors: int
     nbytes: int
-    problems: tuple[Problem, ...]
+    problems: tuple[Damage, ...]
     seconds: float
     notes: tuple[str, ...]
 

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.cluster.lease import Place, Residence
+from dask_weights.cluster.client.model_state import ModelState, Place
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ConfigError, PlanError
 from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.assignment import Assignment, assign
 from dask_weights.planning.fit import Need, check_fit
 from dask_weights.planning.placement import Node, free_seats, seat_ranks
-from dask_weights.transfer.job import Job
+from dask_weights.transfer.job import LoadJob
 
 _RELOAD_FIX = "A reload keeps every address, so the tensors must match. Load it as a new model instead."
 
 
 def reload_job(
-    held: Job,
+    held: LoadJob,
     checkpoint: Checkpoint,
     loading: WeightLoadingConfig,
     distributed: DistributedConfig,
     full: bool,
-) -> Job:
+) -> LoadJob:
     """The job that puts `checkpoint` into the slices of `held`, or a refusal."""
     old, label = held.checkpoint.tensors, checkpoint.location.label
     for name in sorted(old.keys() ^ checkpoint.tensors.keys())[:1]:
@@ -48,7 +48,9 @@ def reload_job(
             raise PlanError(
                 f"Cannot reload from {label}: rank {extra.rank} would also need {extra.name!r}. {_RELOAD_FIX}"
             )
-    return Job.of(checkpoint, loading, before, distributed.share, previous=None if full else held.checkpoint)
+    return LoadJob.of(
+        checkpoint, loading, before, distributed.share, previous=None if full else held.checkpoint
+    )
 
 
 def _difference(piece: TensorSlice, theirs: Slices) -> str:
@@ -82,11 +84,11 @@ def with_replicas(assignment: Assignment, dp: int) -> Assignment:
     )
 
 
-def scaled(residence: Residence, dp: int, nodes: Sequence[Node], per_device: int) -> Residence:
+def scaled(residence: ModelState, dp: int, nodes: Sequence[Node], per_device: int) -> ModelState:
     """The residence with `dp` replicas; those added have seats, and nothing in them yet."""
     held, before = residence.job, len(residence.places)
     assignment = with_replicas(held.assignment, dp)
-    job = Job.of(held.checkpoint, held.loading, assignment, ranks=())
+    job = LoadJob.of(held.checkpoint, held.loading, assignment, ranks=())
     places = residence.places[: assignment.layout.world_size]
     if dp > held.assignment.layout.dp:
         added = replace(assignment.layout, dp=dp - held.assignment.layout.dp)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 from dask.task_spec import DataNode
 
-from dask_weights.cluster import process_groups
-from dask_weights.cluster.graph import Graph
-from dask_weights.cluster.lease import Lease, Residence, describe_loss
-from dask_weights.cluster.operation import submit
-from dask_weights.cluster.tasks import ShardRef, holding_of
+from dask_weights.cluster.client.graph import Graph
+from dask_weights.cluster.client.load_operation import submit
+from dask_weights.cluster.client.model_state import Lease, ModelState, describe_loss
+from dask_weights.cluster.worker import process_groups
+from dask_weights.cluster.worker.tasks import ShardRef, holding_of
 from dask_weights.errors import ClusterError, ConfigError, NodeLostError
 from dask_weights.memory.cuda.runtime import on_gpu
 from dask_weights.models.slices import Layout
@@ -53,7 +53,7 @@ def call_on_shard(ref: ShardRef, call: bytes, layout: Layout, gpu: int | None, g
             raise
 
 
-def submit_call(lease: Lease, residence: Residence, call: bytes, group: Group | None = None) -> list[Any]:
+def submit_call(lease: Lease, residence: ModelState, call: bytes, group: Group | None = None) -> list[Any]:
     graph, layout = Graph(), residence.job.assignment.layout
     for rank, seat in enumerate(residence.seats):
         args = [DataNode(None, value) for value in (call, layout, seat.gpu and seat.gpu.ordinal, group)]
@@ -61,7 +61,7 @@ def submit_call(lease: Lease, residence: Residence, call: bytes, group: Group | 
     return list(submit(lease.client, graph).values())
 
 
-async def open_group(client: Any, residence: Residence) -> Group:
+async def open_group(client: Any, residence: ModelState) -> Group:
     seats, patience = residence.seats, residence.job.loading.patience
     if len({seat.node for seat in seats}) < len(seats):
         raise ClusterError("process_group=True needs a worker for each rank, but some ranks share one.")
@@ -74,7 +74,7 @@ async def open_group(client: Any, residence: Residence) -> Group:
     return Group(rendezvous, len(gpus) == len(seats), max(patience, 60))
 
 
-async def close_group(client: Any, residence: Residence, group: Group, ended_well: bool) -> None:
+async def close_group(client: Any, residence: ModelState, group: Group, ended_well: bool) -> None:
     """After a failure some worker may never answer. The others get the message all the same."""
     tokens = dict.fromkeys(residence.slots_by_node(), group.rendezvous[0])
     await on_nodes(client, tokens, _abort, _ABORT_SECONDS if ended_well else 1.0)

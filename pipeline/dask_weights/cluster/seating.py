@@ -13,19 +13,19 @@ from dask_weights.planning.assignment import assign, choose_layout
 from dask_weights.planning.fit import check_fit
 from dask_weights.planning.placement import (
     Node,
-    Seat,
+    Placement,
     balancing_capacities,
     choose_device,
     free_seats,
     seat_ranks,
     with_capacities,
 )
-from dask_weights.transfer.job import Job
+from dask_weights.transfer.job import LoadJob
 
 
 class Seating(NamedTuple):
-    job: Job
-    seats: list[Seat]
+    job: LoadJob
+    seats: list[Placement]
     notes: list[str]
 
 
@@ -41,7 +41,7 @@ def seat_model(
     notes: list[str] = []
     if nodes is None:
         strategy, layout = choose_layout(distributed, None, checkpoint)
-        seats = [Seat(f"rank-{rank}", device=loading.device) for rank in range(layout.world_size)]
+        seats = [Placement(f"rank-{rank}", device=loading.device) for rank in range(layout.world_size)]
     else:
         if not nodes:
             raise ClusterError("The cluster has no running worker. Start some, or wait for them to join.")
@@ -53,19 +53,19 @@ def seat_model(
     seats = with_capacities(seats, distributed.capacities, nodes or ())
     layout = replace(layout, capacities=balancing_capacities(seats, measured=distributed.capacities is None))
     assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype)
-    job = Job.of(checkpoint, loading, assignment, distributed.share, ranks=ranks)
+    job = LoadJob.of(checkpoint, loading, assignment, distributed.share, ranks=ranks)
     needs = {rank: job.need(rank) for rank in (range(len(seats)) if ranks is None else ranks)}
     check_fit(dict(enumerate(seats)), needs, nodes or ())
     return Seating(job, seats, notes)
 
 
 def reseat(
-    job: Job, seats: Sequence[Seat], lost: Collection[int], nodes: Sequence[Node], per_device: int
-) -> dict[int, Seat]:
+    job: LoadJob, seats: Sequence[Placement], lost: Collection[int], nodes: Sequence[Node], per_device: int
+) -> dict[int, Placement]:
     """New seats for the `lost` ranks, on the host of their tensor group where there is room."""
     tp = job.assignment.layout.tp
     taken = {rank: seat for rank, seat in enumerate(seats) if rank not in lost}
-    found: dict[int, Seat] = {}
+    found: dict[int, Placement] = {}
     for rank in sorted(lost, key=lambda rank: -job.assignment.slices[rank].nbytes):
         hosts = {seat.host for peer, seat in taken.items() if peer // tp == rank // tp}
         tiers = free_seats(nodes, seats[rank].device, per_device, taken.values())

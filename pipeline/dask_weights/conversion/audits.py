@@ -17,7 +17,7 @@ from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.trailer import trailer, trailer_span
 from dask_weights.conversion.jobs import holding
 from dask_weights.conversion.objects import Item
-from dask_weights.conversion.sources import Source, piece_limit, runs
+from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
 from dask_weights.progress import TaskContext
@@ -27,7 +27,7 @@ from dask_weights.storage.sources import connect
 _REQUEST_BYTES = 16 << 20
 
 
-class Problem(NamedTuple):
+class Damage(NamedTuple):
     tensor: str | None  # None for a file of the store as a whole
     path: str
     cause: str
@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 
 def audit_objects(
     items: Sequence[tuple[Item, np.ndarray]], location: Location, policy: Policy, context: TaskContext
-) -> list[Problem]:
+) -> list[Damage]:
     """Each item comes with its rows of the chunk table."""
     storage, problems = connect(location, policy), []
     for item, rows in items:
@@ -50,7 +50,7 @@ def audit_objects(
     return problems
 
 
-def audit_files(manifest: Manifest, storage: Storage) -> list[Problem]:
+def audit_files(manifest: Manifest, storage: Storage) -> list[Damage]:
     groups = (group_metadata(manifest.entries, consolidated) for consolidated in (False, True))
     problems = _problems(None, METADATA, _document_fault, storage, METADATA, groups)
     for name, expected in manifest.side_files.items():
@@ -58,7 +58,7 @@ def audit_files(manifest: Manifest, storage: Storage) -> list[Problem]:
     return problems
 
 
-def audit_tensors(source: Source, context: TaskContext) -> list[Problem]:
+def audit_tensors(source: TensorSource, context: TaskContext) -> list[Damage]:
     """For checkpoints without digests, where all that can be known is that every value can be read."""
     problems, checkpoint = [], source.checkpoint
     for name, tensor in checkpoint.tensors.items():
@@ -69,16 +69,16 @@ def audit_tensors(source: Source, context: TaskContext) -> list[Problem]:
                     context.check()
                     source.read(name, box, tensor.dtype, TaskContext())  # a failed read stops its context
         except CheckpointError as error:
-            problems.append(Problem(name, checkpoint.location.label, f"cannot be read: {error}"))
+            problems.append(Damage(name, checkpoint.location.label, f"cannot be read: {error}"))
     return problems
 
 
-def _problems(tensor: str | None, path: str, check: Callable[..., str | None], *args: Any) -> list[Problem]:
+def _problems(tensor: str | None, path: str, check: Callable[..., str | None], *args: Any) -> list[Damage]:
     try:
         cause = check(*args)
     except NotFoundError:
         cause = "is missing"
-    return [Problem(tensor, path, cause)] if cause else []
+    return [Damage(tensor, path, cause)] if cause else []
 
 
 def _document_fault(storage: Storage, path: str, acceptable: Any) -> str | None:

@@ -11,7 +11,7 @@ import uuid
 from contextlib import suppress
 
 from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
-from dask_weights.conversion.targets import Target
+from dask_weights.conversion.outputs import Output
 from dask_weights.errors import CheckpointError, StorageError
 
 _LIMIT = 1 << 20
@@ -30,7 +30,7 @@ def claim_of(source: str, version: str | None, dtype: str | None, layout: str) -
     return json.dumps({"source": source, "version": version, "dtype": dtype, "layout": layout}).encode()
 
 
-def check_available(target: Target) -> bool:
+def check_available(target: Output) -> bool:
     """Whether the folder is claimed already. It is refused if it is finished or someone else's."""
     names = target.names()
     if MANIFEST in names:
@@ -44,7 +44,7 @@ def check_available(target: Target) -> bool:
     return bool(names)
 
 
-def take(target: Target, claim: bytes) -> bool:
+def take(target: Output, claim: bytes) -> bool:
     """Claim the folder, and return whether this resumes an earlier convert."""
     resumed = check_available(target)
     if not resumed:
@@ -58,7 +58,7 @@ def take(target: Target, claim: bytes) -> bool:
     return resumed
 
 
-def check_held(target: Target, claim: bytes) -> None:
+def check_held(target: Output, claim: bytes) -> None:
     if target.get(CLAIM, _LIMIT) != claim:
         raise StorageError(
             f"This convert's claim is not in {target.label}. Either the folder was deleted or replaced, or "

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from dask_weights.cluster.connection import Connection
+from dask_weights.cluster.client.connection import Connection
 from dask_weights.errors import CancelledError, ClusterError, ConfigError
 from dask_weights.progress import TaskContext
 

@@ -17,8 +17,8 @@ from dask_weights.checkpoint.store.tiling import Tiling, object_key
 from dask_weights.checkpoint.store.trailer import digests_in, trailer, trailer_span
 from dask_weights.conversion.claims import check_held
 from dask_weights.conversion.jobs import holding
-from dask_weights.conversion.sources import Source, box_bytes, piece_limit
-from dask_weights.conversion.targets import Target, Write, open_target
+from dask_weights.conversion.outputs import Output, Write, open_target
+from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values
@@ -59,7 +59,7 @@ def items_of(entries: Sequence[Entry]) -> Iterator[Item]:
 
 
 def write_objects(
-    source: Source,
+    source: TensorSource,
     items: Sequence[Item],
     location: Location,
     policy: Policy,
@@ -87,7 +87,7 @@ def write_objects(
     return results
 
 
-def put_anew(target: Target, path: str, data: bytes, resumed: bool) -> bool:
+def put_anew(target: Output, path: str, data: bytes, resumed: bool) -> bool:
     """Write a small file, and return whether an earlier convert had done so already."""
     if resumed and (found := target.get(path, len(data) + (1 << 20))) is not None:
         if found == data:
@@ -97,7 +97,7 @@ def put_anew(target: Target, path: str, data: bytes, resumed: bool) -> bool:
     return False
 
 
-def _finished(target: Target, item: Item, cell: Shape, context: TaskContext) -> bytes | None:
+def _finished(target: Output, item: Item, cell: Shape, context: TaskContext) -> bytes | None:
     """The digests of an object that an earlier convert wrote. One that was damaged since is removed."""
     try:
         obj = target.storage.stat(item.path)
@@ -114,7 +114,7 @@ def _finished(target: Target, item: Item, cell: Shape, context: TaskContext) -> 
 
 
 def _write(
-    source: Source, item: Item, cell: Shape, target: Target, claim: bytes, context: TaskContext
+    source: TensorSource, item: Item, cell: Shape, target: Output, claim: bytes, context: TaskContext
 ) -> bytes:
     name, _, tiling = item.entry
     bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))

@@ -13,8 +13,8 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.safetensors import DTYPE_NAMES
 from dask_weights.conversion.jobs import holding
-from dask_weights.conversion.sources import Source, piece_limit, runs
-from dask_weights.conversion.targets import Target
+from dask_weights.conversion.outputs import Output
+from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE, as_bytes
 from dask_weights.errors import CheckpointError
 from dask_weights.progress import TaskContext
@@ -59,7 +59,7 @@ def index_file(files: Mapping[str, Sequence[Member]]) -> bytes:
 
 
 def write_file(
-    source: Source, members: Sequence[Member], target: Target, path: str, context: TaskContext
+    source: TensorSource, members: Sequence[Member], target: Output, path: str, context: TaskContext
 ) -> None:
     # Widest elements first, as the safetensors library does, so that every tensor is aligned.
     members = sorted(members, key=lambda member: -ITEMSIZE[member.dtype])

@@ -30,13 +30,13 @@ PIECE_BYTES = 32 << 20
 _STAGING_BYTES = 64 << 20
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     checkpoint: Checkpoint
 
     def read(self, name: str, box: Box, dtype: str, context: TaskContext) -> np.ndarray:
         """A box of a tensor, cast to `dtype`. It may be strided, and is not to be written to."""
 
-    def only(self, names: Collection[str]) -> Source:
+    def only(self, names: Collection[str]) -> TensorSource:
         """What a task that reads these tensors needs to be sent."""
 
     def version(self) -> str | None:

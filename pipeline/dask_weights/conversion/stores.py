@@ -16,11 +16,11 @@ from dask_weights.checkpoint.store.metadata import MOST_CONSOLIDATED, encoded, g
 from dask_weights.checkpoint.store.paths import MANIFEST, METADATA
 from dask_weights.checkpoint.store.trailer import trailer_span
 from dask_weights.conversion import claims
-from dask_weights.conversion.blueprint import Blueprint
 from dask_weights.conversion.jobs import Job, Progress, batches, run_jobs
 from dask_weights.conversion.objects import Item, Written, items_of, put_anew, write_objects
-from dask_weights.conversion.sources import Source
-from dask_weights.conversion.targets import Target
+from dask_weights.conversion.outputs import Output
+from dask_weights.conversion.sources import TensorSource
+from dask_weights.conversion.store_plan import StorePlan
 from dask_weights.errors import StorageError
 
 
@@ -33,9 +33,9 @@ class Outcome(NamedTuple):
 
 
 def write_store(
-    source: Source,
-    blueprint: Blueprint,
-    target: Target,
+    source: TensorSource,
+    blueprint: StorePlan,
+    target: Output,
     dtype: str | None,
     client: Any,
     progress: Progress | None,
@@ -60,9 +60,9 @@ def write_store(
 
 
 def _write_objects(
-    source: Source,
+    source: TensorSource,
     items: Sequence[Item],
-    target: Target,
+    target: Output,
     claim: bytes,
     resumed: bool,
     client: Any,
@@ -96,7 +96,7 @@ def _tables(items: Sequence[Item], written: Sequence[Written]) -> tuple[list[int
     return sizes, np.frombuffer(b"".join(table.tobytes() for table in tables), CHUNK)
 
 
-def _finish(blueprint: Blueprint, data: bytes, target: Target, claim: bytes, resumed: bool) -> None:
+def _finish(blueprint: StorePlan, data: bytes, target: Output, claim: bytes, resumed: bool) -> None:
     claims.check_held(target, claim)
     # The group comes this late so that zarr, too, does not open a store that lacks an object.
     group = group_metadata(blueprint.entries, len(blueprint.entries) <= MOST_CONSOLIDATED)
@@ -107,7 +107,7 @@ def _finish(blueprint: Blueprint, data: bytes, target: Target, claim: bytes, res
     target.sweep()
 
 
-def _finished_by_twin(target: Target, claim: bytes, items: Sequence[Item]) -> Outcome | None:
+def _finished_by_twin(target: Output, claim: bytes, items: Sequence[Item]) -> Outcome | None:
     """A convert with the same claim that ends first sweeps away this one's partial files."""
     try:
         claims.check_held(target, claim)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dask_weights.errors import CapacityError
-from dask_weights.planning.placement import Node, Seat
+from dask_weights.planning.placement import Node, Placement
 from dask_weights.text import byte_size
 
 _FIX = "Cut the model over more ranks (tp, pp), cast it to a smaller dtype or use larger nodes."
@@ -18,7 +18,7 @@ class Need(NamedTuple):
     staging: int  # bytes of host memory, while it loads
 
 
-def check_fit(seats: Mapping[int, Seat], needs: Mapping[int, Need], nodes: Sequence[Node] = ()) -> None:
+def check_fit(seats: Mapping[int, Placement], needs: Mapping[int, Need], nodes: Sequence[Node] = ()) -> None:
     """Check each rank against its capacity, and ranks together against what they share."""
     by_address = {node.address: node for node in nodes}
     on_gpu: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)

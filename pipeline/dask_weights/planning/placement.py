@@ -38,7 +38,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """A place for one rank."""
 
     node: str
@@ -50,7 +50,7 @@ class Seat:
     process_space: str = ""
 
 
-def share_memory(seats: Iterable[Seat]) -> bool:
+def share_memory(seats: Iterable[Placement]) -> bool:
     spaces = {(seat.host, seat.process_space) for seat in seats}
     return len(spaces) == 1 and all(spaces.pop())
 
@@ -76,13 +76,13 @@ def choose_device(
 
 
 def free_seats(
-    nodes: Sequence[Node], device: str, per_device: int, taken: Iterable[Seat] = ()
-) -> list[list[Seat]]:
+    nodes: Sequence[Node], device: str, per_device: int, taken: Iterable[Placement] = ()
+) -> list[list[Placement]]:
     """Seats beside those `taken`, in tiers: ranks share a GPU, and then a worker, only when they must."""
     nodes = sorted(nodes, key=lambda node: (node.held, len(node.name), node.name))
     seated = {seat.node: seat for seat in taken}
     use = Counter(_device_of(seat) for seat in taken)
-    tiers: list[list[Seat]] = []
+    tiers: list[list[Placement]] = []
     for again in (False, True):
         for most in range(1, per_device + 1):
             tiers.append([])
@@ -98,9 +98,9 @@ def free_seats(
     return [tier for tier in tiers if tier]
 
 
-def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) -> list[Seat]:
+def seat_ranks(tiers: Sequence[Sequence[Placement]], layout: Layout, workers: int) -> list[Placement]:
     """A seat for each rank. A tensor group stays on one host where it can, and among equal seats."""
-    pool: list[Seat] = []
+    pool: list[Placement] = []
     for tier in tiers:
         if len(pool) < layout.world_size:
             pool += tier
@@ -111,13 +111,13 @@ def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) ->
             "ranks_per_device."
         )
     level = _levels(pool)
-    by_host: dict[str, list[Seat]] = defaultdict(list)
+    by_host: dict[str, list[Placement]] = defaultdict(list)
     for seat in sorted(pool, key=lambda seat: -level[seat.capacity]):
         by_host[seat.host].append(seat)
 
     order = {id(seat): position for position, seat in reversed(list(enumerate(pool)))}
-    groups: list[list[Seat]] = []
-    spare: list[Seat] = []
+    groups: list[list[Placement]] = []
+    spare: list[Placement] = []
     for seats in by_host.values():
         whole = len(seats) - len(seats) % layout.tp
         groups += _groups(seats[:whole], layout.tp)
@@ -132,7 +132,7 @@ def seat_ranks(tiers: Sequence[Sequence[Seat]], layout: Layout, workers: int) ->
     return [seat for group in groups for seat in group]
 
 
-def with_capacities(seats: Sequence[Seat], given: Any, nodes: Sequence[Node] = ()) -> list[Seat]:
+def with_capacities(seats: Sequence[Placement], given: Any, nodes: Sequence[Node] = ()) -> list[Placement]:
     """The user's capacities, by rank or by node, in place of the measured ones."""
     if given is None:
         return list(seats)
@@ -156,7 +156,7 @@ def with_capacities(seats: Sequence[Seat], given: Any, nodes: Sequence[Node] = (
     return [replace(seat, capacity=size) for seat, size in zip(seats, sizes, strict=True)]
 
 
-def balancing_capacities(seats: Sequence[Seat], measured: bool) -> tuple[int, ...] | None:
+def balancing_capacities(seats: Sequence[Placement], measured: bool) -> tuple[int, ...] | None:
     """What pipeline stages are balanced against; None where all ranks are alike."""
     sharers = Counter(_device_of(seat) for seat in seats)
     if any(seat.capacity is None for seat in seats):
@@ -168,23 +168,23 @@ def balancing_capacities(seats: Sequence[Seat], measured: bool) -> tuple[int, ..
     return tuple(max(1, level[seat.capacity]) for seat in shares) if len(set(level.values())) > 1 else None
 
 
-def _seats_of(node: Node, device: str) -> list[Seat]:
-    seat = Seat(node.address, node.name, node.host, device, process_space=node.process_space)
+def _seats_of(node: Node, device: str) -> list[Placement]:
+    seat = Placement(node.address, node.name, node.host, device, process_space=node.process_space)
     if device == "cuda":
         return [replace(seat, gpu=gpu, capacity=gpu.free) for gpu in node.gpus]
     room = node.available if node.room is None else min(node.room, node.available)
     return [replace(seat, capacity=max(0, room))]
 
 
-def _device_of(seat: Seat) -> tuple[str, str]:
+def _device_of(seat: Placement) -> tuple[str, str]:
     return seat.host, seat.node if seat.gpu is None else seat.gpu.uuid
 
 
-def _groups(seats: list[Seat], size: int) -> list[list[Seat]]:
+def _groups(seats: list[Placement], size: int) -> list[list[Placement]]:
     return [seats[start : start + size] for start in range(0, len(seats) - size + 1, size)]
 
 
-def _levels(seats: Sequence[Seat]) -> dict[int | None, int]:
+def _levels(seats: Sequence[Placement]) -> dict[int | None, int]:
     """For each capacity, the least of those that count as equal to it."""
     levels: dict[int | None, int] = {None: 0} if any(seat.capacity is None for seat in seats) else {}
     floor = -1

@@ -12,7 +12,7 @@ from dask_weights.config import WeightLoadingConfig
 from dask_weights.models.slices import Slices
 from dask_weights.planning.assignment import Assignment
 from dask_weights.planning.fit import Need
-from dask_weights.planning.placement import Seat
+from dask_weights.planning.placement import Placement
 from dask_weights.planning.plan import LoadDistributionPlan, RankPlan
 from dask_weights.planning.schedule import Schedule, schedule_reads
 from dask_weights.progress import layer_label
@@ -21,7 +21,7 @@ from dask_weights.transfer.source import Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Job:
+class LoadJob:
     checkpoint: Checkpoint
     loading: WeightLoadingConfig
     assignment: Assignment
@@ -38,7 +38,7 @@ class Job:
         *,
         ranks: Iterable[int] | None = None,
         previous: Checkpoint | None = None,
-    ) -> Job:
+    ) -> LoadJob:
         """Load `ranks`, by default all. `previous` is the version that they hold already, if any."""
         source, costs = Source.of(checkpoint, loading, checkpoint.tensors.values())
         slices = {
@@ -65,7 +65,7 @@ class Job:
         each = max(2 * CHUNK_BYTES, self.source.piece_bytes)
         return Need(kept, min(tuning.staging_bytes, kept, each * self.source.readers))
 
-    def plan(self, seats: Sequence[Seat], notes: Sequence[str] = ()) -> LoadDistributionPlan:
+    def plan(self, seats: Sequence[Placement], notes: Sequence[str] = ()) -> LoadDistributionPlan:
         assignment, schedule, tasks = self.assignment, self.schedule, self.schedule.task_counts()
         ranks = [
             RankPlan(
@@ -105,7 +105,7 @@ class Job:
             notes=(*self.checkpoint.notes, *assignment.notes, *notes),
         )
 
-    def description(self, seats: Mapping[int, Seat]) -> dict[str, Any]:
+    def description(self, seats: Mapping[int, Placement]) -> dict[str, Any]:
         """What telemetry needs to know about the loading of these ranks."""
         assignment, tasks = self.assignment, self.schedule.task_counts()
         mirrors = {
@@ -127,7 +127,9 @@ class Job:
         }
 
 
-def describe_rank(rank: int, seat: Seat, slices: Slices, layers: Mapping[str, int | None]) -> dict[str, Any]:
+def describe_rank(
+    rank: int, seat: Placement, slices: Slices, layers: Mapping[str, int | None]
+) -> dict[str, Any]:
     by_layer: Counter[int | None] = Counter()
     for piece in slices:
         by_layer[layers.get(piece.name)] += piece.nbytes

@@ -79,7 +79,7 @@ def hollow_cluster(workers, small):
     """Workers in this process that talk over TCP and run a load's real tasks, all but the reading."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_QUIET))
-        stack.enter_context(patch("dask_weights.cluster.tasks.read_batch", _nothing))
+        stack.enter_context(patch("dask_weights.cluster.worker.tasks.read_batch", _nothing))
         # Arenas that nobody writes to take no memory.
         stack.enter_context(patch("dask_weights.transfer.this_node.host_memory_available", lambda: 1 << 60))
         cluster = LocalCluster(

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dask_weights.cluster.connection import Connection
-from dask_weights.cluster.lease import describe
+from dask_weights.cluster.client.connection import Connection
+from dask_weights.cluster.client.controller import ModelController
+from dask_weights.cluster.client.model_state import describe
+from dask_weights.cluster.client.runner import Progress
 from dask_weights.cluster.running import pack_call
-from dask_weights.cluster.supervision import Progress
-from dask_weights.cluster.tenant import Tenant
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import ConfigError
 from dask_weights.models.slices import Layout
@@ -58,7 +58,7 @@ class ModelHealth:
 class DistributedModel:
     """With an asynchronous Client, every method that talks to the cluster returns an awaitable."""
 
-    def __init__(self, connection: Connection, tenant: Tenant) -> None:
+    def __init__(self, connection: Connection, tenant: ModelController) -> None:
         self._connection, self._tenant = connection, tenant
         self.closes_connection = False  # whether no loader is left to do that
 

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from dask_weights.cluster.connection import background
-from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, describe_loss, lost_ranks
+from dask_weights.cluster.client.connection import background
+from dask_weights.cluster.client.model_state import POLL_SECONDS, Lease, ModelState, describe_loss, lost_ranks
+from dask_weights.cluster.client.probe import frozen_after, visit
 from dask_weights.cluster.seating import reseat
-from dask_weights.cluster.survey import frozen_after, visit
 from dask_weights.errors import CapacityError, ClusterError, NodeLostError
-from dask_weights.planning.placement import Node, Seat
+from dask_weights.planning.placement import Node, Placement
 
 # A spare that is there gets this long to answer, however short the wait for one to come.
 _LEAST_VISIT_SECONDS = 2.0
 
 
 async def find_seats(
-    lease: Lease, residence: Residence, lost: Mapping[int, str], per_device: int, seconds: float
-) -> dict[int, Seat]:
+    lease: Lease, residence: ModelState, lost: Mapping[int, str], per_device: int, seconds: float
+) -> dict[int, Placement]:
     """Seats for lost ranks, waiting `seconds` for a worker to restart or join.
 
     A rank whose worker thaws meanwhile keeps its seat and its bytes, and is not in the result.
@@ -48,7 +48,7 @@ async def find_seats(
 class _Spares:
     """Visits each on its own, so that one that is frozen or unfit does not hide the others."""
 
-    def __init__(self, lease: Lease, residence: Residence, per_device: int) -> None:
+    def __init__(self, lease: Lease, residence: ModelState, per_device: int) -> None:
         self._lease, self._residence, self._per_device = lease, residence, per_device
         self._visits: dict[str, asyncio.Future[Node | str]] = {}
         self._nodes: dict[str, Node] = {}

@@ -10,23 +10,24 @@ from time import perf_counter
 from typing import Any
 
 from dask_weights.checkpoint.mirrors import open_mirrored
-from dask_weights.cluster import holdings, running
-from dask_weights.cluster.calls import Calls
-from dask_weights.cluster.connection import in_own_thread
-from dask_weights.cluster.lease import Lease, Place, Residence, lost_ranks
-from dask_weights.cluster.operation import Operation
-from dask_weights.cluster.recovery import find_seats
+from dask_weights.cluster import running
+from dask_weights.cluster.client.calls import Calls
+from dask_weights.cluster.client.connection import in_own_thread
+from dask_weights.cluster.client.load_operation import Operation
+from dask_weights.cluster.client.model_state import Lease, ModelState, Place, lost_ranks
+from dask_weights.cluster.client.probe import frozen_after, survey_again
+from dask_weights.cluster.client.recovery import find_seats
+from dask_weights.cluster.client.runner import Progress, supervise
 from dask_weights.cluster.revisions import reload_job, scaled
 from dask_weights.cluster.seating import Seating
-from dask_weights.cluster.supervision import Progress, supervise
-from dask_weights.cluster.survey import frozen_after, survey_again
+from dask_weights.cluster.worker import shard_store as holdings
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ModelStateError, NodeLostError, WeightsError
 from dask_weights.planning.plan import LoadDistributionPlan
-from dask_weights.transfer.job import Job
+from dask_weights.transfer.job import LoadJob
 
 
-class Tenant:
+class ModelController:
     def __init__(
         self,
         client: Any,
@@ -37,7 +38,7 @@ class Tenant:
     ) -> None:
         self.client, self.distributed = client, distributed
         self.lease = Lease(client, name, seating.job.loading.patience)
-        self.residence = Residence(seating.job, tuple(map(Place.new, seating.seats)))
+        self.residence = ModelState(seating.job, tuple(map(Place.new, seating.seats)))
         self.plan: LoadDistributionPlan = seating.job.plan(seating.seats, seating.notes)
         self.closed = False
         self._notes = seating.notes
@@ -88,7 +89,7 @@ class Tenant:
             began, held = perf_counter(), self.residence
             full = full or held.state != "ready"
 
-            def plan() -> Job:
+            def plan() -> LoadJob:
                 return reload_job(held.job, open_mirrored(loading), loading, self.distributed, full)
 
             await self._rewrite("reload", await in_own_thread(plan), progress, perf_counter() - began)
@@ -99,7 +100,7 @@ class Tenant:
             checkpoint, assignment = held.job.checkpoint, held.job.assignment
             if held.state != "ready":
                 job = await asyncio.to_thread(
-                    Job.of, checkpoint, self.loading, assignment, self.distributed.share
+                    LoadJob.of, checkpoint, self.loading, assignment, self.distributed.share
                 )
                 await self._rewrite("repair", job, progress)
                 return list(range(len(held.places)))
@@ -108,7 +109,7 @@ class Tenant:
             seats = await find_seats(self.lease, held, lost, per_device, seconds) if lost else {}
             if seats:
                 job = await asyncio.to_thread(
-                    Job.of, checkpoint, self.loading, assignment, ranks=sorted(seats)
+                    LoadJob.of, checkpoint, self.loading, assignment, ranks=sorted(seats)
                 )
                 moved = replace(held.moved(seats), job=job)
                 await self._extend(self._operation("repair", moved, sorted(seats)), progress)
@@ -138,7 +139,7 @@ class Tenant:
             await self.lease.release()
 
     async def _rewrite(
-        self, kind: str, job: Job, progress: Progress | None, planning_seconds: float = 0.0
+        self, kind: str, job: LoadJob, progress: Progress | None, planning_seconds: float = 0.0
     ) -> None:
         """Write over every rank in place. From the first byte until the last, the model is no version."""
         held = self.residence
@@ -172,7 +173,7 @@ class Tenant:
             raise
         await self._settle(operation.residence, "ready")
 
-    async def _settle(self, residence: Residence, state: str) -> None:
+    async def _settle(self, residence: ModelState, state: str) -> None:
         held, self.residence = self.residence, replace(residence, state=state)
         if (held.job, held.places) != (residence.job, residence.places):
             self.plan = residence.job.plan(residence.seats, self._notes)
@@ -199,7 +200,7 @@ class Tenant:
             raise
 
     def _operation(
-        self, kind: str, residence: Residence, ranks: Any, seconds: float = 0.0, **fields: Any
+        self, kind: str, residence: ModelState, ranks: Any, seconds: float = 0.0, **fields: Any
     ) -> Operation:
         plan = self.plan if kind == "load" else residence.job.plan(residence.seats, self._notes)
         fields |= {"planning_seconds": seconds, "summary": plan.summary()}

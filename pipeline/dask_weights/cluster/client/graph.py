@@ -10,15 +10,15 @@ from typing import Any
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dask_weights.cluster import tasks
-from dask_weights.cluster.holding import Opening
-from dask_weights.cluster.tasks import ShardRef
+from dask_weights.cluster.worker import tasks
+from dask_weights.cluster.worker.shard_state import ShardSpec
+from dask_weights.cluster.worker.tasks import ShardRef
 from dask_weights.config import Tuning
 from dask_weights.memory.geometry import slice_starts
 from dask_weights.models.slices import Slices
-from dask_weights.planning.placement import Seat, share_memory
+from dask_weights.planning.placement import Placement, share_memory
 from dask_weights.progress import layer_label
-from dask_weights.transfer.job import Job
+from dask_weights.transfer.job import LoadJob
 
 KEY_PREFIX = "weights-"
 Key = tuple[str, int, int]
@@ -57,17 +57,17 @@ class Graph:
 class LoadGraph(Graph):
     """Loads the ranks in `refs`. Add their work, then `seal`."""
 
-    def __init__(self, refs: Mapping[int, ShardRef], openings: Mapping[int, Opening], tuning: Tuning) -> None:
+    def __init__(self, refs: Mapping[int, ShardRef], specs: Mapping[int, ShardSpec], tuning: Tuning) -> None:
         super().__init__()
         self._refs = refs
         self._opened = {
-            rank: self.add("reserve", tasks.allocate_shard, ref, openings[rank]) for rank, ref in refs.items()
+            rank: self.add("reserve", tasks.allocate_shard, ref, specs[rank]) for rank, ref in refs.items()
         }
         self._filled: dict[int, list[Key]] = defaultdict(list)
         self._placed: dict[int, list[Key]] = defaultdict(list)
         self._window = tuning.blocks_in_flight
 
-    def read(self, job: Job, seats: Sequence[Seat], together: bool) -> LoadGraph:
+    def read(self, job: LoadJob, seats: Sequence[Placement], together: bool) -> LoadGraph:
         """Read from storage: as the schedule says if `together`, or else each rank all that it needs."""
         schedule = job.schedule
         for rank, ref in self._refs.items():
@@ -91,7 +91,7 @@ class LoadGraph(Graph):
             self._placed[owner].append(self._placed[others[0]][-1])
         return self
 
-    def clone(self, job: Job, donors: Sequence[ShardRef], ranks: Sequence[int]) -> LoadGraph:
+    def clone(self, job: LoadJob, donors: Sequence[ShardRef], ranks: Sequence[int]) -> LoadGraph:
         """Fill `ranks` from `donors`, which all hold the same slices and take turns."""
         slices, step = job.assignment.slices[ranks[0]], job.loading.tuning.block_bytes
         starts, size = slice_starts(slices)

@@ -62,7 +62,7 @@ def serve() -> NoReturn:
     caller = os.getppid()
     import dask.config
 
-    import dask_weights.cluster.tasks  # noqa: F401
+    import dask_weights.cluster.worker.tasks  # noqa: F401
 
     try:
         scheduler, environments, config = pickle.load(sys.stdin.buffer)

@@ -23,7 +23,7 @@ from dask_weights.transfer.source import Source
 
 
 @dataclass(frozen=True, repr=False)
-class Opening:
+class ShardSpec:
     """All that a worker needs to begin a version of a rank. It holds credentials, so it shows nothing."""
 
     slices: bytes
@@ -39,7 +39,7 @@ class Opening:
     base: int | None  # the generation whose bytes the reads marked as kept rely on
 
 
-class Holding:
+class ShardState:
     """Writers and readers never meet: a generation is written, then sealed, and only then read."""
 
     def __init__(self, arena: Arena, rank: int) -> None:
@@ -59,7 +59,7 @@ class Holding:
     def busy(self) -> bool:
         return bool(self._writers)
 
-    def begin(self, generation: int, opening: Opening) -> None:
+    def begin(self, generation: int, opening: ShardSpec) -> None:
         """Start on a new generation, once nobody works with the one before."""
         with self._changed:
             if generation > self.generation:

@@ -19,7 +19,7 @@ from dask_weights.checkpoint.store.paths import tensor_paths
 from dask_weights.checkpoint.store.reader import read_manifest
 from dask_weights.checkpoint.store.tiling import Tiling
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.conversion.sources import Source, read_side_files
+from dask_weights.conversion.sources import TensorSource, read_side_files
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import ConfigError
 from dask_weights.planning.assignment import target_dtypes
@@ -44,7 +44,7 @@ class Earlier:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class StorePlan:
     entries: list[Entry]
     side_files: dict[str, bytes]
     header: bytes
@@ -52,12 +52,12 @@ class Blueprint:
 
 
 def draw_up(
-    source: Source,
+    source: TensorSource,
     dtype: str | None,
     config: dict[str, Any] | None,
     earlier: Earlier | None,
     tp_plan: Mapping[str, str] | None,
-) -> Blueprint:
+) -> StorePlan:
     checkpoint, files = source.checkpoint, source.side_files()
     if earlier is not None:
         files = earlier.side_files | files
@@ -79,7 +79,7 @@ def draw_up(
     )
     if not checkpoint.config:
         notes.append("There is no config, so the chunks suit no cut in particular. Pass config= or like=.")
-    return Blueprint(entries, files, header, [*checkpoint.notes, *notes])
+    return StorePlan(entries, files, header, [*checkpoint.notes, *notes])
 
 
 def given_config(config: Any, loading: WeightLoadingConfig) -> dict[str, Any]:

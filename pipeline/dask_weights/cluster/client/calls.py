@@ -10,10 +10,10 @@ from time import monotonic
 from typing import Any
 
 from dask_weights.cluster import running
-from dask_weights.cluster.connection import background
+from dask_weights.cluster.client.connection import background
+from dask_weights.cluster.client.model_state import POLL_SECONDS, Lease, ModelState, describe_loss, lost_ranks
+from dask_weights.cluster.client.runner import settled
 from dask_weights.cluster.dask_private import finished
-from dask_weights.cluster.lease import POLL_SECONDS, Lease, Residence, describe_loss, lost_ranks
-from dask_weights.cluster.supervision import settled
 from dask_weights.errors import CancelledError, ClusterError, ModelStateError, NodeLostError, WeightsError
 
 _SUBMITTED_POLL_SECONDS = 1.0
@@ -26,14 +26,14 @@ class Calls:
         self._runs: set[asyncio.Future[None]] = set()
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def check_alive(self, residence: Residence) -> None:
+    async def check_alive(self, residence: ModelState) -> None:
         await _Vigil(self._lease, residence).check(())
 
-    async def open_group(self, residence: Residence) -> running.Group:
+    async def open_group(self, residence: ModelState) -> running.Group:
         opening = running.open_group(self._lease.client, residence)
         return await _Vigil(self._lease, residence).over(opening, [])  # type: ignore[no-any-return]
 
-    async def run(self, residence: Residence, call: bytes, group: running.Group | None) -> list[Any]:
+    async def run(self, residence: ModelState, call: bytes, group: running.Group | None) -> list[Any]:
         """The results in rank order, or the first error as soon as there is one."""
         # A result may be a view of the weights, so a run is not over until it has been fetched.
         over, futures = asyncio.get_running_loop().create_future(), []
@@ -52,7 +52,7 @@ class Calls:
             if group is not None:
                 await running.close_group(self._lease.client, residence, group, ended_well)
 
-    def submit(self, residence: Residence, call: bytes) -> list[Any]:
+    def submit(self, residence: ModelState, call: bytes) -> list[Any]:
         futures = running.submit_call(self._lease, residence, call)
         self._submitted.update(futures)
         watcher = asyncio.ensure_future(
@@ -84,7 +84,7 @@ class Calls:
             raise ClusterError("The call was cancelled.")
         return await self._lease.client.gather(futures)
 
-    async def _watch(self, residence: Residence, futures: weakref.WeakValueDictionary[int, Any]) -> None:
+    async def _watch(self, residence: ModelState, futures: weakref.WeakValueDictionary[int, Any]) -> None:
         """The scheduler cancels what a dead worker should have run, but it cannot judge a frozen one."""
         vigil = _Vigil(self._lease, residence)
         with suppress(WeightsError):
@@ -102,7 +102,7 @@ class Calls:
 class _Vigil:
     """A function may hold the GIL for long, so here only `timeout` of silence counts as a freeze."""
 
-    def __init__(self, lease: Lease, residence: Residence) -> None:
+    def __init__(self, lease: Lease, residence: ModelState) -> None:
         self._lease, self._residence = lease, residence
         self._paused_since: dict[int, float] = {}
 

@@ -8,8 +8,8 @@ import pytest
 from distributed.protocol import deserialize, deserialize_bytes, serialize, serialize_bytes
 
 import dask_weights as dw
-from dask_weights.cluster.parcels import ParcelError, contents, new_parcel
-from dask_weights.planning.placement import Seat, share_memory
+from dask_weights.cluster.worker.shm_blocks import ShmBlockError, contents, new_shm_block
+from dask_weights.planning.placement import Placement, share_memory
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster
 from tests.support.servers import http_server
@@ -18,7 +18,7 @@ VALUES = np.random.default_rng(0).integers(0, 256, (5 << 20) + 3, np.uint8)
 
 
 def filled():
-    parcel = new_parcel(len(VALUES))
+    parcel = new_shm_block(len(VALUES))
     contents(parcel)[:] = VALUES
     return parcel
 
@@ -39,7 +39,7 @@ def test_a_parcel_that_has_gone_is_not_mistaken_for_the_next_with_its_descriptor
     message = sent(filled())
     successor = filled()
     assert successor.descriptor == message[0]["sub-header"]["at"][1]
-    with pytest.raises(ParcelError, match="that worker died"):
+    with pytest.raises(ShmBlockError, match="that worker died"):
         contents(deserialize(*message))
 
 
@@ -53,7 +53,7 @@ def test_a_spilled_block_holds_its_bytes():
     [("a1 a1 a1", True), ("a1 a1 a2", False), ("a1 b1", False), ("a a", False)],
 )
 def test_only_workers_of_one_host_and_process_space_are_near(places, expected):
-    seats = [Seat("node", host=place[0], process_space=place[1:]) for place in places.split()]
+    seats = [Placement("node", host=place[0], process_space=place[1:]) for place in places.split()]
     assert share_memory(seats) is expected
 
 
@@ -63,7 +63,7 @@ def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, 
         return sum(log.pop()["compressed"] for _ in range(len(log)))
 
     def refuse_to_open():
-        from dask_weights.cluster import parcels
+        from dask_weights.cluster.worker import shm_blocks as parcels
 
         def refuse(*_):
             raise PermissionError

@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from dask_weights import __version__
-from dask_weights.cluster.connection import ask, background, unreachable
-from dask_weights.cluster.custody import install
-from dask_weights.cluster.greeting import introduce
+from dask_weights.cluster.client.connection import ask, background, unreachable
+from dask_weights.cluster.scheduler.model_registry import install
+from dask_weights.cluster.worker.handshake import introduce
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ClusterError
 from dask_weights.planning.placement import Node

@@ -13,8 +13,8 @@ from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_weights import __version__
-from dask_weights.cluster.roster import Roster
-from dask_weights.cluster.tasks import SEALED_TOPIC
+from dask_weights.cluster.scheduler.worker_monitor import WorkerMonitor
+from dask_weights.cluster.worker.tasks import SEALED_TOPIC
 from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.scheduler_http import dashboard_prefix
 
@@ -37,7 +37,7 @@ class _Model:
     gone: set[str] = field(default_factory=set)
 
 
-class Custody(SchedulerPlugin):
+class ModelRegistry(SchedulerPlugin):
     """Handlers answer with `{"error": ...}` rather than raise, which would log a traceback here."""
 
     name = "dask-weights-custody"
@@ -50,7 +50,7 @@ class Custody(SchedulerPlugin):
     def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.telemetry: Telemetry = scheduler.plugins[Telemetry.name]
-        self.roster: Roster = scheduler.plugins[Roster.name]
+        self.roster: WorkerMonitor = scheduler.plugins[WorkerMonitor.name]
         for handler in (self.hold, self.poll, self.move, self.end, self.release, self.resident, self.locate):
             scheduler.handlers[f"weights_{handler.__name__}"] = handler
         self.restart(scheduler)
@@ -233,6 +233,6 @@ def _by_node(ranks: Iterable[Info]) -> dict[str, list[str]]:
 
 async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
     """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
-    for plugin in (Telemetry(history), Roster(history), Custody()):
+    for plugin in (Telemetry(history), WorkerMonitor(history), ModelRegistry()):
         await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)
-    return __version__, dask_scheduler.plugins[Roster.name].workers(), dashboard_prefix(dask_scheduler)
+    return __version__, dask_scheduler.plugins[WorkerMonitor.name].workers(), dashboard_prefix(dask_scheduler)

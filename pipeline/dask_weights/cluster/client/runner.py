@@ -10,12 +10,12 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from dask_weights.cluster.client.load_operation import Operation
+from dask_weights.cluster.client.model_state import POLL_SECONDS, describe_loss, lost_ranks
+from dask_weights.cluster.client.probe import frozen_after
+from dask_weights.cluster.client.recovery import find_seats
 from dask_weights.cluster.dask_private import finished
-from dask_weights.cluster.lease import POLL_SECONDS, describe_loss, lost_ranks
-from dask_weights.cluster.operation import Operation
-from dask_weights.cluster.parcels import ParcelError
-from dask_weights.cluster.recovery import find_seats
-from dask_weights.cluster.survey import frozen_after
+from dask_weights.cluster.worker.shm_blocks import ShmBlockError
 from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
 from dask_weights.storage.secrets import redact
 
@@ -119,7 +119,7 @@ class _Supervisor:
 
     async def _raise_failure(self, futures: Mapping[int, Any]) -> None:
         errors = {rank: await f.exception() for rank, f in futures.items() if f.status == "error"}
-        if errors and all(isinstance(error, ParcelError) for error in errors.values()):
+        if errors and all(isinstance(error, ShmBlockError) for error in errors.values()):
             logger.warning("%s Each rank now reads what it lacks itself.", next(iter(errors.values())))
             return
         if errors:

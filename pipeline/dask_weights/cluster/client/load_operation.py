@@ -11,9 +11,9 @@ from typing import Any
 
 from distributed import span
 
-from dask_weights.cluster.graph import Graph, LoadGraph
-from dask_weights.cluster.holding import Opening
-from dask_weights.cluster.lease import Lease, Residence
+from dask_weights.cluster.client.graph import Graph, LoadGraph
+from dask_weights.cluster.client.model_state import Lease, ModelState
+from dask_weights.cluster.worker.shard_state import ShardSpec
 from dask_weights.config import DistributedConfig
 from dask_weights.transfer.batch import pack_slices
 
@@ -23,9 +23,9 @@ class Operation:
     kind: str
     lease: Lease
     distributed: DistributedConfig
-    residence: Residence  # changes when a rank moves
+    residence: ModelState  # changes when a rank moves
     ranks: Collection[int]
-    orphaned: Residence | None = None  # what a named model becomes if the client goes meanwhile
+    orphaned: ModelState | None = None  # what a named model becomes if the client goes meanwhile
     base: int | None = None  # the generation that a reload keeps bytes of
     donors: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # new rank -> ranks to copy from
     planning_seconds: float = 0.0
@@ -67,10 +67,10 @@ class Operation:
         with span(f"weights {self.kind} {self.load}"):
             return submit(self.lease.client, graph)
 
-    def _opening(self, rank: int) -> Opening:
+    def _opening(self, rank: int) -> ShardSpec:
         job, seat = self.residence.job, self.residence.places[rank].seat
         slices, layers = job.assignment.slices[rank], job.assignment.layers
-        return Opening(
+        return ShardSpec(
             slices=pack_slices(slices),
             device=seat.device,
             gpu=seat.gpu.ordinal if seat.gpu else 0,

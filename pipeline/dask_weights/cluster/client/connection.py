@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import dask.config
 
+from dask_weights.cluster.client.local_cluster import LocalWorkers
 from dask_weights.cluster.dask_private import close_client, open_client
-from dask_weights.cluster.local_workers import LocalWorkers
 from dask_weights.config import Tuning
 from dask_weights.errors import ClusterError, ConfigError, ModelStateError
 from dask_weights.storage.secrets import redact

@@ -16,11 +16,11 @@ async def introduce(version: str, gpus: bool, dask_worker: Any) -> tuple[str, An
     if dask_weights.__version__ != version:
         return dask_weights.__version__, None
     if PLUGIN not in dask_worker.plugins:
-        await asyncio.to_thread(importlib.import_module, "dask_weights.cluster.tasks")
-        from dask_weights.cluster.holdings import Holdings
+        await asyncio.to_thread(importlib.import_module, "dask_weights.cluster.worker.tasks")
+        from dask_weights.cluster.worker.shard_store import ShardStore
 
         # On this worker alone: `register_plugin` would wait for every worker, frozen ones too.
         if PLUGIN not in dask_worker.plugins:  # another load may have been quicker
-            await dask_worker.plugin_add(Holdings(), name=PLUGIN, catch_errors=False)
+            await dask_worker.plugin_add(ShardStore(), name=PLUGIN, catch_errors=False)
     # The first look at the GPUs loads a driver, for longer than a heartbeat should wait.
     return version, await asyncio.to_thread(dask_worker.plugins[PLUGIN].describe, gpus)

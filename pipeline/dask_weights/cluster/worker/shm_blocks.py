@@ -1,6 +1,6 @@
 """A block's bytes in shared memory. Dask sends workers on the same host a reference, and they map it.
 
-That spares two copies and a fresh buffer for each receiver. Whoever holds a parcel holds its file open,
+That spares two copies and a fresh buffer for each receiver. Whoever holds a block holds its file open,
 so it lasts as long as any worker's copy of the task's result does, and any of them can pass it on.
 """
 
@@ -23,11 +23,11 @@ from dask_weights.memory.shared.memfd import create_nameless, open_nameless
 _mapped: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
-class ParcelError(ClusterError):
-    """A parcel did not arrive. A supervised load goes on without."""
+class ShmBlockError(ClusterError):
+    """A block did not arrive. A supervised load goes on without."""
 
 
-class Parcel:
+class ShmBlock:
     def __init__(self, file: io.FileIO, label: str, nbytes: int, received: bool) -> None:
         weakref.finalize(self, file.close)
         self.descriptor, self.label = file.fileno(), label
@@ -39,45 +39,45 @@ class Parcel:
         return len(self.array)
 
 
-def new_parcel(nbytes: int) -> Parcel | np.ndarray:
+def new_shm_block(nbytes: int) -> ShmBlock | np.ndarray:
     """Zeros to fill before it is sent; a plain array if there is no shared memory to be had."""
     try:
-        parcel = Parcel(*create_nameless(nbytes), nbytes, received=False)
+        block = ShmBlock(*create_nameless(nbytes), nbytes, received=False)
     except (OSError, DeviceError):
         return np.zeros(nbytes, np.uint8)
     for page in range(nbytes // HUGE_PAGE):
-        make_huge(parcel.array.ctypes.data + page * HUGE_PAGE)
-    return parcel
+        make_huge(block.array.ctypes.data + page * HUGE_PAGE)
+    return block
 
 
 def any_parcel_mapped() -> bool:
     return bool(_mapped)
 
 
-def contents(data: Parcel | np.ndarray | None) -> np.ndarray:
+def contents(data: ShmBlock | np.ndarray | None) -> np.ndarray:
     if data is None:
-        raise ParcelError(
+        raise ShmBlockError(
             "Cannot open a block in the shared memory of another worker on this host: that worker died, or "
             "its entry in /proc may not be read. In the latter case, set weights.fast-paths to false."
         )
-    return data.array if isinstance(data, Parcel) else data
+    return data.array if isinstance(data, ShmBlock) else data
 
 
-@dask_serialize.register(Parcel)
-def _serialize(parcel: Parcel, context: Mapping[str, Any] | None = None) -> tuple[dict[str, Any], list[Any]]:
+@dask_serialize.register(ShmBlock)
+def _serialize(block: ShmBlock, context: Mapping[str, Any] | None = None) -> tuple[dict[str, Any], list[Any]]:
     if not context or "recipient" not in context:  # Dask is spilling it to disk
-        return {}, [parcel.array.data]
+        return {}, [block.array.data]
     # The sender keeps a result until the receiver has answered, and so has opened it.
-    return {"at": (os.getpid(), parcel.descriptor, parcel.label), "nbytes": len(parcel.array)}, []
+    return {"at": (os.getpid(), block.descriptor, block.label), "nbytes": len(block.array)}, []
 
 
-@dask_deserialize.register(Parcel)
-def _deserialize(header: Mapping[str, Any], frames: list[Any]) -> Parcel | np.ndarray | None:
+@dask_deserialize.register(ShmBlock)
+def _deserialize(header: Mapping[str, Any], frames: list[Any]) -> ShmBlock | np.ndarray | None:
     """An error here would make Dask ask again without end, so the task that needs the bytes raises it."""
     if "at" not in header:
         return np.frombuffer(frames[0], np.uint8)
     pid, descriptor, label = header["at"]
     with suppress(OSError, DeviceError):
         if file := open_nameless(pid, descriptor, label):
-            return Parcel(file, label, header["nbytes"], received=True)
+            return ShmBlock(file, label, header["nbytes"], received=True)
     return None

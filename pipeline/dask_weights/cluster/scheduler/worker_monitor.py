@@ -11,13 +11,13 @@ from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_weights.cluster import dask_private
-from dask_weights.cluster.graph import KEY_PREFIX
-from dask_weights.cluster.holdings import EQUIPPED_TOPIC
+from dask_weights.cluster.client.graph import KEY_PREFIX
+from dask_weights.cluster.worker.shard_store import EQUIPPED_TOPIC
 
 _ANSWER_SECONDS = 3.0  # for a worker that seems alive
 
 
-class Roster(SchedulerPlugin):
+class WorkerMonitor(SchedulerPlugin):
     """It also clears away what our graphs would leave: tasks that can never run, and old spans."""
 
     name = "dask-weights-roster"

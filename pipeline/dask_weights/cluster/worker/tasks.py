@@ -14,9 +14,9 @@ from distributed import get_worker, secede
 from distributed.metrics import context_meter
 
 from dask_weights.cluster.dask_private import dependency_transfer_seconds
-from dask_weights.cluster.holding import Holding, Opening
-from dask_weights.cluster.holdings import PLUGIN
-from dask_weights.cluster.parcels import contents, new_parcel
+from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
+from dask_weights.cluster.worker.shard_store import PLUGIN
+from dask_weights.cluster.worker.shm_blocks import contents, new_shm_block
 from dask_weights.errors import CancelledError, ModelStateError, WeightsError
 from dask_weights.memory.shard import Shard
 from dask_weights.progress import (
@@ -56,7 +56,7 @@ class ShardRef(NamedTuple):
 class Report(Observer):
     """Tells the scheduler what a task has counted, while it runs and when it ends."""
 
-    def __init__(self, ref: ShardRef, holding: Holding, context: TaskContext) -> None:
+    def __init__(self, ref: ShardRef, holding: ShardState, context: TaskContext) -> None:
         self.ref, self.holding, self.context = ref, holding, context
         self.worker = get_worker()
         self.start = time.time()
@@ -97,7 +97,7 @@ class Report(Observer):
         context_meter.digest_metric("read", self._totals[SOURCE_BYTES], "bytes")
 
 
-def allocate_shard(ref: ShardRef, opening: Opening) -> None:
+def allocate_shard(ref: ShardRef, opening: ShardSpec) -> None:
     _holdings(ref).open(ref.slot, ref.rank, ref.generation, opening)
 
 
@@ -119,7 +119,7 @@ def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *
     """Fetch reads that several ranks need, and place this rank's part. `near` ranks share its memory."""
     with _writing(ref) as (holding, report):
         batch, source, context = unpack(packed), holding.opening.source, report.context
-        carrier = new_parcel(block_size(batch)) if near else np.zeros(block_size(batch), np.uint8)
+        carrier = new_shm_block(block_size(batch)) if near else np.zeros(block_size(batch), np.uint8)
         data, digest, _ = fetch_block(
             source, batch, contents(carrier), ref.rank, context, request_bytes, report
         )
@@ -170,7 +170,7 @@ def seal_shard(ref: ShardRef, *_after: object) -> ShardRef:
     return ref
 
 
-def holding_of(ref: ShardRef) -> Holding:
+def holding_of(ref: ShardRef) -> ShardState:
     return _holdings(ref).get(ref.slot)
 
 
@@ -200,7 +200,7 @@ def _count_layer(context: TaskContext, layer: str, nbytes: int) -> None:
 
 
 @contextmanager
-def _writing(ref: ShardRef) -> Iterator[tuple[Holding, Report]]:
+def _writing(ref: ShardRef) -> Iterator[tuple[ShardState, Report]]:
     holding = holding_of(ref)
     with holding.writing(ref.generation) as context:
         report = Report(ref, holding, context)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from dask_weights.cluster.connection import ask, background, unreachable
-from dask_weights.cluster.survey import frozen_after
-from dask_weights.cluster.tasks import ShardRef
+from dask_weights.cluster.client.connection import ask, background, unreachable
+from dask_weights.cluster.client.probe import frozen_after
+from dask_weights.cluster.worker.tasks import ShardRef
 from dask_weights.errors import ClusterError
-from dask_weights.planning.placement import Seat
-from dask_weights.transfer.job import Job
+from dask_weights.planning.placement import Placement
+from dask_weights.transfer.job import LoadJob
 
 POLL_SECONDS = 0.2
 # The scheduler's event loop stalls on a large graph, so it gets at least this long to answer.
@@ -23,32 +23,32 @@ _LATE_SECONDS = 3600.0  # for which a change still waits for a scheduler that ma
 
 
 class Place(NamedTuple):
-    seat: Seat
+    seat: Placement
     slot: str
 
     @classmethod
-    def new(cls, seat: Seat) -> Place:
+    def new(cls, seat: Placement) -> Place:
         return cls(seat, uuid.uuid4().hex)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Residence:
+class ModelState:
     """A version of a model, and where its ranks are."""
 
-    job: Job
+    job: LoadJob
     places: tuple[Place, ...]
     generation: int = 0
     state: str = "loading"  # then "ready"; "unusable" after a reload failed
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[Placement]:
         return [place.seat for place in self.places]
 
     def ref(self, rank: int, load: str = "") -> ShardRef:
         seat, slot = self.places[rank]
         return ShardRef(load, rank, seat.node, slot, self.generation)
 
-    def moved(self, seats: Mapping[int, Seat]) -> Residence:
+    def moved(self, seats: Mapping[int, Placement]) -> ModelState:
         places = [
             Place.new(seats[rank]) if rank in seats else place for rank, place in enumerate(self.places)
         ]
@@ -70,7 +70,7 @@ class Lease:
         self._change: asyncio.Future[Any] | None = None  # the latest
         self._unanswered_until = 0.0
 
-    async def hold(self, residence: Residence, orphaned: Residence | None, **fields: Any) -> None:
+    async def hold(self, residence: ModelState, orphaned: ModelState | None, **fields: Any) -> None:
         """Make `residence` the record; slots that it drops are freed. A named model whose client goes
         becomes `orphaned`, and any other is freed."""
         left = self._info(orphaned) if orphaned is not None and self.name is not None else None
@@ -117,11 +117,11 @@ class Lease:
         asking.cancel()
         raise ClusterError("The Dask client is closed, or has lost its scheduler.")
 
-    def _info(self, residence: Residence) -> dict[str, Any]:
+    def _info(self, residence: ModelState) -> dict[str, Any]:
         return {"model": self.model, "name": self.name, **describe(residence)}
 
 
-def describe(residence: Residence) -> dict[str, Any]:
+def describe(residence: ModelState) -> dict[str, Any]:
     job = residence.job
     return {
         "source": job.checkpoint.location.label,
@@ -143,7 +143,7 @@ def describe(residence: Residence) -> dict[str, Any]:
     }
 
 
-def lost_ranks(answer: Mapping[str, Any], residence: Residence, frozen_after: float) -> dict[int, str]:
+def lost_ranks(answer: Mapping[str, Any], residence: ModelState, frozen_after: float) -> dict[int, str]:
     """From a poll: the ranks of `residence` that cannot be used now, each with what its worker did."""
     reasons = {"dead": "died or left the cluster", "retiring": "is being retired", "": "was replaced"}
     lost = {}
@@ -154,7 +154,7 @@ def lost_ranks(answer: Mapping[str, Any], residence: Residence, frozen_after: fl
     return lost
 
 
-def describe_loss(residence: Residence, lost: Mapping[int, str]) -> str:
+def describe_loss(residence: ModelState, lost: Mapping[int, str]) -> str:
     return " ".join(
         f"Lost rank {rank}: worker {residence.places[rank].seat.node} {reason}."
         for rank, reason in lost.items()

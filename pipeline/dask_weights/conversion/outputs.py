@@ -24,7 +24,7 @@ _PARTIAL = ".dask-weights-partial-"
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
-class Target(ABC):
+class Output(ABC):
     buffer_bytes = 0  # what one open file holds in memory
 
     def __init__(self, location: Location, policy: Policy) -> None:
@@ -93,11 +93,11 @@ def locate_target(destination: Any, loading: WeightLoadingConfig) -> tuple[Locat
     return locate(url, loading.storage_options, Policy.of(loading))
 
 
-def open_target(location: Location, policy: Policy) -> Target:
-    return (_FsspecTarget if scheme_of(location.url) else _LocalTarget)(location, policy)
+def open_target(location: Location, policy: Policy) -> Output:
+    return (_FsspecOutput if scheme_of(location.url) else _LocalOutput)(location, policy)
 
 
-class _LocalTarget(Target):
+class _LocalOutput(Output):
     """A file is written without a name and then linked, so a kill leaves nothing and nothing is replaced."""
 
     @contextmanager
@@ -171,7 +171,7 @@ def _sync_folder(fd: int) -> None:
             raise
 
 
-class _FsspecTarget(Target):
+class _FsspecOutput(Output):
     """An upload is committed only after its last byte: closing an fsspec file would commit a part."""
 
     buffer_bytes = 3 * PART_BYTES

@@ -14,9 +14,9 @@ import psutil
 from distributed.diagnostics.plugin import WorkerPlugin
 
 from dask_weights.cluster.dask_private import flatten_logged_errors, forget_span_metrics, worker_threshold
-from dask_weights.cluster.greeting import PLUGIN
-from dask_weights.cluster.holding import Holding, Opening
-from dask_weights.cluster.parcels import any_parcel_mapped
+from dask_weights.cluster.worker.handshake import PLUGIN
+from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
+from dask_weights.cluster.worker.shm_blocks import any_parcel_mapped
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.planning.fit import check_room
@@ -28,14 +28,14 @@ EQUIPPED_TOPIC = "dask-weights-equipped"
 _RELEASE_WAIT_SECONDS = 2.5
 
 
-class Holdings(WorkerPlugin):
-    """Holdings by slot. A slot names one rank of one model on one worker, and is never used again."""
+class ShardStore(WorkerPlugin):
+    """ShardStore by slot. A slot names one rank of one model on one worker, and is never used again."""
 
     name = PLUGIN
     idempotent = True
 
     def __init__(self) -> None:
-        self.slots: dict[str, Holding] = {}
+        self.slots: dict[str, ShardState] = {}
         self._lock = threading.Lock()
         # A release may overtake the task that allocates, which must then not bring the slot back.
         self._released: deque[str] = deque(maxlen=1024)
@@ -71,7 +71,7 @@ class Holdings(WorkerPlugin):
         }
         return this_node(worker.address, gpus=gpus, reserved=untouched, **fields)
 
-    def open(self, slot: str, rank: int, generation: int, opening: Opening) -> None:
+    def open(self, slot: str, rank: int, generation: int, opening: ShardSpec) -> None:
         """Allocate once, however often Dask runs the task."""
         with self._lock:
             if slot in self._released:
@@ -83,11 +83,11 @@ class Holdings(WorkerPlugin):
                     check_room({rank: in_host}, self.describe(gpus=False))
                 slices, tuning = unpack_slices(opening.slices), opening.source.tuning
                 arena = allocate(slices, opening.device, tuning, gpu=opening.gpu, shared=opening.shared)
-                self.slots[slot] = Holding(arena, rank)
+                self.slots[slot] = ShardState(arena, rank)
             holding = self.slots[slot]
         holding.begin(generation, opening)
 
-    def get(self, slot: str) -> Holding:
+    def get(self, slot: str) -> ShardState:
         holding = self.slots.get(slot)
         if holding is None:
             raise ModelStateError(
@@ -109,7 +109,7 @@ class Holdings(WorkerPlugin):
             if holding := self.slots.get(slot):
                 holding.publish()
 
-    def release(self, slots: Sequence[str]) -> list[Holding]:
+    def release(self, slots: Sequence[str]) -> list[ShardState]:
         with self._lock:
             self._released.extend(slots)
             holdings = [holding for slot in slots if (holding := self.slots.pop(slot, None))]
@@ -127,7 +127,7 @@ class Holdings(WorkerPlugin):
         task.add_done_callback(self._background.discard)
 
 
-async def _let_go(worker: Any, holdings: Sequence[Holding]) -> None:
+async def _let_go(worker: Any, holdings: Sequence[ShardState]) -> None:
     """Wait a little for released holdings' writers, and see to it that their memory goes."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _RELEASE_WAIT_SECONDS

@@ -1,0 +1,1 @@
+"""The caller's side: it plans, submits and supervises."""

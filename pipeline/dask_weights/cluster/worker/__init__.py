@@ -1,0 +1,1 @@
+"""The workers' side: the shards, and the tasks that fill and use them."""
