@@ -37,41 +37,37 @@ from .errors import (
     StorageError as StorageError,
     WeightsError as WeightsError,
 )
-from .hookspecs import hookimpl as hookimpl
 from .memory.shard import Shard as Shard
-from .models.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
-from .planning.authoring import (
+from .models.architecture import Architecture as Architecture, Stack as Stack
+from .models.cuts import Block as Block, Cut as Cut, Packing as Packing
+from .models.quantization import PackedWeight as PackedWeight, Quantization as Quantization
+from .models.roles import Role as Role, check_cuts as check_cuts, expert_ways as expert_ways
+from .models.rules import (
     AFTER_REDUCE as AFTER_REDUCE,
     EMBEDDING as EMBEDDING,
     HEAD as HEAD,
-    PAD_VOCAB as PAD_VOCAB,
-    STAGES as STAGES,
     WHOLE as WHOLE,
-    Architecture as Architecture,
-    Block as Block,
-    Cut as Cut,
-    Option as Option,
-    PackedWeight as PackedWeight,
-    Packing as Packing,
-    Quantization as Quantization,
-    Role as Role,
     Rule as Rule,
     Settings as Settings,
-    Stack as Stack,
-    Strategy as Strategy,
     Units as Units,
     along as along,
-    check_cuts as check_cuts,
     column as column,
     expert as expert,
-    expert_ways as expert_ways,
     row as row,
-    split_stages as split_stages,
     stacked as stacked,
     uncut as uncut,
     vocabulary as vocabulary,
 )
+from .models.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
 from .planning.plan import LoadDistributionPlan as LoadDistributionPlan
+from .planning.stages import split_stages as split_stages
+from .planning.strategy import (
+    PAD_VOCAB as PAD_VOCAB,
+    STAGES as STAGES,
+    Option as Option,
+    Strategy as Strategy,
+)
+from .plugins import hookimpl as hookimpl
 from .storage.base import Storage as Storage, StoredObject as StoredObject
 from .telemetry.statistics import (
     DistributedStats as DistributedStats,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_weights import registry
+from dask_weights import plugins
 from dask_weights.boxes import extent, selection
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.dtypes import dtype_name
@@ -19,7 +19,7 @@ from dask_weights.errors import PlanError, PluginError
 from dask_weights.models.cuts import Block, Cut
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, TensorSlice
-from dask_weights.planning.assignment import describe, run_strategy
+from dask_weights.planning.assignment import run_strategy
 from dask_weights.planning.strategy import Strategy
 from dask_weights.storage.base import Location
 
@@ -34,13 +34,14 @@ def check_strategy(
     """Run a strategy on an awkward small model, and return the layouts that it accepted.
 
     For each layout it must either refuse with PlanError, or place every element within bounds and give
-    the same slices when asked again. It must accept at least one layout of several ranks.
+    the same slices when asked again, or for one rank alone. It must accept at least one layout of several
+    ranks.
     """
     if isinstance(strategy, str):
-        if strategy not in registry.strategies():
-            problems = "".join(f"\n{problem}" for problem in registry.report().problems)
-            raise PluginError(f"No installed plugin offers the strategy {strategy!r}.{problems}")
-        strategy = registry.strategies()[strategy]
+        catalog = plugins.catalog()
+        if strategy not in catalog.strategies:
+            raise PluginError(catalog.with_problems(f"No installed plugin offers the strategy {strategy!r}."))
+        strategy = catalog.strategies[strategy]
     assert isinstance(strategy, Strategy)
     roles = {role.name: role for role in sample_roles()}
     accepted = []
@@ -53,6 +54,12 @@ def check_strategy(
             raise PluginError(f"{error} This was with {layout}.") from error
         if slices != run_strategy(strategy, roles, layout, options or {}):
             raise PluginError(f"Strategy {strategy.name!r} gave other slices when asked again with {layout}.")
+        for rank in range(layout.group_size) if strategy.takes_ranks else ():
+            if slices[rank] != run_strategy(strategy, roles, layout, options or {}, only=rank)[rank]:
+                raise PluginError(
+                    f"Strategy {strategy.name!r} gave rank {rank} other slices when asked for it alone "
+                    f"with {layout}."
+                )
         accepted.append(layout)
     if not any(layout.group_size > 1 for layout in accepted):
         raise PluginError(f"Strategy {strategy.name!r} refused every layout of more than one rank.")
@@ -65,10 +72,12 @@ def check_architecture(family: str, tensors: Mapping[str, Any], config: Mapping[
     `tensors` maps stored names to anything with a shape and a dtype. Whether a cut computes the right
     thing is for the family's own test to show, with `take`.
     """
-    description = describe(checkpoint_of(tensors, config))
+    catalog = plugins.catalog()
+    description = catalog.describe(checkpoint_of(tensors, config))
     if description.family != family:
-        problems = "".join(f"\n{problem}" for problem in registry.report().problems)
-        raise PluginError(f"The model was taken for {description.family!r}, not {family!r}.{problems}")
+        raise PluginError(
+            catalog.with_problems(f"The model was taken for {description.family!r}, not {family!r}.")
+        )
     faults = [f"{role.name}: {role.refusal}." for role in description.roles.values() if role.refusal]
     if faults or description.notes:
         raise PluginError(

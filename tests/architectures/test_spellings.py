@@ -12,8 +12,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import dask_weights as dw
-from dask_weights import registry
-from dask_weights.planning.assignment import describe
+from dask_weights import plugins
 from dask_weights.testing import check_architecture, checkpoint_of
 from tests.support.family_models import SAMPLES
 from tests.support.planning import holders, planned, shaped, shards
@@ -33,8 +32,8 @@ def shapes_of(model):
 
 def test_every_built_in_model_type_has_a_sample_and_a_line_in_the_manual():
     built_in = [
-        registry.architectures()[name]
-        for plugin in registry.report().plugins
+        plugins.catalog().architectures[name]
+        for plugin in plugins.report().plugins
         if plugin.distribution == "dask-weights"
         for name in plugin.offers.get("architectures", ())
     ]
@@ -81,6 +80,7 @@ def test_an_empty_config_means_transformers_default_model(model_type):
     empty = {"model_type": model_type} | ({"text_config": {}} if "text_config" in full else {})
 
     check_architecture(sample.family, tensors, empty)
+    describe = plugins.catalog().describe
     assert describe(checkpoint_of(tensors, empty)) == describe(checkpoint_of(tensors, full))
 
 
@@ -103,6 +103,7 @@ def test_a_setting_may_have_its_other_name(stored, sample, renamed):
     tensors, config = stored(sample)
     assert renamed.keys() <= config.keys()
     other = {renamed.get(key, key): value for key, value in config.items()}
+    describe = plugins.catalog().describe
     assert describe(checkpoint_of(tensors, other)) == describe(checkpoint_of(tensors, config))
 
 

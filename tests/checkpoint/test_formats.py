@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
-from dask_weights import registry
+from dask_weights import plugins
 from dask_weights.checkpoint.index import CHUNK
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, loaded, opened
@@ -134,7 +134,7 @@ class Offer:
 
 def test_a_plugin_format_is_cut_and_converted_by_workers_that_lack_it(npy, client, tmp_path):
     format, folder = npy
-    with registry.registered(Offer(format)):
+    with plugins.registered(Offer(format)):
         head = dw.load_rank(folder, rank=1, tp=2, device="cpu")["lm_head.weight"]
         result = dw.convert(folder, tmp_path / "store", client=client)
     assert (head == TENSORS["lm_head.weight"][48:]).all()
@@ -165,5 +165,5 @@ def test_a_plugins_mistake_is_laid_at_its_door(npy, changes, cause):
         return checkpoint
 
     plugin = Offer(dw.Format("careless", careless))
-    with registry.registered(plugin), pytest.raises(dw.PluginError, match=f"'careless'.*{cause}"):
+    with plugins.registered(plugin), pytest.raises(dw.PluginError, match=f"'careless'.*{cause}"):
         opened(npy[1])

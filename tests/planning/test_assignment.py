@@ -1,15 +1,16 @@
 import itertools
+import json
 from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 import dask_weights as dw
-from dask_weights import registry
+from dask_weights import plugins
 from dask_weights.planning.assignment import choose_layout
 from dask_weights.testing import checkpoint_of
 from tests.support.checkpoints import llama
-from tests.support.planning import offering, planned, shaped
+from tests.support.planning import gpt2_shapes, llama_shapes, offering, planned, shaped
 
 
 @pytest.mark.parametrize(
@@ -34,13 +35,13 @@ from tests.support.planning import offering, planned, shaped
     ],
 )
 def test_the_strategy_and_sizes_follow_from_what_is_asked(options, nodes, strategy, sizes):
-    chosen = choose_layout(dw.DistributedConfig(**options), nodes, checkpoint_of(*llama()))
+    chosen = choose_layout(dw.DistributedConfig(**options), nodes, checkpoint_of(*llama()), plugins.catalog())
     assert chosen == (strategy, dw.Layout(**sizes))
 
 
 def test_another_plugin_on_the_same_axis_does_not_take_over():
-    rival = replace(registry.strategies()["tensor"], name="a-rival", automatic=False)
-    with registry.registered(offering(strategies=[rival])):
+    rival = replace(plugins.catalog().strategies["tensor"], name="a-rival", automatic=False)
+    with plugins.registered(offering(strategies=[rival])):
         assert planned(*llama(), tp=2).strategy == "tensor"
         assert planned(*llama(), tp=2, strategy="a-rival").strategy == "a-rival"
 
@@ -95,3 +96,42 @@ def test_any_value_in_a_config_gives_a_plan_or_a_clear_refusal(model_type):
         with suppress(dw.PlanError):
             slices = planned(tensors, damaged, tp=2, pp=2, tp_plan=plan).slices
             assert slices[1]["model.layers.0.self_attn.k_proj.weight"].shape == (8, 32), (key, value)
+
+
+def test_sizes_written_as_floats_give_the_same_slices():
+    for tensors, config in (llama(), gpt2_shapes()):
+        rewritten = json.loads(json.dumps(config), parse_int=float)
+        assert planned(tensors, rewritten, tp=2, pp=2) == planned(tensors, config, tp=2, pp=2)
+
+
+@pytest.mark.parametrize("key", ["n_embd", "n_head"])
+def test_a_size_in_quotes_is_named_even_where_other_sizes_are_worked_out_from_it(key):
+    tensors, config = gpt2_shapes()
+    with pytest.raises(dw.PlanError, match=f"{key} is '{config[key]}', .* without quotes"):
+        planned(tensors, config | {key: str(config[key])}, tp=2)
+
+
+@pytest.mark.parametrize("heads", [4.5, "four", "-4", True])
+def test_a_size_that_is_no_whole_number_is_named(heads):
+    tensors, config = llama()
+    with pytest.raises(dw.PlanError, match=f"num_attention_heads is {heads!r}, not a positive whole"):
+        planned(tensors, config | {"num_attention_heads": heads}, tp=2)
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 3}, {"tp": 2, "pp": 2, "dp": 3}])
+def test_a_rank_planned_alone_has_the_slices_that_it_has_among_all(sizes):
+    for rank, slices in enumerate(planned(*llama(), **sizes).slices):
+        alone = planned(*llama(), only=rank, **sizes).slices
+        assert alone[rank] == slices
+        assert sum(map(len, alone)) == len(slices)
+
+
+def test_one_of_many_ranks_makes_only_its_own_slices(monkeypatch):
+    tensors, config = llama_shapes(80, 8192, 64, 8, 28672, 128256)
+    made, make = [], dw.TensorSlice.__init__
+    monkeypatch.setattr(dw.TensorSlice, "__init__", lambda *fields: made.append(1) or make(*fields))
+    slices = planned(tensors, config, tp=64, pp=80, dp=2, only=10_239).slices
+    assert len(slices) == 10_240
+    assert slices[10_239]["lm_head.weight"].parts[0].box == ((128256 - 2004, 128256), (0, 8192))
+    # Balancing the stages weighs one slice of each tensor.
+    assert len(made) < 2 * len(tensors)

@@ -3,6 +3,7 @@ import math
 import pytest
 from hypothesis import given, strategies as st
 
+from dask_weights import plugins
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.planning.assignment import target_dtypes
 from dask_weights.planning.grid import choose_grids
@@ -26,7 +27,7 @@ MODELS = {
 
 def grids_of(tensors, config, tp_plan=None):
     checkpoint = checkpoint_of(tensors, config)
-    return choose_grids(checkpoint, target_dtypes(checkpoint, None), tp_plan)
+    return choose_grids(checkpoint, target_dtypes(checkpoint, None), plugins.catalog(), tp_plan)
 
 
 def bytes_read(piece, chunk):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import dask_weights as dw
-from dask_weights import registry, testing
+from dask_weights import plugins, testing
 from tests.support.checkpoints import llama
 from tests.support.planning import gpt2_shapes, offering, planned, shaped
 
@@ -17,8 +17,10 @@ def test_built_in_strategies_conform(name):
 def spoiling(change):
     """The tensor strategy, with `change` applied to rank 1's slices of fused or cut tensors."""
 
+    tensor = plugins.catalog().strategies["tensor"]
+
     def assign(roles, layout, options):
-        for piece in registry.strategies()["tensor"].assign(roles, layout, {"pad_vocab_to": None}):
+        for piece in tensor.assign(roles, layout, {"pad_vocab_to": None}, range(layout.tp)):
             yield from change(piece) if piece.rank == 1 and piece.is_cut else [piece]
 
     return dw.Strategy("spoilt", ["tp"], assign)
@@ -49,7 +51,7 @@ def test_a_faulty_strategy_is_caught_by_the_core_and_by_the_check(message):
     strategy = spoiling(FAULTS[message])
     with pytest.raises(dw.PluginError, match=f"Strategy 'spoilt' .*{message}"):
         testing.check_strategy(strategy)
-    with registry.registered(offering(strategies=[strategy])), pytest.raises(dw.PluginError, match=message):
+    with plugins.registered(offering(strategies=[strategy])), pytest.raises(dw.PluginError, match=message):
         planned(*llama(), strategy="spoilt", tp=2)
 
 
@@ -90,3 +92,29 @@ def test_the_check_of_a_family_names_what_its_rules_miss():
         testing.check_architecture("gpt2", tensors | shaped({"h.0.gate.weight": (2,)}), config)
     with pytest.raises(dw.PluginError, match="taken for 'gpt2', not 'llama'"):
         testing.check_architecture("llama", tensors, config)
+
+
+@pytest.mark.parametrize("message", [message for message in FAULTS if "dropped" not in message])
+def test_the_slices_of_a_rank_that_is_planned_alone_are_checked(message):
+    strategy = spoiling(FAULTS[message])
+
+    def assign(roles, layout, options, ranks):
+        return [piece for piece in strategy.assign(roles, layout, options) if getattr(piece, "rank", 1)]
+
+    narrow = dw.Strategy("spoilt", ["tp"], assign, takes_ranks=True)
+    with plugins.registered(offering(strategies=[narrow])), pytest.raises(dw.PluginError, match=message):
+        planned(*llama(), strategy="spoilt", tp=2, only=1)
+
+
+def test_a_strategy_that_takes_no_ranks_is_checked_whole_even_for_one_rank():
+    strategy = spoiling(FAULTS["dropped .* elements"])
+    with plugins.registered(offering(strategies=[strategy])), pytest.raises(dw.PluginError, match="dropped"):
+        planned(*llama(), strategy="spoilt", tp=2, only=0)
+
+
+def test_a_rank_must_get_the_same_slices_alone():
+    def dealing(roles, layout, options, ranks):
+        return [role.slice(ranks[position % len(ranks)]) for position, role in enumerate(roles)]
+
+    with pytest.raises(dw.PluginError, match="rank 0 other slices when asked for it alone"):
+        testing.check_strategy(dw.Strategy("dealing", ["pp"], dealing, takes_ranks=True))

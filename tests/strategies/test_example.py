@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dask_weights as dw
-from dask_weights import registry
+from dask_weights import plugins
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "plugins" / "example"
@@ -31,10 +31,10 @@ def target(tmp_path_factory):
 @pytest.fixture
 def installed(target, monkeypatch):
     monkeypatch.syspath_prepend(target)
-    registry.refresh()
+    plugins.refresh()
     yield
     sys.modules.pop("dask_weights_example", None)
-    registry.refresh()
+    plugins.refresh()
 
 
 def command(target, *arguments):

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dask_weights as dw
-from dask_weights import registry
+from dask_weights import plugins
 from dask_weights_plugins.architectures import llama as tables
 from tests.support.checkpoints import llama, save
 from tests.support.planning import holders, offering, planned, shaped, shards
@@ -25,7 +25,7 @@ LAYER = "model.layers.3."
 def family():
     stack = dw.Stack("layers", "num_hidden_layers", tables.ATTENTION | tables.MLP | tables.NORMS | MOE)
     moe = dw.Architecture("toy-moe", [stack], tables.FIRST, tables.LAST, prefixes=["model"])
-    with registry.registered(offering(architectures=[moe])):
+    with plugins.registered(offering(architectures=[moe])):
         yield
 
 

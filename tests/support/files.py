@@ -53,7 +53,7 @@ def contents(folder):
 def force_grids(monkeypatch, grids, object_bytes):
     """Small chunks and objects, so that small tensors have what large ones have. Others are one chunk."""
 
-    def chosen(checkpoint, dtypes, tp_plan):
+    def chosen(checkpoint, dtypes, catalog, tp_plan):
         return {name: Grid(*grids.get(name, [tensor.shape])) for name, tensor in checkpoint.tensors.items()}
 
     monkeypatch.setattr(blueprint, "choose_grids", chosen)

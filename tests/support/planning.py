@@ -3,14 +3,15 @@
 from types import SimpleNamespace
 
 import dask_weights as dw
+from dask_weights import plugins
 from dask_weights.planning.assignment import assign, choose_layout
 from dask_weights.testing import checkpoint_of, take
 
 
-def planned(tensors, config, dtype=None, layout=None, **options):
+def planned(tensors, config, dtype=None, layout=None, only=None, **options):
     checkpoint, distributed = checkpoint_of(tensors, config), dw.DistributedConfig(**options)
-    strategy, chosen = choose_layout(distributed, None, checkpoint)
-    return assign(checkpoint, distributed, strategy, layout or chosen, dtype)
+    strategy, chosen = choose_layout(distributed, None, checkpoint, plugins.catalog())
+    return assign(checkpoint, distributed, strategy, layout or chosen, dtype, plugins.catalog(), only)
 
 
 def shards(tensors, config, **options):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
+from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.mirrors import open_mirrored
 from dask_weights.cluster.client.connection import Connection, in_own_thread
@@ -160,7 +161,9 @@ class DistributedWeightLoader:
             self._opened = open_mirrored(self.config)
             gpus = 0 if self.config.device == "cpu" else len(visible_gpus())
             places = gpus * self.distributed.ranks_per_device
-            ranks = choose_layout(self.distributed, places or None, self._opened)[1].world_size
+            ranks = choose_layout(self.distributed, places or None, self._opened, plugins.catalog())[
+                1
+            ].world_size
         except BaseException:
             processes.close()
             raise

@@ -59,10 +59,10 @@ def _open_zarr(folder: Folder) -> Checkpoint | None:
 
 
 def _open_by_plugin(folder: Folder) -> Checkpoint | None:
-    from dask_weights import registry
+    from dask_weights import plugins
     from dask_weights.checkpoint.validation import checked_index
 
-    for name, offered in registry.formats().items():
+    for name, offered in plugins.formats().items():
         try:
             checkpoint = offered.open(folder)
         except WeightsError:

@@ -128,12 +128,12 @@ def inspect(source: str, list_tensors: bool, tp_plan: Any, as_json: bool, **opti
 
 def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
     from dask_weights.checkpoint.formats import open_checkpoint
-    from dask_weights.planning.assignment import describe
+    from dask_weights.plugins import catalog
 
     checkpoint = open_checkpoint(loading, converting=True)
     notes = list(checkpoint.notes)
     try:
-        model = describe(checkpoint, tp_plan)
+        model = catalog().describe(checkpoint, tp_plan)
         notes += model.notes
     except dw.PlanError as error:  # all the more reason to look inside
         model = None

@@ -12,9 +12,9 @@ from dask_weights.cli import flags, output
 @output.reporting_errors
 def plugins(as_json: bool) -> None:
     """List the installed plugins, what each offers, and those that are broken or clash."""
-    from dask_weights import registry
+    from dask_weights.plugins import report as plugin_report
 
-    report = registry.report()
+    report = plugin_report()
     if as_json:
         return output.print_json(report.to_dict())
     rows = [

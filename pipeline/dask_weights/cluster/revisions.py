@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.cluster.client.model_state import ModelState, Place
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
@@ -38,7 +39,7 @@ def reload_job(
 
     # Equal shapes do not make equal cuts: the config may count heads differently.
     before = held.assignment
-    after = assign(checkpoint, distributed, before.strategy, before.layout, loading.dtype)
+    after = assign(checkpoint, distributed, before.strategy, before.layout, loading.dtype, plugins.catalog())
     for mine, theirs in zip(before.slices[: before.layout.group_size], after.slices, strict=False):
         for piece in mine:
             if piece.name not in theirs or piece != theirs[piece.name]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import CapacityError, ClusterError, WeightsError
@@ -38,21 +39,22 @@ def seat_model(
 ) -> Seating:
     """Cut and place the model, or refuse. Without a cluster, `nodes` is None. Only `ranks` are scheduled."""
     per_device = distributed.ranks_per_device
+    catalog = plugins.catalog()
     notes: list[str] = []
     if nodes is None:
-        strategy, layout = choose_layout(distributed, None, checkpoint)
+        strategy, layout = choose_layout(distributed, None, checkpoint, catalog)
         seats = [Placement(f"rank-{rank}", device=loading.device) for rank in range(layout.world_size)]
     else:
         if not nodes:
             raise ClusterError("The cluster has no running worker. Start some, or wait for them to join.")
         device, _ = choose_device(nodes, loading.device, None, per_device)
         places = sum(map(len, free_seats(nodes, device, per_device)))
-        strategy, layout = choose_layout(distributed, places, checkpoint)
+        strategy, layout = choose_layout(distributed, places, checkpoint, catalog)
         device, notes = choose_device(nodes, loading.device, layout.world_size, per_device)
         seats = seat_ranks(free_seats(nodes, device, per_device), layout, len(nodes))
     seats = with_capacities(seats, distributed.capacities, nodes or ())
     layout = replace(layout, capacities=balancing_capacities(seats, measured=distributed.capacities is None))
-    assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype)
+    assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog)
     job = LoadJob.of(checkpoint, loading, assignment, distributed.share, ranks=ranks)
     needs = {rank: job.need(rank) for rank in (range(len(seats)) if ranks is None else ranks)}
     check_fit(dict(enumerate(seats)), needs, nodes or ())

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dask_weights import plugins
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import check_nesting, parse_object
 from dask_weights.checkpoint.folder import Folder
@@ -135,7 +136,7 @@ def _tilings(
             elif fits:
                 reused[name] = Tiling.of(dtypes[name], old.shape, old.chunk_shape, old.order)
     fresh = len(checkpoint.tensors) - len(reused)
-    grids = choose_grids(checkpoint, dtypes, tp_plan) if fresh else {}
+    grids = choose_grids(checkpoint, dtypes, plugins.catalog(), tp_plan) if fresh else {}
     tilings, alike = {}, {}  # equal tilings are one object, so what they work out is worked out once
     for name, tensor in checkpoint.tensors.items():
         if name not in reused and (key := (dtypes[name], tensor.shape, grids[name])) not in alike:

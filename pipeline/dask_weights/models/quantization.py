@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_weights import registry
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.dtypes import CASTABLE
 from dask_weights.models.cuts import Packing
@@ -56,10 +55,6 @@ def quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
 def method_of(settings: Mapping[str, Any]) -> str:
     unnamed = "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else "unnamed"
     return str(settings.get("quant_method") or unnamed).lower()
-
-
-def find_scheme(method: str) -> Quantization | None:
-    return next((scheme for scheme in registry.quantizations().values() if method in scheme.methods), None)
 
 
 _PACKED_LEAVES = {"qweight", "weight_packed", "W_q", "codes", "q_weight", "trellis", "B"}

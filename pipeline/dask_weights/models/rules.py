@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from dask_weights.errors import PlanError
 from dask_weights.models.cuts import Block, Cut
+from dask_weights.models.patterns import is_number
 
 
 class Settings:
@@ -43,14 +44,46 @@ class Settings:
             raise PlanError(f"the config gives no usable {what} ({error})") from error
 
     def size(self, size: Size, what: str) -> int:
-        if isinstance(size, str):
-            key = what = size
-            value = self.evaluate(lambda settings: getattr(settings, key), key)
-        else:
-            value = self.evaluate(size, what) if callable(size) else size
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise PlanError(f"the config's {what} is {value!r:.40}, not a positive whole number")
+        """As in transformers, a number in quotes is no size. 64.0 is the same JSON number as 64."""
+        sizes = _SizeSettings(self._config, self._defaults)
+        try:
+            if isinstance(size, str):
+                key = what = size
+                value = sizes.evaluate(lambda settings: getattr(settings, key), key)
+            else:
+                value = sizes.evaluate(size, what) if callable(size) else size
+            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+                raise PlanError(f"the config's {what} is {value!r:.40}, not a positive whole number")
+        except PlanError:
+            for key, text in sizes._quoted.items():
+                raise PlanError(
+                    f"the config's {key} is {text!r}, not a positive whole number. Write it without quotes"
+                ) from None
+            raise
         return value
+
+
+class _SizeSettings(Settings):
+    """The config as one size reads it. It notes the numbers in quotes, which may explain a failure."""
+
+    def __init__(self, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        super().__init__(config, defaults)
+        self._quoted: dict[str, str] = {}
+
+    def get(self, key: str, fallback: Any = None) -> Any:
+        value = super().get(key, fallback)
+        if isinstance(value, str) and is_number(value):
+            self._quoted[key] = value
+        return whole_floats(value)
+
+
+def whole_floats(value: Any) -> Any:
+    """A JSON value with 64 in place of each 64.0."""
+    if isinstance(value, Mapping):
+        return {key: whole_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [whole_floats(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 # A number, a config key, or a function of the config.

@@ -9,8 +9,8 @@ from difflib import get_close_matches
 
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.errors import ConfigError, PlanError
-from dask_weights.models import conventions
 from dask_weights.models.cuts import Block
+from dask_weights.models.layers import guess_tie
 from dask_weights.models.patterns import Match, Patterns
 from dask_weights.models.rules import WHOLE, Rule, Settings, Units
 
@@ -88,7 +88,7 @@ def apply_tp_plan(
         rules[name] = Match(fitted[key], leaf, known and known.expert)
     for pattern, style in tp_plan.items():
         # A tied head is in the plan but not in the files.
-        absent_head = "*" not in pattern and conventions.guess_tie(pattern + ".weight") == "head"
+        absent_head = "*" not in pattern and guess_tie(pattern + ".weight") == "head"
         if pattern not in used and _STYLES.get(style, WHOLE) is not WHOLE and not absent_head:
             raise ConfigError(
                 f"tp_plan's pattern {pattern!r} matches no tensor. Patterns are stored names with * for a "
@@ -118,7 +118,7 @@ def _fit(style: str, module: str, stack: int | None, known: Rule | None, setting
     if stack:
         # As in transformers, the last two dims of stacked experts are [out, in].
         return replace(rule, kind="along", dim=1 if rule.kind == "output" else 2, experts=stack, stacked=True)
-    tie = conventions.guess_tie(module + ".weight")
+    tie = guess_tie(module + ".weight")
     if tie == "embedding":
         return _STYLES["embedding_rowwise" if rule.kind == "input" else "embedding_colwise"]
     if tie == "head" and rule is _COLUMN and not any(map(str.isdigit, module.split("."))):

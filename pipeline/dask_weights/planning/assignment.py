@@ -5,28 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dask_weights import registry
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
-from dask_weights.models.description import Description, describe
 from dask_weights.models.quantization import quantized_names
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, Slices, TensorSlice
+from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.coverage import InvalidSlices, checked_slices
 from dask_weights.planning.stages import stage_layers
 from dask_weights.planning.strategy import AXES, Strategy
-
-__all__ = [
-    "Assignment",
-    "Description",
-    "assign",
-    "choose_layout",
-    "describe",
-    "run_strategy",
-    "target_dtypes",
-]
 
 MAX_RANKS = 65536
 
@@ -36,26 +25,28 @@ class Assignment:
     strategy: str
     layout: Layout
     family: str | None
-    slices: tuple[Slices, ...]  # by rank
+    slices: tuple[Slices, ...]  # by rank; empty for a rank that was not planned
     layers: Mapping[str, int | None]
     total_layers: int
     notes: tuple[str, ...] = ()
 
 
 def choose_layout(
-    distributed: DistributedConfig, nodes: int | None, checkpoint: Checkpoint | None = None
+    distributed: DistributedConfig, nodes: int | None, checkpoint: Checkpoint, catalog: Catalog
 ) -> tuple[str, Layout]:
     """The strategy's name and the sizes. `nodes` is how many places there are; None without a cluster."""
     sizes = {axis: size for axis in AXES if (size := getattr(distributed, axis)) is not None}
-    strategy = _choose_strategy(distributed.strategy, {axis for axis, size in sizes.items() if size > 1})
+    strategy = _choose_strategy(
+        distributed.strategy, {axis for axis, size in sizes.items() if size > 1}, catalog
+    )
     strategy.parse_options(distributed.strategy_options or {})
     dp = distributed.dp
     if not sizes and (dp is None or distributed.strategy is not None):
         axis = strategy.axes[0]
         # Experts are spread over the replicas; the other axes divide each replica.
         size = (dp or nodes or 1) if axis == "ep" else max(1, (nodes or 1) // (dp or 1))
-        if axis == "pp" and size > 1 and checkpoint is not None:
-            size = min(size, len(stage_layers(describe(checkpoint).roles.values())))
+        if axis == "pp" and size > 1:
+            size = min(size, len(stage_layers(catalog.describe(checkpoint).roles.values())))
         sizes = {axis: size}
     tp, pp, ep = (sizes.get(axis, 1) for axis in AXES)
     layout = Layout(tp=tp, pp=pp, ep=ep, dp=dp or max(1, ep // tp))
@@ -64,32 +55,57 @@ def choose_layout(
 
 
 def assign(
-    checkpoint: Checkpoint, distributed: DistributedConfig, strategy: str, layout: Layout, dtype: str | None
+    checkpoint: Checkpoint,
+    distributed: DistributedConfig,
+    strategy: str,
+    layout: Layout,
+    dtype: str | None,
+    catalog: Catalog,
+    only: int | None = None,
 ) -> Assignment:
-    """Every rank's slices, checked to cover the checkpoint."""
+    """Every rank's slices, checked to cover the checkpoint; or those of the rank `only`."""
     dtypes = target_dtypes(checkpoint, dtype) if dtype else None
-    description = describe(checkpoint, distributed.tp_plan, dtypes)
-    slices = run_strategy(_named(strategy), description.roles, layout, distributed.strategy_options or {})
+    description = catalog.describe(checkpoint, distributed.tp_plan, dtypes)
+    options = distributed.strategy_options or {}
+    slices = run_strategy(_named(strategy, catalog), description.roles, layout, options, only)
     layers = {name: role.layer for name, role in description.roles.items()}
-    notes = (*description.notes, *map(str, registry.report().problems))
+    notes = (*description.notes, *catalog.problems)
     return Assignment(strategy, layout, description.family, slices, layers, description.total_layers, notes)
 
 
 def run_strategy(
-    strategy: Strategy, roles: Mapping[str, Role], layout: Layout, options: Mapping[str, object]
+    strategy: Strategy,
+    roles: Mapping[str, Role],
+    layout: Layout,
+    options: Mapping[str, object],
+    only: int | None = None,
 ) -> tuple[Slices, ...]:
+    """The slices by rank. With `only`, all other ranks' are left empty."""
     _check_layout(layout)
-    parsed = strategy.parse_options(options)
+    world, size = layout.world_size, layout.group_size
+    if only is not None and not 0 <= only < world:
+        raise PlanError(f"This layout has ranks 0 to {world - 1}, not {only}.")
+    ranks = range(size) if only is None or not strategy.takes_ranks else range(only % size, only % size + 1)
+    group = _checked_group(strategy, roles, layout, options, ranks)
+    slices = [Slices()] * world
+    for rank in range(world) if only is None else (only,):
+        slices[rank] = Slices(group[rank]) if rank < size else _on_rank(group[rank % size], rank)
+    return tuple(slices)
+
+
+def _checked_group(
+    strategy: Strategy, roles: Mapping[str, Role], layout: Layout, options: Mapping[str, object], ranks: range
+) -> dict[int, list[TensorSlice]]:
+    arguments = (tuple(roles.values()), layout, strategy.parse_options(options))
     try:
-        group = checked_slices(strategy.assign(tuple(roles.values()), layout, parsed), roles, layout)
+        slices = strategy.assign(*arguments, ranks) if strategy.takes_ranks else strategy.assign(*arguments)
+        return checked_slices(slices, roles, layout, ranks)
     except InvalidSlices as error:
         raise PluginError(f"Strategy {strategy.name!r} {error}.") from None
     except WeightsError:
         raise
     except Exception as error:
         raise PluginError(f"Strategy {strategy.name!r} failed: {type(error).__name__}: {error}") from error
-    copies = [_on_rank(group[rank % len(group)], rank) for rank in range(len(group), layout.world_size)]
-    return (*map(Slices, group), *copies)
 
 
 def target_dtypes(checkpoint: Checkpoint, dtype: str | None) -> dict[str, str]:
@@ -110,15 +126,14 @@ def _on_rank(slices: Sequence[TensorSlice], rank: int) -> Slices:
     )
 
 
-def _choose_strategy(name: str | None, axes: set[str]) -> Strategy:
-    able = [strategy for strategy in registry.strategies().values() if (axes or {"pp"}) <= set(strategy.axes)]
+def _choose_strategy(name: str | None, axes: set[str], catalog: Catalog) -> Strategy:
+    able = [strategy for strategy in catalog.strategies.values() if (axes or {"pp"}) <= set(strategy.axes)]
     if name is None:
         if not able:
-            raise PluginError(
-                f"No installed strategy uses {' and '.join(sorted(axes or {'pp'}))}.{_problems()}"
-            )
+            wanted = " and ".join(sorted(axes or {"pp"}))
+            raise PluginError(catalog.with_problems(f"No installed strategy uses {wanted}."))
         return min(able, key=lambda strategy: (not strategy.automatic, len(strategy.axes)))
-    strategy = _named(name)
+    strategy = _named(name, catalog)
     if unused := axes - set(strategy.axes):
         raise ConfigError(
             f"Strategy {name!r} uses {' and '.join(strategy.axes)}, not {' or '.join(sorted(unused))}. "
@@ -127,17 +142,11 @@ def _choose_strategy(name: str | None, axes: set[str]) -> Strategy:
     return strategy
 
 
-def _named(name: str) -> Strategy:
-    strategies = registry.strategies()
-    if name not in strategies:
-        raise ConfigError(
-            f"Unknown strategy {name!r}. Strategies: {', '.join(sorted(strategies))}.{_problems()}"
-        )
-    return strategies[name]
-
-
-def _problems() -> str:
-    return "".join(f"\n{problem}" for problem in registry.report().problems)
+def _named(name: str, catalog: Catalog) -> Strategy:
+    if name not in catalog.strategies:
+        known = ", ".join(sorted(catalog.strategies))
+        raise ConfigError(catalog.with_problems(f"Unknown strategy {name!r}. Strategies: {known}."))
+    return catalog.strategies[name]
 
 
 def _check_layout(layout: Layout) -> None:

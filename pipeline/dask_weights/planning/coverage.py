@@ -17,11 +17,13 @@ class InvalidSlices(Exception):
 
 
 def checked_slices(
-    slices: Iterable[TensorSlice], roles: Mapping[str, Role], layout: Layout
-) -> list[list[TensorSlice]]:
-    """The slices by rank of the group, each rank's in the checkpoint's order."""
+    slices: Iterable[TensorSlice], roles: Mapping[str, Role], layout: Layout, ranks: range
+) -> dict[int, list[TensorSlice]]:
+    """The slices of `ranks`, which are of one group, each rank's in the checkpoint's order.
+
+    Each slice is checked. That nothing is dropped can be told only of a replica whose ranks are all here.
+    """
     held: dict[str, dict[int, TensorSlice]] = {name: {} for name in roles}
-    ranks = range(layout.group_size)
     for piece in slices:
         if not isinstance(piece, TensorSlice):
             raise InvalidSlices(f"returned a {type(piece).__name__} where a TensorSlice belongs")
@@ -29,35 +31,43 @@ def checked_slices(
             raise InvalidSlices(f"returned a slice of {piece.name!r}, which the checkpoint does not have")
         if type(piece.rank) is not int or piece.rank not in ranks:
             raise InvalidSlices(
-                f"gave {piece.name} to rank {piece.rank!r}, but the ranks are 0 to {ranks[-1]}"
+                f"gave {piece.name} to rank {piece.rank!r}, but the ranks are {ranks[0]} to {ranks[-1]}"
             )
         if piece.rank in held[piece.name]:
             raise InvalidSlices(f"gave rank {piece.rank} two slices of {piece.name}; use one with two parts")
         held[piece.name][piece.rank] = piece
 
-    by_rank: list[list[TensorSlice]] = [[] for _ in ranks]
-    replica_size = layout.tp * layout.pp
-    sound: set[object] = set()
+    by_rank: dict[int, list[TensorSlice]] = {rank: [] for rank in ranks}
+    # Layers repeat, so each geometry is checked once.
+    sound_slices: set[object] = set()
+    covered: set[object] = set()
     for name, pieces in held.items():
         role = roles[name]
-        for piece in pieces.values():
-            if piece.dtype != role.dtype or piece.stored_shape != role.shape:
-                raise InvalidSlices(f"changed the dtype or stored shape of {name} on rank {piece.rank}")
-            by_rank[piece.rank].append(piece)
         # Routed experts are spread over the whole group; all else is in each replica.
-        span = len(ranks) if role.experts else replica_size
-        for first in range(0, len(ranks), span):
-            group = [piece for rank, piece in pieces.items() if first <= rank < first + span]
-            key = (role.shape, *[(piece.shape, piece.parts) for piece in group])
-            if key not in sound:
-                _check_tensor(role, group, f"ranks {first} to {first + span - 1}")
-                sound.add(key)
+        span = layout.group_size if role.experts else layout.tp * layout.pp
+        holders: dict[int, list[TensorSlice]] = {first: [] for first in _whole_spans(ranks, span)}
+        for rank, piece in pieces.items():
+            if piece.dtype != role.dtype or piece.stored_shape != role.shape:
+                raise InvalidSlices(f"changed the dtype or stored shape of {name} on rank {rank}")
+            if (geometry := (role.shape, piece.shape, piece.parts)) not in sound_slices:
+                _check_slice(piece)
+                sound_slices.add(geometry)
+            by_rank[rank].append(piece)
+            if (first := rank - rank % span) in holders:
+                holders[first].append(piece)
+        for first, group in holders.items():
+            if (key := (role.shape, *[piece.parts for piece in group])) not in covered:
+                _check_covered(role, group, f"ranks {first} to {first + span - 1}")
+                covered.add(key)
     return by_rank
 
 
-def _check_tensor(role: Role, pieces: Sequence[TensorSlice], ranks: str) -> None:
-    for piece in pieces:
-        _check_slice(piece)
+def _whole_spans(ranks: range, span: int) -> range:
+    """The first rank of each aligned run of `span` ranks that lies wholly within `ranks`."""
+    return range(-(-ranks.start // span) * span, ranks.stop - span + 1, span)
+
+
+def _check_covered(role: Role, pieces: Sequence[TensorSlice], ranks: str) -> None:
     if not pieces:
         raise InvalidSlices(f"dropped {role.name}: none of {ranks} holds it")
     total = math.prod(role.shape)

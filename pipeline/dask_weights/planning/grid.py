@@ -11,8 +11,8 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.cuts import Cut, Span
-from dask_weights.models.description import describe
-from dask_weights.models.divisibility import valid_tp
+from dask_weights.models.roles import valid_tp
+from dask_weights.planning.catalog import Catalog
 
 LARGEST_ALIGNED_TP = 8
 # Bytes read over bytes kept: what a vocabulary's uneven edges may cost, and what edge padding may in a dim.
@@ -27,10 +27,13 @@ class Grid(NamedTuple):
 
 
 def choose_grids(
-    checkpoint: Checkpoint, dtypes: Mapping[str, str], tp_plan: Mapping[str, str] | None = None
+    checkpoint: Checkpoint,
+    dtypes: Mapping[str, str],
+    catalog: Catalog,
+    tp_plan: Mapping[str, str] | None = None,
 ) -> dict[str, Grid]:
     """Chunks of at most 1 MiB whose edges are those of the cut for every valid `tp` up to 8."""
-    roles = describe(checkpoint, tp_plan).roles
+    roles = catalog.describe(checkpoint, tp_plan).roles
     # A refusal may be lifted later by a tp_plan, and experts are cut fewer ways than the rest under ep.
     dense = tuple(valid_tp((r for r in roles.values() if r.cut and not r.experts), most=LARGEST_ALIGNED_TP))
     every = tuple(range(1, LARGEST_ALIGNED_TP + 1))

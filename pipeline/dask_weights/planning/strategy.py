@@ -9,8 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from dask_weights.errors import ConfigError
-from dask_weights.models.roles import Role
-from dask_weights.models.slices import Layout, TensorSlice
+from dask_weights.models.slices import TensorSlice
 
 AXES = ("tp", "pp", "ep")
 
@@ -31,14 +30,17 @@ class Strategy:
 
     `axes` are those of tp, pp and ep that it uses; named with no size, it takes the nodes on the first.
     The core adds the dp replicas. An `automatic` strategy is preferred when the user names none.
+    If it `takes_ranks`, `assign` gets a fourth argument, a range of ranks, and gives the slices of those
+    alone. A process that loads one rank then pays nothing for the others.
     """
 
     name: str
     axes: Sequence[str]
-    assign: Callable[[Sequence[Role], Layout, Mapping[str, Any]], Iterable[TensorSlice]]
+    assign: Callable[..., Iterable[TensorSlice]]
     options: Sequence[Option] = ()
     automatic: bool = False
     description: str = ""
+    takes_ranks: bool = False
 
     def __post_init__(self) -> None:
         if not self.axes or not set(self.axes) <= set(AXES):

@@ -9,7 +9,7 @@ import dask_weights as dw
 
 
 def expert(
-    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any]
+    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any], ranks: range
 ) -> Iterator[dw.TensorSlice]:
     pad_to = options["pad_vocab_to"]
     dw.check_cuts(roles, layout, pad_to)
@@ -22,7 +22,7 @@ def expert(
         return role.slice(0, 0, tp, pad_to=pad_to).nbytes
 
     stages = dw.split_stages(roles, layout, options["stages"], share)
-    for rank in range(layout.group_size):
+    for rank in ranks:
         replica, stage, tp_rank = layout.coordinates(rank)
         # Each run of `sharers` neighbours holds one range, and cuts its experts among them.
         own_range, part = divmod(replica * tp + tp_rank, sharers)
@@ -41,5 +41,13 @@ def weights_strategies() -> list[dw.Strategy]:
     description = "Routed experts in contiguous ranges, alone or with tp and pp"
     options = [dw.STAGES, dw.PAD_VOCAB]
     return [
-        dw.Strategy("expert", ["ep", "tp", "pp"], expert, options, automatic=True, description=description)
+        dw.Strategy(
+            "expert",
+            ["ep", "tp", "pp"],
+            expert,
+            options,
+            automatic=True,
+            description=description,
+            takes_ranks=True,
+        )
     ]

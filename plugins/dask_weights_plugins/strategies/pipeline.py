@@ -9,14 +9,25 @@ import dask_weights as dw
 
 
 def pipeline(
-    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any]
+    roles: Sequence[dw.Role], layout: dw.Layout, options: Mapping[str, Any], ranks: range
 ) -> Iterator[dw.TensorSlice]:
-    for stage, held in enumerate(dw.split_stages(roles, layout, options["stages"])):
-        for role in held:
-            yield role.slice(rank=stage)
+    stages = dw.split_stages(roles, layout, options["stages"])
+    for rank in ranks:
+        for role in stages[rank]:
+            yield role.slice(rank)
 
 
 @dw.hookimpl
 def weights_strategies() -> list[dw.Strategy]:
     description = "Contiguous ranges of whole layers"
-    return [dw.Strategy("pipeline", ["pp"], pipeline, [dw.STAGES], automatic=True, description=description)]
+    return [
+        dw.Strategy(
+            "pipeline",
+            ["pp"],
+            pipeline,
+            [dw.STAGES],
+            automatic=True,
+            description=description,
+            takes_ranks=True,
+        )
+    ]

@@ -1,22 +1,25 @@
-"""Applies a rule to one tensor: checks it against the config and the quantisation, and gives its cut."""
+"""Applies rules to tensors: checks each against the config and the quantisation, and gives its cut."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dask_weights.checkpoint.index import StoredTensor
-from dask_weights.errors import PlanError
+from dask_weights.errors import PlanError, PluginError
+from dask_weights.models.architecture import Site
 from dask_weights.models.cuts import Cut
+from dask_weights.models.patterns import Match
 from dask_weights.models.quantization import (
     PackedWeight,
-    find_scheme,
+    Quantization,
     is_packed,
     is_scale,
     method_of,
     quantization_config,
 )
-from dask_weights.models.rules import Rule, Settings
+from dask_weights.models.rules import Rule, RuleSource, Settings, uncut, whole_floats
 
 Module = Mapping[str, StoredTensor]  # the tensors under one rule's name, by what follows it
 
@@ -32,19 +35,28 @@ class Treatment(NamedTuple):
 class Cutter:
     """A tensor that is not what its rule expects gets a refusal, which matters only under a tensor cut."""
 
-    def __init__(self, config: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], settings: Settings, schemes: Iterable[Quantization]
+    ) -> None:
         self._settings = settings
-        self._quantization = quantization_config(config)
+        self._quantization = whole_floats(quantization_config(config))
         self._method = None if self._quantization is None else method_of(self._quantization)
-        self._scheme = None if self._method is None else find_scheme(self._method)
+        self._scheme = next((scheme for scheme in schemes if self._method in scheme.methods), None)
         self._known: dict[object, dict[str, Treatment]] = {}
 
-    def treat(self, rule: Rule, module: Module) -> dict[str, Treatment]:
-        """Layers repeat, so each kind of module is worked out once. The rule must outlive the cutter."""
-        key = (id(rule), *[(leaf, tensor.dtype, tensor.shape) for leaf, tensor in module.items()])
-        if key not in self._known:
-            self._known[key] = {leaf: self._treat(rule, leaf, module) for leaf in module}
-        return self._known[key]
+    def treat(
+        self, rules: Mapping[str, Match[Rule]], tensors: Mapping[str, StoredTensor]
+    ) -> dict[str, Treatment]:
+        """The treatment of each tensor that has a rule. A module's tensors are looked at together."""
+        modules: dict[tuple[str, int], dict[str, StoredTensor]] = defaultdict(dict)
+        for name, match in rules.items():
+            modules[name.removesuffix(match.leaf), id(match.value)][match.leaf] = tensors[name]
+        treatments = {}
+        for (stem, _), module in modules.items():
+            rule = rules[stem + next(iter(module))].value
+            for leaf, treatment in self._treat_module(rule, module).items():
+                treatments[stem + leaf] = treatment
+        return treatments
 
     def unmatched(self, tensor: StoredTensor, family: str) -> Treatment:
         """A tensor inside a layer that no rule names."""
@@ -52,6 +64,13 @@ class Cutter:
             return Treatment()
         refusal = f"no rule of the {family} family names it. Say how to cut it with tp_plan"
         return Treatment(refusal=refusal, understood=False)
+
+    def _treat_module(self, rule: Rule, module: Module) -> dict[str, Treatment]:
+        """Layers repeat, so each kind of module is worked out once. The rule must outlive the cutter."""
+        key = (id(rule), *[(leaf, tensor.dtype, tensor.shape) for leaf, tensor in module.items()])
+        if key not in self._known:
+            self._known[key] = {leaf: self._treat(rule, leaf, module) for leaf in module}
+        return self._known[key]
 
     def _treat(self, rule: Rule, leaf: str, module: Module) -> Treatment:
         experts = 0
@@ -126,3 +145,25 @@ class Cutter:
             return None
         cut = rule.cut(self._settings, packing.dim, packed.outputs if by_output else packed.inputs)
         return cut._replace(packing=packing)
+
+
+def choose_rules(sites: Mapping[str, Site], settings: Settings) -> dict[str, Match[Rule]]:
+    """Each tensor's rule, once the config has chosen among those that depend on it."""
+    chosen: dict[RuleSource, Rule] = {}
+    rules: dict[str, Any] = {}
+    for name, site in sites.items():
+        if site.match is None:
+            continue
+        source = site.match.value
+        if isinstance(source, Rule):
+            rules[name] = site.match
+            continue
+        if source not in chosen:
+            try:
+                chosen[source] = settings.evaluate(source, "layout")
+            except PlanError as error:
+                chosen[source] = uncut(str(error))
+            if not isinstance(chosen[source], Rule):
+                raise PluginError(f"The family's function for {name} gave {chosen[source]!r}, not a rule.")
+        rules[name] = site.match._replace(value=chosen[source])
+    return rules

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import dask_weights as dw
-from dask_weights import registry
+from dask_weights import plugins
 from tests.support.checkpoints import llama
 from tests.support.planning import offering, planned
 
@@ -23,16 +23,16 @@ def install(tmp_path, monkeypatch):
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
         (info / "entry_points.txt").write_text(f"[dask_weights]\nextra = {name}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        registry.refresh()
+        plugins.refresh()
 
     yield write
     for module in tmp_path.glob("*.py"):
         sys.modules.pop(module.stem, None)
-    registry.refresh()
+    plugins.refresh()
 
 
 def test_each_built_in_strategy_is_a_plugin_of_its_own():
-    report = registry.report()
+    report = plugins.report()
     assert not report.problems
     offers = {
         plugin.name: plugin.offers for plugin in report.plugins if plugin.distribution == "dask-weights"
@@ -63,16 +63,16 @@ def test_each_built_in_strategy_is_a_plugin_of_its_own():
 def test_a_broken_plugin_is_named_and_the_others_work(install, source, cause):
     install("broken", source)
     install("sound", STRATEGY.format("sound"))
-    [problem] = registry.report().problems
+    [problem] = plugins.report().problems
     assert (problem.plugin, problem.distribution) == ("extra", "broken")
     assert cause in problem.cause
-    assert "sound" in registry.strategies()
+    assert "sound" in plugins.catalog().strategies
     assert str(problem) in planned(*llama(), tp=2).notes
 
 
 def test_a_plugin_cannot_replace_a_built_in(install):
     install("usurper", STRATEGY.format("tensor"))
-    [problem] = registry.report().problems
+    [problem] = plugins.report().problems
     assert "(from usurper) clashes with plugin 'tensor'" in str(problem)
     assert len(planned(*llama(), tp=2).slices[1]) == len(llama()[0])
 
@@ -85,9 +85,9 @@ def test_of_two_plugins_with_one_name_neither_is_guessed_at(install):
 
 
 def test_a_second_family_for_one_model_type_is_a_clash():
-    with registry.registered(
-        offering(architectures=[replace(registry.architectures()["gpt2"], name="mine")])
+    with plugins.registered(
+        offering(architectures=[replace(plugins.catalog().architectures["gpt2"], name="mine")])
     ):
-        assert "over model_type 'gpt2'" in registry.report().problems[0].cause
-        assert "mine" not in registry.architectures()
-    assert not registry.report().problems
+        assert "over model_type 'gpt2'" in plugins.report().problems[0].cause
+        assert "mine" not in plugins.catalog().architectures
+    assert not plugins.report().problems

@@ -1,0 +1,34 @@
+"""What the plugins offer to planning, as one argument."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.models.architecture import Architecture
+from dask_weights.models.describe import Description, describe
+from dask_weights.models.quantization import Quantization
+from dask_weights.planning.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Strategies, families and quantisation schemes by name. `problems` name the plugins left out."""
+
+    strategies: Mapping[str, Strategy]
+    architectures: Mapping[str, Architecture]
+    quantizations: Mapping[str, Quantization]
+    problems: tuple[str, ...] = ()
+
+    def describe(
+        self,
+        checkpoint: Checkpoint,
+        tp_plan: Mapping[str, str] | None = None,
+        dtypes: Mapping[str, str] | None = None,
+    ) -> Description:
+        return describe(checkpoint, self.architectures.values(), self.quantizations.values(), tp_plan, dtypes)
+
+    def with_problems(self, message: str) -> str:
+        """What seems to be missing may be in a plugin that was left out, so an error names those too."""
+        return "\n".join([message, *self.problems])
