@@ -50,3 +50,24 @@ def test_a_config_shows_no_secret():
     assert "hush" not in repr(
         dw.WeightLoadingConfig("https://u:hush@host/m", storage_options={"secret": "hush"})
     )
+
+
+@pytest.mark.parametrize("value", ["false", "no", "0", "", 2, [False], np.zeros(2, bool)], ids=repr)
+@pytest.mark.parametrize("name", ["verify", "allow_missing_chunks", "share"])
+def test_a_switch_takes_nothing_but_a_bool(name, value):
+    with pytest.raises(dw.ConfigError, match=f"{name} must be true or false"):
+        split_options("model", {name: value})
+
+
+@pytest.mark.parametrize("name", [name for name, value in vars(Tuning()).items() if type(value) is bool])
+def test_a_switch_in_dask_config_is_not_taken_as_true_for_being_text(name):
+    key = "weights." + name.replace("_", "-")
+    with dask.config.set({key: "false"}), pytest.raises(dw.ConfigError, match=f"{key} must be true or false"):
+        Tuning.current()
+    with dask.config.set(dask.config.collect_env({f"DASK_WEIGHTS__{name.upper()}": "false"})):
+        assert getattr(Tuning.current(), name) is False
+
+
+@pytest.mark.parametrize("value", [False, 0, np.False_, None])
+def test_missing_chunks_are_refused_however_false_is_spelled(value):
+    assert dw.WeightLoadingConfig("model", allow_missing_chunks=value).allow_missing_chunks is False

@@ -7,11 +7,12 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
 import dask.config
+import numpy as np
 from dask.utils import parse_bytes, parse_timedelta
 
 from dask_weights.dtypes import cast_target
@@ -60,7 +61,7 @@ class Tuning:
             elif spec.type == "int":
                 value = _count(key, value, least=0 if spec.name == "retries" else 1)
             else:
-                value = _flag(key, value)
+                value = switch(key, value)
             values[spec.name] = value
         return cls(**values)
 
@@ -104,13 +105,14 @@ class WeightLoadingConfig:
             self,
             source=_path("source", self.source),
             dtype=cast_target(self.dtype),
-            verify=_flag("verify", self.verify),
+            verify=switch("verify", self.verify),
             # `~` is left for each node to expand.
             cache_dir=cache_dir and (cache_dir if cache_dir[0] == "~" else os.path.abspath(cache_dir)),
             mirrors=tuple(_path("mirrors", mirror) for mirror in mirrors),
             retries=None if self.retries is None else _count("retries", self.retries, least=0),
             timeout=None if self.timeout is None else _seconds("timeout", self.timeout),
             storage_options=dict(self.storage_options or {}),
+            allow_missing_chunks=switch("allow_missing_chunks", self.allow_missing_chunks, if_none=False),
         )
 
     @property
@@ -121,6 +123,11 @@ class WeightLoadingConfig:
     def patience(self) -> float:
         """Seconds without progress after which a load fails."""
         return self.tuning.timeout if self.timeout is None else self.timeout
+
+    def without_mirrors(self) -> WeightLoadingConfig:
+        """The same options for the source alone."""
+        options = {name: value for name, value in (self.storage_options or {}).items() if name != "mirrors"}
+        return replace(self, mirrors=(), storage_options=options)
 
     def __repr__(self) -> str:
         # URLs and storage options may hold credentials.
@@ -155,7 +162,7 @@ class DistributedConfig:
             strategy_options=dict(self.strategy_options or {}),
             capacities=_capacities(self.capacities),
             ranks_per_device=_count("ranks_per_device", self.ranks_per_device),
-            share=None if self.share is None else _flag("share", self.share),
+            share=None if self.share is None else switch("share", self.share),
         )
 
 
@@ -173,6 +180,15 @@ def split_options(source: Any, options: Mapping[str, Any]) -> tuple[WeightLoadin
         WeightLoadingConfig(source, **{k: v for k, v in options.items() if k in loading}),
         DistributedConfig(**{k: v for k, v in options.items() if k in distributed}),
     )
+
+
+def switch(option: str, value: Any, *, if_none: bool | None = None) -> bool:
+    """Every boolean option goes through here, since Python would take the text "false" as true."""
+    if value is None and if_none is not None:
+        return if_none
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise ConfigError(f"{option} must be true or false (a bool), not {value!r}.")
+    return bool(value)
 
 
 def byte_count(option: str, value: Any) -> int:
@@ -210,12 +226,6 @@ def _seconds(option: str, value: Any) -> float:
     if not 0 < seconds < math.inf:
         raise ConfigError(f"{option} must be a positive number of seconds, not {value!r}.")
     return seconds
-
-
-def _flag(option: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ConfigError(f"{option} must be true or false, not {value!r}.")
-    return bool(value)
 
 
 def _path(option: str, value: Any) -> str:

@@ -57,8 +57,8 @@ def test_a_wrong_path_says_what_is_there(tmp_path, monkeypatch):
 def test_opening_a_store_imports_nothing_heavy(tmp_path):
     dw.convert(TENSORS, tmp_path)
     code = (
-        "import sys, dask_weights as dw; from dask_weights.checkpoint.formats import open_checkpoint;"
-        "open_checkpoint(dw.WeightLoadingConfig(sys.argv[1]));"
+        "import sys, dask_weights as dw; from dask_weights.checkpoint.open import open_checkpoint;"
+        "open_checkpoint(dw.WeightLoadingConfig(sys.argv[1]), dict);"
         "print({'zarr', 'numcodecs', 'torch', 'distributed'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).strip() == "set()"

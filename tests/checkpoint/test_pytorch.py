@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, strategies as st
 
 import dask_weights as dw
-from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.checkpoint.pytorch.pickles import describe
 from tests.support.files import assert_same, loaded
 
@@ -186,7 +186,7 @@ def test_a_damaged_file_is_refused_or_stays_inside_itself(zipped, edits):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "m.pt").write_bytes(data)
         try:
-            checkpoint = open_checkpoint(dw.WeightLoadingConfig(folder), converting=True)
+            checkpoint = open_checkpoint(dw.WeightLoadingConfig(folder), dict, converting=True)
         except dw.CheckpointError:
             return
     assert all(t.offset + t.nbytes <= len(data) for t in checkpoint.tensors.values() if t.chunks is None)

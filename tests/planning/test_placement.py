@@ -1,7 +1,7 @@
 import pytest
 
 import dask_weights as dw
-from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster.seating import reseat, seat_model
 from dask_weights.config import split_options
 from dask_weights.planning.placement import Node, NodeGpu
@@ -19,7 +19,7 @@ def node(name, host="a", gpus=(), free=GiB, **fields):
 
 def seat(source, nodes, **options):
     loading, distributed = split_options(source, options)
-    return seat_model(open_checkpoint(loading), loading, distributed, nodes)
+    return seat_model(open_checkpoint(loading, dict), loading, distributed, nodes)
 
 
 def test_workers_that_see_the_same_gpus_take_different_ones(tiny):

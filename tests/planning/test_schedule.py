@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster.seating import seat_model
 from dask_weights.config import split_options
 from tests.support.servers import http_server
@@ -20,7 +20,7 @@ def url(medium):
 def job_of(source, tuning=None, **options):
     with dask.config.set(weights=dask.config.get("weights") | (tuning or {})):
         loading, distributed = split_options(source, options)
-    return seat_model(open_checkpoint(loading), loading, distributed, None).job
+    return seat_model(open_checkpoint(loading, dict), loading, distributed, None).job
 
 
 @given(

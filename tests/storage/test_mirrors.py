@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
-from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Mirror
 from dask_weights.storage.sources import connect
@@ -21,7 +21,7 @@ def mirrored(source, mirror, **settings):
 
 
 def opened(source, *mirrors, **options):
-    return open_mirrored(dw.WeightLoadingConfig(source, mirrors=mirrors, retries=1, **options))
+    return open_checkpoint(dw.WeightLoadingConfig(source, mirrors=mirrors, retries=1, **options), dict)
 
 
 def test_equal_copies_share_the_reads_and_a_slow_one_gets_little(web):

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 import dask_weights as dw
-from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights import plugins
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.conversion import store_plan as blueprint
 from dask_weights.planning.grid import Grid
 
 
 def opened(source, **options):
-    return open_checkpoint(dw.WeightLoadingConfig(source, **options))
+    return open_checkpoint(dw.WeightLoadingConfig(source, **options), plugins.formats)
 
 
 def loaded(source, **options):

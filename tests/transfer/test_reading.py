@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import dask_weights as dw
-from dask_weights.checkpoint.formats import open_checkpoint
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.planning.reads import reads_of
 from dask_weights.progress import REQUESTS, RETRY, SOURCE_BYTES, TaskContext
 from dask_weights.transfer.arrays import read_arrays
@@ -74,7 +74,7 @@ def test_a_slice_equals_numpy_and_costs_the_planned_bytes(files, place, fast_pat
         {"weights.fast-paths": fast_paths, "weights.gap-bytes": gap if piece.name != "matrix" else "1MiB"}
     ):
         loading = dw.WeightLoadingConfig(place.format(root=root, url=url))
-    checkpoint, context = open_checkpoint(loading), TaskContext()
+    checkpoint, context = open_checkpoint(loading, dict), TaskContext()
 
     [array] = read_arrays(checkpoint, [piece], loading, context)
 
@@ -93,7 +93,7 @@ def column_cut(source, name, columns, **options):
     loading, context = dw.WeightLoadingConfig(source, **options), TaskContext()
     box = ((0, SHAPES[name][0]), columns)
     piece = dw.TensorSlice.of_box(name, "float32", SHAPES[name], box)
-    return read_arrays(open_checkpoint(loading), [piece], loading, context)[0], context.drain()
+    return read_arrays(open_checkpoint(loading, dict), [piece], loading, context)[0], context.drain()
 
 
 def test_a_remote_column_cut_of_short_rows_is_one_request_for_the_whole_span(files):
@@ -120,7 +120,7 @@ def test_a_bit_flipped_in_transit_is_fetched_again_unless_verification_is_off(fi
         proxy.script("flip", match="small")
         loading, context = dw.WeightLoadingConfig(f"{proxy.url}/store"), TaskContext()
         checkpoint, whole = (
-            open_checkpoint(loading),
+            open_checkpoint(loading, dict),
             [dw.TensorSlice.of_box("small", "float32", SHAPES["small"])],
         )
         np.testing.assert_array_equal(read_arrays(checkpoint, whole, loading, context)[0], tensors["small"])
@@ -133,7 +133,7 @@ def test_a_bit_flipped_in_transit_is_fetched_again_unless_verification_is_off(fi
 
 def test_files_in_the_page_cache_get_no_more_readers_than_cores(files, monkeypatch):
     loading, threads = dw.WeightLoadingConfig(files[0] / "store"), set()
-    checkpoint, fetch = open_checkpoint(loading), Fetcher.fetch
+    checkpoint, fetch = open_checkpoint(loading, dict), Fetcher.fetch
     whole = [dw.TensorSlice.of_box(name, "float32", shape) for name, shape in SHAPES.items()]
     for path in (files[0] / "store").rglob("c*"):
         path.read_bytes()

@@ -10,8 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.config import DistributedConfig, MiB, WeightLoadingConfig, byte_count, split_options
 from dask_weights.errors import ConfigError, DeviceError
 from dask_weights.memory.borrowed import Borrowed
@@ -45,7 +46,7 @@ def iter_weights(
     if distributed != DistributedConfig():
         raise ConfigError("iter_weights yields whole tensors in this process. For slices, use dw.load_rank.")
     device = _device(loading.device)
-    checkpoint = open_mirrored(loading)
+    checkpoint = open_checkpoint(loading, plugins.formats)
     dtypes = target_dtypes(checkpoint, loading.dtype)
     slices = [
         TensorSlice.of_box(name, dtypes.get(name, tensor.dtype), tensor.shape)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster.client.connection import Connection, in_own_thread
 from dask_weights.cluster.client.local_cluster import LocalWorkers
 from dask_weights.cluster.seating import Seating, seat_model
@@ -158,7 +158,7 @@ class DistributedWeightLoader:
     def _start_cluster(self) -> Connection:
         processes = LocalWorkers()
         try:
-            self._opened = open_mirrored(self.config)
+            self._opened = open_checkpoint(self.config, plugins.formats)
             gpus = 0 if self.config.device == "cpu" else len(visible_gpus())
             places = gpus * self.distributed.ranks_per_device
             ranks = choose_layout(self.distributed, places or None, self._opened, plugins.catalog())[
@@ -173,7 +173,7 @@ class DistributedWeightLoader:
         from dask_weights.cluster.client.probe import survey
 
         opened, self._opened = self._opened, None
-        opening = in_own_thread(lambda: opened or open_mirrored(self.config))
+        opening = in_own_thread(lambda: opened or open_checkpoint(self.config, plugins.formats))
         checkpoint, found = await asyncio.gather(opening, survey(self.client, self.config))
         self.nodes = found.nodes
         try:
@@ -228,7 +228,7 @@ def plan(source: Any, *, client: Any = None, **options: Any) -> Any:
     loading, distributed = split_options(source, options)
     connection = Connection.existing(client, distributed.scheduler)
     if connection is None:
-        job, seats, notes = seat_model(open_mirrored(loading), loading, distributed, None)
+        job, seats, notes = seat_model(open_checkpoint(loading, plugins.formats), loading, distributed, None)
         return job.plan(seats, notes)
     try:
         return DistributedWeightLoader(

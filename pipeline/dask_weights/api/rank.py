@@ -10,8 +10,9 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from dask_weights import plugins
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster.seating import seat_model
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
 from dask_weights.errors import ConfigError
@@ -47,7 +48,7 @@ def load_rank(
         raise ConfigError(
             "load_rank reads in this process and takes no scheduler. Use dw.load for a cluster."
         )
-    checkpoint = open_mirrored(loading)
+    checkpoint = open_checkpoint(loading, plugins.formats)
     own = own_rank(rank)
 
     @functools.cache

@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any
 
 from dask_weights.boxes import selection
-from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.checkpoint.open import read_manifest
 from dask_weights.checkpoint.store.manifest import Manifest
-from dask_weights.checkpoint.store.reader import index_of, read_manifest
 from dask_weights.conversion.audits import Damage, audit_files, audit_objects, audit_tensors
 from dask_weights.conversion.jobs import Job, Progress, batches, chosen_client, run_jobs
 from dask_weights.conversion.objects import Item, items_of
 from dask_weights.conversion.options import loading_options
 from dask_weights.conversion.sources import StoredSource
 from dask_weights.storage.base import Policy
+from dask_weights.storage.sources import connect
 
 _UNVERIFIED = "Unverified: only a store has digests, so this shows no more than that every value can be read."
 
@@ -71,20 +71,18 @@ def verify(
     through. The tasks run where those of `convert` do. Neither a cache nor a mirror stands in for `source`.
     """
     began = time.perf_counter()
-    loading = loading_options("verify", source, {**options, "cache_dir": None, "mirrors": ()})
-    folder = Folder(loading)
-    manifest = read_manifest(folder)
+    loading = loading_options("verify", source, {**options, "cache_dir": None}).without_mirrors()
+    origin = StoredSource.open(loading)
+    checkpoint, manifest = origin.checkpoint, read_manifest(origin.checkpoint, loading)
     if manifest is None:
-        origin = StoredSource.open(loading)
-        checkpoint, problems, jobs = origin.checkpoint, [], _tensor_jobs(origin)
+        problems, jobs = [], _tensor_jobs(origin)
     else:
-        checkpoint = index_of(manifest, folder.location)
-        problems = audit_files(manifest, folder.storage)
+        problems = audit_files(manifest, connect(checkpoint.location, Policy.of(loading)))
         jobs = _object_jobs(manifest, checkpoint, Policy.of(loading))
     with chosen_client(client, scheduler) as cluster:
         found = run_jobs("verify", jobs, cluster, progress, loading.patience)
     return VerifyResult(
-        folder.label(),
+        checkpoint.location.label,
         checkpoint.format,
         checkpoint.has_digests,
         len(checkpoint.tensors),

@@ -1,20 +1,21 @@
-"""Tell a source's format and open it as a chunk index."""
+"""Formats that plugins add. Their indexes are checked, so that a mistake never becomes wrong weights."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from dask_weights.checkpoint.file_sets import named_set
+import numpy as np
+
+from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.checkpoint.refusals import refuse_known
-from dask_weights.checkpoint.safetensors import open_safetensors, open_set
-from dask_weights.checkpoint.side_files import probed_side_files
-from dask_weights.checkpoint.store.reader import open_store
-from dask_weights.config import WeightLoadingConfig
-from dask_weights.errors import CheckpointError, NotFoundError, PluginError, WeightsError
+from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.side_files import listed_side_files, read_config
+from dask_weights.checkpoint.store.tiling import grid_of
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.errors import PluginError, WeightsError
+from dask_weights.storage.base import StoredObject
 from dask_weights.storage.secrets import redact
 
 
@@ -30,39 +31,12 @@ class Format:
     description: str = ""
 
 
-def open_checkpoint(loading: WeightLoadingConfig, *, converting: bool = False) -> Checkpoint:
-    """`converting` admits PyTorch files too, and finds the side files even where nothing can be listed."""
-    return open_folder(Folder(loading), converting=converting)
+# Called only for a source that no built-in reader claims, so that other loads pay for no discovery.
+Formats = Callable[[], Mapping[str, Format]]
 
 
-def open_folder(folder: Folder, *, converting: bool = False) -> Checkpoint:
-    checkpoint = (
-        open_store(folder)
-        or open_safetensors(folder)
-        or _open_zarr(folder)
-        or _open_by_plugin(folder)
-        or _open_pytorch(folder, converting)
-        or _open_unnamed(folder)
-    )
-    if not checkpoint.tensors:
-        raise CheckpointError(f"{folder.label()} holds no tensors.")
-    if converting and checkpoint.format != "store" and folder.names is None:
-        return replace(checkpoint, side_files=sorted({*checkpoint.side_files, *probed_side_files(folder)}))
-    return checkpoint
-
-
-# The readers below are imported on first use, which the load of a store or of safetensors never reaches.
-def _open_zarr(folder: Folder) -> Checkpoint | None:
-    from dask_weights.checkpoint.zarr.reader import open_zarr
-
-    return open_zarr(folder)
-
-
-def _open_by_plugin(folder: Folder) -> Checkpoint | None:
-    from dask_weights import plugins
-    from dask_weights.checkpoint.validation import checked_index
-
-    for name, offered in plugins.formats().items():
+def open_by_plugin(folder: Folder, formats: Formats) -> Checkpoint | None:
+    for name, offered in formats().items():
         try:
             checkpoint = offered.open(folder)
         except WeightsError:
@@ -71,42 +45,72 @@ def _open_by_plugin(folder: Folder) -> Checkpoint | None:
             reason = redact(f"{type(error).__name__}: {error}")
             raise PluginError(f"The format plugin {name!r} failed on {folder.label()}: {reason}") from error
         if checkpoint is not None:
-            return checked_index(checkpoint, name, folder)
+            return _checked_index(checkpoint, name, folder)
     return None
 
 
-def _open_pytorch(folder: Folder, converting: bool) -> Checkpoint | None:
-    from dask_weights.checkpoint.pytorch.reader import find_pytorch, open_pytorch
-
-    chosen = find_pytorch(folder)
-    if chosen is None:
-        return None
-    if converting:
-        return open_pytorch(folder, chosen)
-    raise CheckpointError(
-        f"{folder.label(chosen.title)} is a pickled PyTorch checkpoint, which is read only to convert it. "
-        f"Run `dask-weights convert {shlex.quote(folder.label())} model.zarr`, then use model.zarr."
+def _checked_index(checkpoint: object, plugin: str, folder: Folder) -> Checkpoint:
+    """A copy of plain records, with the versions, config and side files that the plugin left out."""
+    where = f"The format plugin {plugin!r}, opening {folder.label()},"
+    if not isinstance(checkpoint, Checkpoint):
+        raise PluginError(f"{where} returned a {type(checkpoint).__name__}, not a Checkpoint or None.")
+    limits.check_count(len(checkpoint.tensors), limits.TENSORS, "tensors", where)
+    objects = folder.each(lambda obj: _pinned(obj, folder, where), list(checkpoint.objects))
+    sizes = np.array([obj.size for obj in objects], np.uint64)
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        if type(tensor) is not StoredTensor or tensor.name != limits.checked_name(name, where):
+            raise PluginError(f"{where} gave tensor {name!r} no StoredTensor of that name.")
+        tensors[name] = replace(tensor, shape=limits.checked_shape(tensor.shape, name, where))
+        if fault := _fault(tensors[name], sizes):
+            raise PluginError(f"{where} gave tensor {name!r} {fault}.")
+    config = dict(checkpoint.config) or read_config(folder)
+    side_files = [limits.checked_path(name, where) for name in checkpoint.side_files]
+    if not all(map(limits.is_side_file, side_files)):
+        raise PluginError(f"{where} named side files that cannot be copied: {limits.brief(side_files)}.")
+    outline = repr([(t.name, t.dtype, t.shape, t.object, t.offset) for t in tensors.values()])
+    return Checkpoint(
+        folder.location,
+        plugin,
+        tensors,
+        objects,
+        config,
+        tuple(side_files) or listed_side_files(folder, config),
+        tuple(checkpoint.notes),
+        checkpoint.fingerprint or digest(outline.encode()).hex(),
     )
 
 
-def _open_unnamed(folder: Folder) -> Checkpoint:
-    """A file of any name may be safetensors, as the hub's cached blobs are."""
-    refuse_known(folder)
-    if folder.file is not None:
-        return open_set(folder, named_set(folder, folder.file))
-    if folder.missing:
-        raise NotFoundError(f"{folder.label()} does not exist. Check the path or URL.{_hub_hint(folder)}")
-    inner = sorted(name for name in folder.names or () if name.endswith("/") and not name.startswith("."))
-    hints = [
-        f"Found no checkpoint in {folder.label()}: no store, safetensors, zarr or PyTorch files.",
-        "It cannot be listed, so only the usual names were tried; name the file." * (folder.names is None),
-        f"If it is in a folder there, such as {inner[0]!r}, name that folder." if inner else "",
-        f"Access may have been denied: {folder.denial}" if folder.denial else "",
-    ]
-    raise CheckpointError(" ".join(filter(None, hints)))
+def _pinned(obj: object, folder: Folder, where: str) -> StoredObject:
+    if not isinstance(obj, StoredObject):
+        raise PluginError(f"{where} listed {limits.brief(obj)}, which is not a StoredObject.")
+    limits.checked_path(obj.path, where)
+    found = obj if obj.size is not None else folder.stat(obj.path)
+    if found is None or found.size is None:
+        raise PluginError(f"{where} listed the object {obj.path!r}, which does not exist.")
+    return found
 
 
-def _hub_hint(folder: Folder) -> str:
-    source = str(folder.loading.source)
-    like_a_repository = source.count("/") == 1 and source[0].isalnum() and source[-1] != "/"
-    return f" For a model on the Hugging Face hub, write hf://{source}." if like_a_repository else ""
+def _fault(tensor: StoredTensor, sizes: np.ndarray) -> str | None:
+    if tensor.dtype not in ITEMSIZE:
+        return f"the unknown dtype {limits.brief(tensor.dtype)}"
+    if tensor.codec is not None:
+        return "a codec; a plugin's tensors must be raw little-endian bytes"
+    outside = "bytes that lie outside its objects"
+    if tensor.chunks is None:
+        if tensor.has_digests:
+            return "digests, but no chunks to hold them"
+        known = limits.is_size(tensor.object) and tensor.object < len(sizes) and limits.is_size(tensor.offset)
+        return None if known and tensor.offset + tensor.nbytes <= sizes[tensor.object] else outside
+    chunks, step = tensor.chunks, tensor.chunk_shape
+    if len(step) != len(tensor.shape) or not all(limits.is_size(size) and size for size in step):
+        return f"the impossible chunk shape {limits.brief(step)}"
+    if type(chunks) is not np.ndarray or chunks.dtype != CHUNK or chunks.shape != grid_of(tensor.shape, step):
+        return "a chunk table that is not an array of CHUNK rows shaped like its grid"
+    length = math.prod(step) * ITEMSIZE[tensor.dtype]
+    if length > CHUNK_BYTES or (chunks["length"] != length).any():
+        return "chunks that are not whole, or are longer than 1 MiB"
+    if (chunks["object"] >= len(sizes)).any():
+        return outside
+    room = sizes[chunks["object"]]
+    return outside if ((chunks["offset"] > room) | (chunks["offset"] + length > room)).any() else None

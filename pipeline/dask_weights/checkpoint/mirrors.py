@@ -1,41 +1,35 @@
-"""Opens a checkpoint together with those of its mirrors that hold the same contents."""
+"""A checkpoint's mirrors, and whether each holds the same bytes, found without reading them through."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
-from dask_weights.checkpoint.compare import MismatchError, compare
-from dask_weights.checkpoint.formats import open_checkpoint
-from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.errors import ConfigError, SourceChangedError, StorageError, WeightsError
+from dask_weights.errors import CheckpointError, ConfigError, NotFoundError, WeightsError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Mirror, Policy
 from dask_weights.storage.secrets import label_of
-from dask_weights.storage.sources import MIRROR_OPTIONS, same_service
+from dask_weights.storage.sources import MIRROR_OPTIONS, connect, same_service
 
+T = TypeVar("T")
+Span = tuple[int, int, int]  # object, start, stop
+
+WHOLE_BYTES = 4 << 20  # a file up to this size is compared whole
+SAMPLE_BYTES = 16 << 10
+READERS = 32
 # A mirror that is down should cost planning a moment, not the whole retry budget.
 PLANNING_RETRIES = 3
 
 
-def open_mirrored(loading: WeightLoadingConfig) -> Checkpoint:
-    """A mirror that is down or differs is left out, and a note says why."""
-    copies = list(_copies(loading))
-    if len(copies) == 1:
-        return open_checkpoint(loading)
-    checkpoint, spare, notes = _open_first(copies)
-    with ThreadPoolExecutor(len(copies), "weights-mirrors") as pool:
-        results = list(pool.map(lambda copy: _check(checkpoint, copy), spare))
-    return dataclasses.replace(
-        checkpoint,
-        mirrors=tuple(mirror for mirror, _ in results if mirror),
-        notes=(*checkpoint.notes, *notes, *(note for _, note in results)),
-    )
+class MismatchError(CheckpointError):
+    """Two checkpoints differ."""
 
 
-def _copies(loading: WeightLoadingConfig) -> Iterator[WeightLoadingConfig]:
+def copies_of(loading: WeightLoadingConfig) -> list[WeightLoadingConfig]:
     """The source and then each mirror, with only the options that are its to have."""
     shared: dict[str, Any] = dict(loading.storage_options or {})
     own = shared.pop(MIRROR_OPTIONS, None) or {}
@@ -47,37 +41,21 @@ def _copies(loading: WeightLoadingConfig) -> Iterator[WeightLoadingConfig]:
         raise ConfigError(
             f"storage_options['mirrors'] names {label_of(min(unknown))}, which is not in mirrors."
         )
-    yield dataclasses.replace(loading, mirrors=(), storage_options=shared)
+    copies = [loading.without_mirrors()]
     for name, url in urls.items():
         options = own.get(name, shared if same_service(str(loading.source), url) else {})
-        yield dataclasses.replace(loading, source=url, mirrors=(), storage_options=options)
+        copies.append(dataclasses.replace(loading, source=url, mirrors=(), storage_options=options))
+    return copies
 
 
-def _open_first(copies: list[WeightLoadingConfig]) -> tuple[Checkpoint, list[WeightLoadingConfig], list[str]]:
-    failures: list[WeightsError] = []
-    for position, copy in enumerate(copies):
-        try:
-            checkpoint = open_checkpoint(copy)
-        except WeightsError as error:
-            # A source that answers and is wrong is the user's to look at; a mirror could be any older model.
-            if not position and (
-                isinstance(error, SourceChangedError) or not isinstance(error, StorageError)
-            ):
-                raise
-            failures.append(error)
-        else:
-            notes = [f"{error} The mirror {checkpoint.location.label} serves instead." for error in failures]
-            return checkpoint, copies[position + 1 :], notes
-    raise type(failures[0])(
-        " No mirror could stand in: ".join([str(failures[0]), " ".join(map(str, failures[1:]))])
-    )
-
-
-def _check(checkpoint: Checkpoint, copy: WeightLoadingConfig) -> tuple[Mirror | None, str]:
+def check_mirror(
+    checkpoint: Checkpoint, copy: WeightLoadingConfig, open_copy: Callable[[WeightLoadingConfig], Checkpoint]
+) -> tuple[Mirror | None, str]:
+    """The copy as a mirror of `checkpoint`, or None if it cannot serve; and a note that says which."""
     label = label_of(str(copy.source))
     brief = dataclasses.replace(copy, retries=min(copy.max_retries, PLANNING_RETRIES))
     try:
-        other = open_checkpoint(brief)
+        other = open_copy(brief)
         how = compare(checkpoint, other, Policy.of(copy))
     except MismatchError as error:
         return None, f"The mirror {label} is not used, as it holds other contents: {error}."
@@ -90,3 +68,125 @@ def _check(checkpoint: Checkpoint, copy: WeightLoadingConfig) -> tuple[Mirror | 
         if theirs.version is not None or theirs.path != ours.path
     }
     return Mirror(other.location, objects), f"The mirror {label} matches {how}."
+
+
+def compare(ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> str:
+    """How they were found to match, to follow the word "matches"; or MismatchError."""
+    if (ours.format, ours.fingerprint) != (theirs.format, theirs.fingerprint):
+        raise MismatchError("its manifest or headers differ")
+    if [obj.size for obj in ours.objects] != [obj.size for obj in theirs.objects]:
+        raise MismatchError("its files differ in number or size")
+    if ours.format == "store":
+        return "by the digests in its manifest"
+    # Fine-tunes of one model have equal headers, so only the weights can tell them apart.
+    if _places(ours) != _places(theirs):
+        raise MismatchError("its tensors lie in other places")
+    return _Pair(ours, theirs, policy).compare()
+
+
+def _places(checkpoint: Checkpoint) -> dict[str, tuple]:
+    return {
+        name: (
+            t.dtype,
+            t.shape,
+            t.object,
+            t.offset,
+            t.codec,
+            None if t.chunks is None else t.chunks.tobytes(),
+        )
+        for name, t in checkpoint.tensors.items()
+    }
+
+
+class _Pair:
+    def __init__(self, ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> None:
+        self._sides = [(connect(side.location, policy), side.objects) for side in (ours, theirs)]
+        self._ours, self._context = ours, TaskContext()
+
+    def compare(self) -> str:
+        flat = [tensor for tensor in self._ours.tensors.values() if tensor.chunks is None and tensor.nbytes]
+        chunked = [tensor for tensor in self._ours.tensors.values() if tensor.chunks is not None]
+        files = sorted({tensor.object for tensor in flat})
+        proven = {file for file, same in zip(files, self._each(self._prove, files), strict=True) if same}
+        self._each(
+            self._compare_span, _joined([s for t in flat if t.object not in proven for s in _samples(t)])
+        )
+        self._each(
+            self._compare_chunk, sorted({span for tensor in chunked for span in _sample_chunks(tensor)})
+        )
+        if len(proven) == len(files) and not chunked:
+            return "by the whole contents or the hash of every file"
+        return "by samples of every tensor; a change between the samples would go unseen (a store is exact)"
+
+    def _each(self, work: Callable[[T], bool | None], items: Sequence[T]) -> list[bool | None]:
+        pool = ThreadPoolExecutor(READERS, "weights-mirrors")
+        try:
+            return list(pool.map(work, items))
+        except BaseException:
+            self._context.stop.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _prove(self, file: int) -> bool:
+        obj = self._ours.objects[file]
+        if obj.size is not None and obj.size <= WHOLE_BYTES:
+            self._compare_span((file, 0, obj.size))
+            return True
+        ours, theirs = (storage.content_hash(objects[file].path) for storage, objects in self._sides)
+        # S3's ETags also depend on how a file was uploaded, so unequal ones prove nothing.
+        if ours and theirs and ours != theirs and ours.startswith("sha256:") and theirs.startswith("sha256:"):
+            raise MismatchError(f"{obj.path} has another SHA-256")
+        return ours is not None and ours == theirs
+
+    def _compare_span(self, span: Span) -> None:
+        file, start, stop = span
+        ours, theirs = bytearray(stop - start), bytearray(stop - start)
+        for (storage, objects), into in zip(self._sides, (ours, theirs), strict=True):
+            with storage.open_range(objects[file], start, stop, self._context) as body:
+                body.readinto(memoryview(into))
+        if ours != theirs:
+            raise MismatchError(f"{self._ours.objects[file].path} differs within bytes {start}:{stop}")
+
+    def _compare_chunk(self, span: Span) -> None:
+        file, start, stop = span
+        sizes = []
+        for storage, objects in self._sides:
+            try:
+                sizes.append(objects[file].size or storage.stat(objects[file].path).size or 0)
+            except NotFoundError:
+                sizes.append(0)
+        if sizes[0] != sizes[1]:
+            raise MismatchError(f"{self._ours.objects[file].path} has another size")
+        if (stop := min(stop, sizes[0])) > start:
+            self._compare_span((file, start, stop))
+
+
+def _samples(tensor: StoredTensor) -> Iterator[Span]:
+    """Its start, middle and end. New tokens, for one, change only an embedding's last rows."""
+    size = min(SAMPLE_BYTES, tensor.nbytes)
+    for skip in (0, (tensor.nbytes - size) // 2, tensor.nbytes - size):
+        yield tensor.object, tensor.offset + skip, tensor.offset + skip + size
+
+
+def _sample_chunks(tensor: StoredTensor) -> Iterator[Span]:
+    chunks = () if tensor.chunks is None else tensor.chunks.reshape(-1)
+    for position in {0, len(chunks) // 2, len(chunks) - 1} if len(chunks) else ():
+        file, offset, length = (int(chunks[position][field]) for field in ("object", "offset", "length"))
+        yield file, offset, offset + min(length or SAMPLE_BYTES, SAMPLE_BYTES)
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """One tensor's end and the next one's start make one request."""
+    joined: list[Span] = []
+    for file, start, stop in sorted(spans):
+        if (
+            joined
+            and joined[-1][0] == file
+            and start <= joined[-1][2]
+            and stop - joined[-1][1] <= WHOLE_BYTES
+        ):
+            joined[-1] = (file, joined[-1][1], max(stop, joined[-1][2]))
+        else:
+            joined.append((file, start, stop))
+    return joined

@@ -10,8 +10,8 @@ from dask_weights.checkpoint.documents import impostor, parse_object
 from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, digest
-from dask_weights.checkpoint.refusals import foreign_content
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
+from dask_weights.checkpoint.unsupported import foreign_content
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject

@@ -39,11 +39,12 @@ def show(cache_dir: str, as_json: bool) -> None:
 @output.reporting_errors
 def warm(source: str, cache_dir: str, as_json: bool, **options: Any) -> None:
     """Fetch a checkpoint into the cache, where it serves any layout."""
-    from dask_weights.checkpoint.mirrors import open_mirrored
+    from dask_weights import plugins
+    from dask_weights.checkpoint.open import open_checkpoint
     from dask_weights.transfer.warming import warm_cache
 
     loading = WeightLoadingConfig(source, cache_dir=cache_dir, **flags.given(options))
-    done = warm_cache(open_mirrored(loading), loading)
+    done = warm_cache(open_checkpoint(loading, plugins.formats), loading)
     if not as_json:
         click.echo(
             f"Fetched {byte_size(done['fetched_bytes'])}; {byte_size(done['cached_bytes'])} were there."

@@ -127,10 +127,11 @@ def inspect(source: str, list_tensors: bool, tp_plan: Any, as_json: bool, **opti
 
 
 def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
-    from dask_weights.checkpoint.formats import open_checkpoint
+    from dask_weights import plugins
+    from dask_weights.checkpoint.open import open_checkpoint
     from dask_weights.plugins import catalog
 
-    checkpoint = open_checkpoint(loading, converting=True)
+    checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
     notes = list(checkpoint.notes)
     try:
         model = catalog().describe(checkpoint, tp_plan)

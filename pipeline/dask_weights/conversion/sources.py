@@ -9,21 +9,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dask_weights import plugins
 from dask_weights.boxes import Box, Shape, extent
-from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.formats import open_folder
 from dask_weights.checkpoint.index import Checkpoint, block_shape, digest
-from dask_weights.checkpoint.mirrors import open_mirrored
-from dask_weights.checkpoint.store.manifest import SideFile
-from dask_weights.checkpoint.store.reader import read_manifest
+from dask_weights.checkpoint.open import open_checkpoint, read_side_files, with_versions
 from dask_weights.checkpoint.store.tiling import OBJECT_BYTES, grid_of
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.errors import IntegrityError
 from dask_weights.models.slices import TensorSlice
 from dask_weights.progress import TaskContext
-from dask_weights.storage.base import StoredObject
 from dask_weights.transfer.arrays import read_arrays
 
 PIECE_BYTES = 32 << 20
@@ -52,14 +46,7 @@ class StoredSource:
 
     @classmethod
     def open(cls, loading: WeightLoadingConfig) -> StoredSource:
-        folder = Folder(loading)
-        checkpoint = open_mirrored(loading) if loading.mirrors else open_folder(folder, converting=True)
-        if checkpoint.format == "zarr":
-            # Without versions, a resumed convert could not tell that the source was rewritten.
-            def pinned(obj: StoredObject) -> StoredObject:
-                return obj if obj.version else folder.stat(obj.path) or obj
-
-            checkpoint = replace(checkpoint, objects=folder.each(pinned, checkpoint.objects))
+        checkpoint = with_versions(open_checkpoint(loading, plugins.formats, converting=True), loading)
         staging = min(loading.tuning.staging_bytes, _STAGING_BYTES)
         return cls(checkpoint, replace(loading, tuning=replace(loading.tuning, staging_bytes=staging)))
 
@@ -91,18 +78,7 @@ class StoredSource:
         return digest(repr([self.checkpoint.fingerprint, *self.checkpoint.objects]).encode()).hex()
 
     def side_files(self) -> dict[str, bytes]:
-        return read_side_files(Folder(self.loading), self.checkpoint)
-
-
-def read_side_files(folder: Folder, checkpoint: Checkpoint) -> dict[str, bytes]:
-    names = list(checkpoint.side_files)
-    contents = folder.each(lambda name: folder.storage.read(name, limits.SIDE_FILE_BYTES), names)
-    files = dict(zip(names, contents, strict=True))
-    manifest = read_manifest(folder) if checkpoint.format == "store" and files else None
-    for name, expected in manifest.side_files.items() if manifest else ():
-        if SideFile.of(files.get(name, b"")) != expected:
-            raise IntegrityError(f"{folder.label(name)} was damaged or edited after the store was written.")
-    return files
+        return read_side_files(self.checkpoint, self.loading)
 
 
 def piece_limit(checkpoint: Checkpoint, name: str, dtype: str) -> int:

@@ -12,15 +12,14 @@ from dask_weights import plugins
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import check_nesting, parse_object
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.formats import open_folder
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
+from dask_weights.checkpoint.open import open_checkpoint, read_manifest, read_side_files
 from dask_weights.checkpoint.side_files import CONFIG
 from dask_weights.checkpoint.store.manifest import Entry, SideFile, encode_header
 from dask_weights.checkpoint.store.paths import tensor_paths
-from dask_weights.checkpoint.store.reader import read_manifest
 from dask_weights.checkpoint.store.tiling import Tiling
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.conversion.sources import TensorSource, read_side_files
+from dask_weights.conversion.sources import TensorSource
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import ConfigError
 from dask_weights.planning.assignment import target_dtypes
@@ -38,10 +37,10 @@ class Earlier:
 
     @classmethod
     def open(cls, loading: WeightLoadingConfig) -> Earlier:
-        folder = Folder(loading)
-        checkpoint, manifest = open_folder(folder, converting=True), read_manifest(folder)
+        checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
+        manifest = read_manifest(checkpoint, loading)
         tilings = {entry.name: entry.tiling for entry in manifest.entries} if manifest else {}
-        return cls(checkpoint, read_side_files(folder, checkpoint), tilings)
+        return cls(checkpoint, read_side_files(checkpoint, loading), tilings)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dask_weights.checkpoint.documents import impostor
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.pytorch.pickles import Call, Persistent, describe
 from dask_weights.checkpoint.pytorch.views import storage_size
-from dask_weights.checkpoint.refusals import foreign_content
+from dask_weights.checkpoint.unsupported import foreign_content
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject

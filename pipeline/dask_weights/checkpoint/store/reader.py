@@ -11,23 +11,17 @@ from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import Location, StoredObject
 
 
-def read_manifest(folder: Folder) -> Manifest | None:
+def open_store(folder: Folder) -> Checkpoint | None:
     if folder.file not in (None, MANIFEST, METADATA):
         return None
     data = folder.read(MANIFEST, limits.MANIFEST_BYTES)
-    return None if data is None else decode(data, folder.label(MANIFEST))
-
-
-def open_store(folder: Folder) -> Checkpoint | None:
-    manifest = read_manifest(folder)
-    if manifest is not None:
-        return index_of(manifest, folder.location)
-    if folder.file in (None, MANIFEST, METADATA):
+    if data is None:
         _refuse_unfinished(folder)
-    return None
+        return None
+    return _index_of(decode(data, folder.label(MANIFEST)), folder.location)
 
 
-def index_of(manifest: Manifest, location: Location) -> Checkpoint:
+def _index_of(manifest: Manifest, location: Location) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     paths: list[str] = []
     start = 0

@@ -1,0 +1,191 @@
+"""The one way to open a checkpoint: of any format, with its mirrors and its side files."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.file_sets import named_set
+from dask_weights.checkpoint.folder import Folder, in_parallel
+from dask_weights.checkpoint.formats import Formats, open_by_plugin
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.checkpoint.mirrors import check_mirror, copies_of
+from dask_weights.checkpoint.safetensors import open_safetensors, open_set
+from dask_weights.checkpoint.side_files import probed_side_files
+from dask_weights.checkpoint.store.manifest import Manifest, SideFile, decode
+from dask_weights.checkpoint.store.paths import MANIFEST
+from dask_weights.checkpoint.store.reader import open_store
+from dask_weights.checkpoint.unsupported import refuse_known
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import (
+    CheckpointError,
+    IntegrityError,
+    NotFoundError,
+    SourceChangedError,
+    StorageError,
+    WeightsError,
+)
+from dask_weights.storage.base import Policy, Storage, StoredObject
+from dask_weights.storage.sources import connect
+
+
+def open_checkpoint(
+    loading: WeightLoadingConfig, formats: Formats, *, converting: bool = False
+) -> Checkpoint:
+    """The index of `loading.source`, with those of its mirrors that hold the same contents.
+
+    A mirror that is down or differs is left out, and a note says why. `converting` admits PyTorch files
+    too, and finds the side files even where nothing can be listed.
+    """
+
+    def open_copy(copy: WeightLoadingConfig) -> Checkpoint:
+        return _open_folder(Folder(copy), formats, converting)
+
+    copies = copies_of(loading)
+    if len(copies) == 1:
+        return open_copy(copies[0])
+    checkpoint, spare, notes = _open_first(copies, open_copy)
+    results = in_parallel(lambda copy: check_mirror(checkpoint, copy, open_copy), spare, len(copies))
+    return replace(
+        checkpoint,
+        mirrors=tuple(mirror for mirror, _ in results if mirror),
+        notes=(*checkpoint.notes, *notes, *(note for _, note in results)),
+    )
+
+
+def read_manifest(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Manifest | None:
+    """The manifest that an open store was made from; None for other formats."""
+    if checkpoint.format != "store":
+        return None
+    where = _label(checkpoint, MANIFEST)
+    manifest = decode(_storage(checkpoint, loading).read(MANIFEST, limits.MANIFEST_BYTES), where)
+    if manifest.checksum != checkpoint.fingerprint:
+        raise SourceChangedError(f"{where} was replaced after the store was opened. Try again.")
+    return manifest
+
+
+def read_side_files(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, bytes]:
+    """The config, tokenizer and the like, from the source or a mirror. A store's are verified."""
+    storage, names = _storage(checkpoint, loading), list(checkpoint.side_files)
+    contents = in_parallel(
+        lambda name: storage.read(name, limits.SIDE_FILE_BYTES), names, loading.tuning.remote_readers
+    )
+    files = dict(zip(names, contents, strict=True))
+    manifest = read_manifest(checkpoint, loading) if files else None
+    for name, expected in manifest.side_files.items() if manifest else ():
+        if SideFile.of(files[name]) != expected:
+            raise IntegrityError(
+                f"{_label(checkpoint, name)} was damaged or edited after the store was written."
+            )
+    return files
+
+
+def with_versions(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Checkpoint:
+    """The checkpoint with the version of every object, by which a later run can tell that it was rewritten.
+
+    Only someone else's zarr store is opened without them, since they cost a request for each chunk.
+    """
+    if checkpoint.format != "zarr":
+        return checkpoint
+    storage = _storage(checkpoint, loading)
+
+    def pinned(obj: StoredObject) -> StoredObject:
+        try:
+            return obj if obj.version else storage.stat(obj.path)
+        except NotFoundError:
+            return obj
+
+    return replace(checkpoint, objects=in_parallel(pinned, checkpoint.objects, loading.tuning.remote_readers))
+
+
+def _open_first(
+    copies: list[WeightLoadingConfig], open_copy: Callable[[WeightLoadingConfig], Checkpoint]
+) -> tuple[Checkpoint, list[WeightLoadingConfig], list[str]]:
+    """The first copy that answers, the copies after it, and a note on each before it."""
+    failures: list[WeightsError] = []
+    for position, copy in enumerate(copies):
+        try:
+            checkpoint = open_copy(copy)
+        except WeightsError as error:
+            # A source that answers and is wrong is the user's to look at; a mirror could be any older model.
+            if not position and (
+                isinstance(error, SourceChangedError) or not isinstance(error, StorageError)
+            ):
+                raise
+            failures.append(error)
+        else:
+            notes = [f"{error} The mirror {checkpoint.location.label} serves instead." for error in failures]
+            return checkpoint, copies[position + 1 :], notes
+    raise type(failures[0])(
+        " No mirror could stand in: ".join([str(failures[0]), " ".join(map(str, failures[1:]))])
+    )
+
+
+def _open_folder(folder: Folder, formats: Formats, converting: bool) -> Checkpoint:
+    checkpoint = (
+        open_store(folder)
+        or open_safetensors(folder)
+        or _open_zarr(folder)
+        or open_by_plugin(folder, formats)
+        or _open_pytorch(folder, converting)
+        or _open_unnamed(folder)
+    )
+    if not checkpoint.tensors:
+        raise CheckpointError(f"{folder.label()} holds no tensors.")
+    if converting and checkpoint.format != "store" and folder.names is None:
+        return replace(checkpoint, side_files=sorted({*checkpoint.side_files, *probed_side_files(folder)}))
+    return checkpoint
+
+
+# The readers below are imported on first use, which the load of a store or of safetensors never reaches.
+def _open_zarr(folder: Folder) -> Checkpoint | None:
+    from dask_weights.checkpoint.zarr.reader import open_zarr
+
+    return open_zarr(folder)
+
+
+def _open_pytorch(folder: Folder, converting: bool) -> Checkpoint | None:
+    from dask_weights.checkpoint.pytorch.reader import find_pytorch, open_pytorch
+
+    chosen = find_pytorch(folder)
+    if chosen is None:
+        return None
+    if converting:
+        return open_pytorch(folder, chosen)
+    raise CheckpointError(
+        f"{folder.label(chosen.title)} is a pickled PyTorch checkpoint, which is read only to convert it. "
+        f"Run `dask-weights convert {shlex.quote(folder.label())} model.zarr`, then use model.zarr."
+    )
+
+
+def _open_unnamed(folder: Folder) -> Checkpoint:
+    """A file of any name may be safetensors, as the hub's cached blobs are."""
+    refuse_known(folder)
+    if folder.file is not None:
+        return open_set(folder, named_set(folder, folder.file))
+    if folder.missing:
+        raise NotFoundError(f"{folder.label()} does not exist. Check the path or URL.{_hub_hint(folder)}")
+    inner = sorted(name for name in folder.names or () if name.endswith("/") and not name.startswith("."))
+    hints = [
+        f"Found no checkpoint in {folder.label()}: no store, safetensors, zarr or PyTorch files.",
+        "It cannot be listed, so only the usual names were tried; name the file." * (folder.names is None),
+        f"If it is in a folder there, such as {inner[0]!r}, name that folder." if inner else "",
+        f"Access may have been denied: {folder.denial}" if folder.denial else "",
+    ]
+    raise CheckpointError(" ".join(filter(None, hints)))
+
+
+def _hub_hint(folder: Folder) -> str:
+    source = str(folder.loading.source)
+    like_a_repository = source.count("/") == 1 and source[0].isalnum() and source[-1] != "/"
+    return f" For a model on the Hugging Face hub, write hf://{source}." if like_a_repository else ""
+
+
+def _storage(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Storage:
+    return connect(checkpoint.location, Policy.of(loading), checkpoint.mirrors)
+
+
+def _label(checkpoint: Checkpoint, path: str) -> str:
+    return f"{checkpoint.location.label.rstrip('/')}/{path}"
