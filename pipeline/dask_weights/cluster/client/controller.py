@@ -9,7 +9,8 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from dask_weights.checkpoint.mirrors import open_mirrored
+from dask_weights import plugins
+from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster import running
 from dask_weights.cluster.client.calls import Calls
 from dask_weights.cluster.client.connection import in_own_thread
@@ -90,7 +91,9 @@ class ModelController:
             full = full or held.state != "ready"
 
             def plan() -> LoadJob:
-                return reload_job(held.job, open_mirrored(loading), loading, self.distributed, full)
+                return reload_job(
+                    held.job, open_checkpoint(loading, plugins.formats), loading, self.distributed, full
+                )
 
             await self._rewrite("reload", await in_own_thread(plan), progress, perf_counter() - began)
 
