@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import NamedTuple, TypeVar
 
 from dask_weights.errors import StorageError
@@ -100,6 +101,10 @@ class MirroredStorage(Storage):
         self.copies, self.policy = copies, policy
         self.location = copies[0].storage.location
 
+    @property
+    def client(self) -> str:
+        return self.copies[0].storage.client
+
     def is_local(self, path: str) -> bool:
         return self.copies[0].storage.is_local(path)
 
@@ -161,6 +166,19 @@ class _MirroredBody(Body):
         self._reviewed_at = start
 
     def readinto(self, view: memoryview) -> None:
+        for at in range(0, len(view), PIECE):
+            piece = view[at : at + PIECE]
+            self._advance(len(piece), methodcaller("readinto", piece))
+
+    def read(self, nbytes: int) -> Sequence[memoryview]:
+        pieces: list[memoryview] = []
+        for at in range(0, nbytes, PIECE):
+            count = min(PIECE, nbytes - at)
+            pieces += self._advance(count, methodcaller("read", count))
+        return pieces
+
+    def _advance(self, nbytes: int, read: Callable[[Body], T]) -> T:
+        """One piece comes from one copy, so that the range can move between pieces."""
         if self._at - self._reviewed_at >= PIECE:
             self._reviewed_at = self._at
             self._failover.attempts.progressed()
@@ -169,9 +187,9 @@ class _MirroredBody(Body):
         while True:
             copy = self._copy or self._best()
             try:
-                return self._read_from(copy, view)
+                return self._read_from(copy, nbytes, read)
             except StorageError as error:
-                failure = error.with_traceback(None)  # whose frames would keep `view` in a cycle
+                failure = error.with_traceback(None)  # whose frames would keep a buffer in a cycle
             copy.gauge.failed(getattr(failure, "wait", 0))
             # If this raises, bytes that were already handed over may be of another version.
             self.close()
@@ -184,16 +202,17 @@ class _MirroredBody(Body):
         if body is not None:
             body.close()
 
-    def _read_from(self, copy: Copy, view: memoryview) -> None:
+    def _read_from(self, copy: Copy, nbytes: int, read: Callable[[Body], T]) -> T:
         began = time.perf_counter()
         if self._body is None:
             self._copy = copy
             copy.gauge.join(1)
             self._body = copy.storage.open_range(copy.own(self._obj), self._at, self._stop, self._context)
-        self._body.readinto(view)
-        copy.gauge.served(len(view), time.perf_counter() - began)
-        self._at += len(view)
+        result = read(self._body)
+        copy.gauge.served(nbytes, time.perf_counter() - began)
+        self._at += nbytes
         self.origin = copy.origin
+        return result
 
     def _best(self) -> Copy:
         candidates, now = self._failover.candidates, time.monotonic()

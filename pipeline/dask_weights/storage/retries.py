@@ -26,8 +26,11 @@ FAILOVER = "failover"  # one copy failed for good and another took over
 PIECE = 1 << 20  # this much progress renews the allowance of a request
 FIRST_WAIT = 0.03
 LONGEST_WAIT = 10.0
+LONGEST_DEADLINE = 20.0
 STOP_POLL = 0.2  # how soon a waiting request notices that the load was stopped
 
+_RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
+_CONNECTION_ERRORS = ("Connection", "HTTPException", "HTTPClient", "ServiceRequest", "ServiceResponse")
 _LASTING = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS}
 
 
@@ -50,7 +53,12 @@ class TransientError(StorageError):
 
 def request_deadline(policy: Policy) -> float:
     """Short enough that a stalled request is tried again a few times before the load is given up."""
-    return min(policy.timeout / 4, 20.0)
+    return min(policy.timeout / 4, LONGEST_DEADLINE)
+
+
+def cause_of_status(status: int) -> str | None:
+    """None if another attempt would get the same HTTP status."""
+    return _RETRIED.get(status) or (SERVER if status >= 500 and status not in (501, 505) else None)
 
 
 def classify(error: Exception) -> Fault:
@@ -69,6 +77,9 @@ def classify(error: Exception) -> Fault:
 
 
 def _cause(error: Exception) -> str | None:
+    for name in ("status_code", "code"):  # the errors of Azure's library, and those of gcsfs
+        if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
+            return cause_of_status(status)
     # By name, as aiohttp, botocore and ssl need not be imported to be recognised.
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if "Certificate" in names or "CertVerification" in names or "CERTIFICATE_VERIFY" in str(error):
@@ -79,7 +90,7 @@ def _cause(error: Exception) -> str | None:
         return TRUNCATED
     if isinstance(error, PermissionError) or getattr(error, "errno", None) in _LASTING:
         return None
-    if isinstance(error, OSError) or any(w in names for w in ("Connection", "HTTPException", "HTTPClient")):
+    if isinstance(error, OSError) or any(word in names for word in _CONNECTION_ERRORS):
         return CONNECTION
     return None
 

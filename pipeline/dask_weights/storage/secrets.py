@@ -10,11 +10,13 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+# In `hf://name@revision` and `abfs://container@account`, what precedes the `@` is no user.
+_USER = re.compile(r"(?i)(?<=://)(?:(?<!hf://)(?<!az://)(?<!abfs://)(?<!abfss://)|(?=[^/\s@]*:))[^/\s]*@")
 _QUERY = re.compile(r"""(https?://[^\s?]*)\?[^\s'"<>]*[^\s'"<>.,:;)]""", re.IGNORECASE)
 _PARAMETER = re.compile(r"""(?i)([?&][\w-]*(?:signature|sig|token|credential|keyid|secret)=)[^\s&'"<>]+""")
 _TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{8,}|\bhf_[A-Za-z0-9]{30,}|(?<=Credential=)[^\s,&'\"]+")
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|passw|auth|credential|cookie|signature|^sig$|connection_str")
+_CONNECTION_SECRET = re.compile(r"(?i)(?:AccountKey|SharedAccessSignature)=([^;]+)")
 
 # Hiding a value as short as "test" would garble every path that holds those letters.
 _SHORTEST = 6
@@ -73,3 +75,5 @@ def _walk(value: Any, secret: bool) -> None:
     elif secret and isinstance(value, str):
         remember(value)
         remember(value.rpartition(" ")[2])  # "Bearer x"
+        for part in _CONNECTION_SECRET.findall(value):
+            remember(part)

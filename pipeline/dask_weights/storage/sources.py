@@ -20,7 +20,7 @@ from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
 from dask_weights.storage.local import LocalStorage
 from dask_weights.storage.mirrored import Copy, Gauge, MirroredStorage
 from dask_weights.storage.remote.general import FsspecTransport
-from dask_weights.storage.remote.transport import RemoteStorage
+from dask_weights.storage.remote.transport import RemoteStorage, Transport
 from dask_weights.storage.retries import request_deadline
 from dask_weights.storage.secrets import label_of, redact, remember_all
 
@@ -28,6 +28,7 @@ FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf
 MIRROR_OPTIONS = "mirrors"  # the key of `storage_options` that holds each mirror's own options
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)(?:://|::.*://)")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _MOST_STORAGES = 16
 _storages: OrderedDict[tuple[Any, ...], Storage] = OrderedDict()
 _lock = threading.RLock()
@@ -51,7 +52,7 @@ def locate(
     location = Location(url, label_of(url), options)
     if web:
         _check_host(location)
-    if scheme == "hf" and not mark:
+    if _service(url) == "hub":
         from dask_weights.storage.remote.hub import pin
 
         location = pin(location, policy)
@@ -73,16 +74,7 @@ def connect(location: Location, policy: Policy, mirrors: Sequence[Mirror] = ()) 
 
 def same_service(source: str, other: str) -> bool:
     """Whether options that were given for `source` would lead `other` to the same server."""
-    scheme = scheme_of(source)
-    if scheme != scheme_of(other) or _first_link(source)[1] or _first_link(other)[1]:
-        return False
-    # Here the options name the server, and the URL only a bucket or a repository on it.
-    if scheme in ("s3", "s3a", "gs", "gcs", "hf"):
-        return True
-    hosts = {
-        re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2].lower() for url in (source, other)
-    }
-    return len(hosts) == 1
+    return _server(source) == _server(other)
 
 
 def filesystem(location: Location) -> tuple[Any, str]:
@@ -102,6 +94,27 @@ def filesystem(location: Location) -> tuple[Any, str]:
 def scheme_of(url: str) -> str:
     match = _SCHEME.match(url)
     return match[1].lower() if match else ""
+
+
+def _service(url: str) -> str:
+    """The scheme under one name, "hub" for a repository on the hub, and nothing for a chain."""
+    scheme = "" if _first_link(url)[1] else scheme_of(url)
+    if scheme == "hf" and not url.partition("://")[2].startswith("buckets/"):
+        return "hub"
+    return _ALIASES.get(scheme, scheme)
+
+
+def _server(url: str) -> tuple[str, ...]:
+    """What in a URL decides which server gets its options."""
+    link, _, rest = _first_link(url)
+    scheme = scheme_of(url)
+    scheme = _ALIASES.get(scheme, "" if scheme in ("file", "local") else scheme)
+    user, _, host = re.split(r"[/?#]", link.partition("://")[2])[0].lower().rpartition("@")
+    # Here the options name the server, and the URL only a bucket, a repository or a file in an archive.
+    if scheme in ("", "s3", "gs", "hf", "zip", "tar") or (scheme == "az" and not user and "." not in host):
+        host = ""
+    default_port = {"http": ":80", "https": ":443"}.get(scheme, "")
+    return scheme, host.removesuffix(default_port), *(_server(rest) if rest else ())
 
 
 def _locate_path(source: str) -> tuple[Location, str | None]:
@@ -168,20 +181,27 @@ def _options_key(options: Mapping[str, Any]) -> bytes:
 
 def _open(location: Location, policy: Policy, origin: str) -> Storage:
     """Each scheme's module is imported on use, so that a local load pays for none of them."""
-    scheme, deadline = scheme_of(location.url), request_deadline(policy)
-    chained = bool(_first_link(location.url)[1])
-    if scheme in ("http", "https") and not chained:
-        from dask_weights.storage.remote.web import web_transport
-
-        return RemoteStorage(location, policy, web_transport(location, deadline, policy.fast_paths), origin)
-    if scheme in ("s3", "s3a") and not chained:
-        from dask_weights.storage.remote.s3 import S3Transport
-
-        transport = S3Transport(location, filesystem, deadline, policy.fast_paths)
-        return RemoteStorage(location, policy, transport, origin)
-    if scheme == "hf" and not chained:
+    service, deadline = _service(location.url), request_deadline(policy)
+    transport: Transport
+    transport = general = FsspecTransport(lambda: filesystem(location), deadline, not scheme_of(location.url))
+    if service == "hub":
         from dask_weights.storage.remote.hub import HubStorage, snapshot
 
         return HubStorage(location, policy, _connect(snapshot(location), policy, origin), origin)
-    general = FsspecTransport(lambda: filesystem(location), deadline, local=not scheme)
-    return RemoteStorage(location, policy, general, origin)
+    if service in ("http", "https"):
+        from dask_weights.storage.remote.web import web_transport
+
+        transport = web_transport(location, deadline, policy.fast_paths)
+    elif service == "s3":
+        from dask_weights.storage.remote.s3 import s3_transport
+
+        transport = s3_transport(location, filesystem, deadline, policy.fast_paths)
+    elif service == "gs" and policy.fast_paths:
+        from dask_weights.storage.remote.gcs import gcs_transport
+
+        transport = gcs_transport(general, deadline)
+    elif service == "az" and policy.fast_paths:
+        from dask_weights.storage.remote.azure import azure_transport
+
+        transport = azure_transport(general, deadline)
+    return RemoteStorage(location, policy, transport, origin)

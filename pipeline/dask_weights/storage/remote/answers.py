@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
 from typing import Protocol
@@ -12,12 +13,11 @@ from typing import Protocol
 from dask_weights.errors import NotFoundError, StorageError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
-from dask_weights.storage.checks import too_short
+from dask_weights.storage.checks import changed, too_short
 from dask_weights.storage.remote.transport import Stream, Transport
-from dask_weights.storage.retries import EXPIRED, SERVER, THROTTLED, TIMEOUT, Fault
+from dask_weights.storage.retries import EXPIRED, TIMEOUT, Fault, cause_of_status
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
-_RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
 _RETRIED_CODES = {"RequestTimeout": TIMEOUT, "ExpiredToken": EXPIRED, "TokenRefreshRequired": EXPIRED}
 
 
@@ -30,14 +30,15 @@ class AnsweredTransport(Transport):
     """A transport that speaks HTTP. Subclasses only send the request."""
 
     advice = "Check the credentials in the URL or in storage_options"
+    _takes_conditions = True
 
     @abstractmethod
-    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
+    def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
         """The final answer, whatever its status."""
 
     def stat(self, path: str, context: TaskContext) -> StoredObject:
         # A GET, as a signed URL allows no HEAD, and a refused HEAD does not say why.
-        with closing(self.get(path, "bytes=0-0", context)) as answer:
+        with closing(self.get(path, {"Range": "bytes=0-0"}, context)) as answer:
             if answer.status == 416:
                 return StoredObject(path, _size(answer) or 0, self.version(answer))
             if answer.status not in (200, 206):
@@ -45,19 +46,19 @@ class AnsweredTransport(Transport):
             _check_encoding(answer)
             if (size := _size(answer)) is None:
                 raise Fault("the server does not tell its size. Use a server that supports range requests")
-            answer.readinto(memoryview(bytearray(1)))  # which frees the connection for the next request
+            answer.read(1)  # which frees the connection for the next request
             return StoredObject(path, size, self.version(answer))
 
     def open(
-        self, path: str, span: tuple[int, int] | None, context: TaskContext
+        self, obj: StoredObject, span: tuple[int, int] | None, context: TaskContext
     ) -> tuple[Stream, StoredObject]:
-        answer = self.get(path, span and f"bytes={span[0]}-{span[1] - 1}", context)
+        answer = self._get_version(obj, {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}, context)
         try:
             if answer.status not in (200, 206, 416):
                 raise self.refusal(answer, probing=span is None)
             _check_span(answer, span)
             _check_encoding(answer)
-            return answer, StoredObject(path, _size(answer), self.version(answer))
+            return answer, StoredObject(obj.path, _size(answer), self.version(answer))
         except BaseException:
             answer.close()
             raise
@@ -73,14 +74,31 @@ class AnsweredTransport(Transport):
     def refusal(self, answer: Answer, probing: bool) -> Fault:
         status, code = answer.status, _error_code(answer)
         reason = f"the server answered {status} {code}".rstrip()
-        lasting = status < 500 or status in (501, 505)
-        if cause := _RETRIED.get(status) or _RETRIED_CODES.get(code) or (None if lasting else SERVER):
-            return Fault(reason, cause, wait=_retry_after(answer.headers.get("retry-after", "0")))
+        if cause := _RETRIED_CODES.get(code) or cause_of_status(status):
+            return Fault(reason, cause, wait=_demanded_wait(answer.headers))
         if status in (404, 410):
             return Fault(f"it does not exist ({reason})", kind=NotFoundError)
         if status == 403 and probing and self.hides_absence(code):
             return Fault(f"it is absent or not allowed ({reason}). {self.advice}", kind=AbsentOrDeniedError)
         return Fault(f"{reason}. {self.advice}" if status in (401, 403) else reason, kind=StorageError)
+
+    def _get_version(self, obj: StoredObject, headers: Mapping[str, str], context: TaskContext) -> Answer:
+        """Asks for the planned version alone. The caller still compares what comes back."""
+        # An ETag has no spaces, and a date has.
+        if not (self._takes_conditions and obj.version and " " not in obj.version):
+            return self.get(obj.path, headers, context)
+        refused = self.get(obj.path, {**headers, "If-Match": f'"{obj.version}"'}, context)
+        if refused.status not in (400, 412, 501):
+            return refused
+        # Some servers reject the header, and a weak ETag never matches. A plain request tells which it is.
+        refused.close()
+        answer = self.get(obj.path, headers, context)
+        if answer.status in (200, 206):
+            if refused.status == 412 and self.version(answer) != obj.version:
+                answer.close()
+                raise changed(obj, StoredObject(obj.path, _size(answer)))
+            self._takes_conditions = False
+        return answer
 
 
 def _size(answer: Answer) -> int | None:
@@ -123,12 +141,20 @@ def _check_encoding(answer: Answer) -> None:
 
 def _error_code(answer: Answer) -> str:
     """S3's or the hub's name for the error. The rest of the body may quote credentials, so it is dropped."""
-    body, count = bytearray(4096), 0
+    body = b""
     with suppress(Exception):
-        while count < len(body) and (more := answer.readinto(memoryview(body)[count:])):
-            count += more
+        body = bytes(answer.read(4096))
     match = re.search(rb"<Code>(\w{1,64})</Code>", body)
     return match[1].decode() if match else re.sub(r"\W", "", answer.headers.get("x-error-code", ""))[:64]
+
+
+def _demanded_wait(headers: Mapping[str, str]) -> float:
+    """By `Retry-After`, or by the hub's `RateLimit`: quotas, each with `r` left for `t` seconds."""
+    quotas = [
+        dict(re.findall(r";\s*(\w+)=(\d{1,9})\b", part)) for part in headers.get("ratelimit", "").split(",")
+    ]
+    waits = [float(quota.get("t", 0)) for quota in quotas if quota.get("r", "0") == "0"]
+    return max([_retry_after(headers.get("retry-after", "0")), *waits])
 
 
 def _retry_after(text: str) -> float:

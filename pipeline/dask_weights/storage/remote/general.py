@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-import io
 import os
 import posixpath
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from functools import cached_property
 from typing import Any, TypeVar
 
 from dask_weights.progress import TaskContext
-from dask_weights.storage.base import StoredObject
+from dask_weights.storage.base import Location, StoredObject
 from dask_weights.storage.checks import changed
 from dask_weights.storage.remote.transport import Stream, Transport
-from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
+from dask_weights.storage.remote.waiting import call_in_thread
+from dask_weights.storage.retries import Fault
 from dask_weights.storage.versions import file_version
 
 T = TypeVar("T")
+Opener = Callable[[Location], tuple[Any, str]]  # gives the filesystem, and the folder's path in it
 
 # What filesystems call the field that changes with an object's contents, the most telling first.
 _VERSION_FIELDS = (
-    *("generation", "etag", "ETag", "md5Hash", "sha", "CRC"),
+    *("generation", "etag", "ETag", "md5Hash", "xet_hash", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "updated", "modify", "created"),
 )
-
-
-def await_result(future: Future[T], deadline: float, context: TaskContext) -> T:
-    """The result, unless the deadline passes or the load is stopped first."""
-    try:
-        while not wait([future], min(STOP_POLL, deadline)).done:
-            context.check()
-            deadline -= STOP_POLL
-            if deadline <= 0:
-                raise Fault("no answer came in time", TIMEOUT)
-        return future.result()
-    finally:
-        future.cancel()
 
 
 class FsspecTransport(Transport):
@@ -45,7 +31,7 @@ class FsspecTransport(Transport):
         self._opener, self._deadline, self.local = opener, deadline, local
 
     @cached_property
-    def _opened(self) -> tuple[Any, str]:
+    def opened(self) -> tuple[Any, str]:
         return self._opener()
 
     def stat(self, path: str, context: TaskContext) -> StoredObject:
@@ -64,9 +50,9 @@ class FsspecTransport(Transport):
         )
 
     def open(
-        self, path: str, span: tuple[int, int] | None, context: TaskContext
+        self, obj: StoredObject, span: tuple[int, int] | None, context: TaskContext
     ) -> tuple[Stream, StoredObject]:
-        before = self.stat(path, context)
+        before = self.stat(obj.path, context)
         return _Fetched(lambda: self._fetch(before, span, context)), before
 
     def _fetch(self, before: StoredObject, span: tuple[int, int] | None, context: TaskContext) -> bytes:
@@ -89,32 +75,21 @@ class FsspecTransport(Transport):
             status = os.stat(full)
             return StoredObject(path, status.st_size, file_version(status))
         version = next((str(info[name]) for name in _VERSION_FIELDS if info.get(name) is not None), None)
-        return StoredObject(path, info.get("size"), version)
+        return StoredObject(path, info.get("size"), version and version.strip('"'))
 
     def _is_folder(self, info: dict[str, Any]) -> bool:
         return os.path.isdir(info["name"]) if self.local else info["type"] == "directory"
 
     def _resolve(self, path: str) -> tuple[Any, str]:
-        fs, root = self._opened
+        fs, root = self.opened
         full = posixpath.join(root, path) if path else root
-        fs.invalidate_cache(full)  # a remembered listing would hide a new version
+        # A remembered listing would hide a new version, and adlfs drops only the one that it is told to.
+        for stale in (full, posixpath.dirname(full)):
+            fs.invalidate_cache(stale)
         return fs, full
 
     def _bounded(self, call: Callable[[], T], context: TaskContext, deadlines: int = 1) -> T:
-        """fsspec calls cannot be interrupted, so one that hangs is left behind in its own thread."""
-        if self.local:
-            return call()
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, name="weights-fsspec", daemon=True).start()
-        return await_result(future, self._deadline * deadlines, context)
+        return call() if self.local else call_in_thread(call, self._deadline * deadlines, context)
 
 
 class _Fetched:
@@ -122,12 +97,13 @@ class _Fetched:
 
     def __init__(self, fetch: Callable[[], bytes]) -> None:
         self._fetch = fetch
-        self._data: io.BytesIO | None = None
+        self._rest: memoryview | None = None
 
-    def readinto(self, view: memoryview) -> int:
-        if self._data is None:
-            self._data = io.BytesIO(self._fetch())
-        return self._data.readinto(view)
+    def read(self, most: int) -> memoryview:
+        if self._rest is None:
+            self._rest = memoryview(self._fetch())
+        piece, self._rest = self._rest[:most], self._rest[most:]
+        return piece
 
     def close(self) -> None:
-        self._data = None
+        self._rest = None

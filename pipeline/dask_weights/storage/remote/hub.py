@@ -6,25 +6,31 @@ import dataclasses
 import json
 import os
 import re
-import urllib.request
+import threading
+from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from dask_weights.errors import ConfigError, NotFoundError, StorageError
-from dask_weights.progress import TaskContext
+from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject
 from dask_weights.storage.checks import check_path
 from dask_weights.storage.remote.answers import Answer
+from dask_weights.storage.remote.redirects import follow, is_redirect, origin_of, target_of
 from dask_weights.storage.remote.transport import RemoteStorage
-from dask_weights.storage.remote.web import WebTransport, choose_client
-from dask_weights.storage.retries import CONNECTION, TIMEOUT, TransientError, request_deadline
+from dask_weights.storage.remote.waiting import holding
+from dask_weights.storage.remote.web import EXPIRY_STATUSES, WebClient, WebTransport
+from dask_weights.storage.retries import CONNECTION, EXPIRED, TIMEOUT, TransientError, request_deadline
 from dask_weights.storage.secrets import label_of, remember
 
 OFFLINE = "offline"  # a storage option, which planning also sets when it cannot reach the hub
 METADATA_LIMIT = 64 << 20
+MOST_TARGETS = 1024
 
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", "zarr.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NAME = r"\w[\w.-]*"
 _URL = re.compile(
@@ -62,13 +68,16 @@ class Repository(NamedTuple):
 
         return Path(constants.HF_HUB_CACHE, "--".join([f"{self.kind}s", *self.name.split("/")])).absolute()
 
+    @property
+    def snapshot(self) -> Path:
+        return self.cache / "snapshots" / self.revision / self.folder
 
-class _HubTransport(WebTransport):
+
+class _ApiTransport(WebTransport):
     advice = (
         "The repository does not exist, or it is private or gated. Check its name, accept its terms, "
         "and set HF_TOKEN on every node or pass storage_options={'token': ...}"
     )
-    remembers_targets = True
 
     def version(self, answer: Answer) -> str | None:
         # A commit never changes, while the servers behind the hub each have their own ETags.
@@ -78,8 +87,58 @@ class _HubTransport(WebTransport):
         return False
 
 
-class _ApiTransport(_HubTransport):
-    remembers_targets = False
+@dataclasses.dataclass
+class _Target:
+    """Where the hub last said that a file is. Of many readers, the one with the lock asks."""
+
+    url: str | None = None
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+class _FileTransport(_ApiTransport):
+    """The hub limits how often it is asked, so a file's signed URL is used until it runs out."""
+
+    def __init__(self, url: str, client: WebClient, headers: Mapping[str, str]) -> None:
+        super().__init__(url, client, headers)
+        self._targets: dict[str, _Target] = {}
+
+    def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
+        if "Range" not in headers:
+            return super().get(path, headers, context)
+        url = self.url_of(path)
+        target = self._target(path, None, context)
+        answer = follow(self._client, "GET", target, url, headers, self._private, context)[0]
+        if target == url or answer.status not in EXPIRY_STATUSES:
+            return answer
+        answer.close()
+        context.add(RETRY + EXPIRED)
+        target = self._target(path, target, context)
+        return follow(self._client, "GET", target, url, headers, self._private, context)[0]
+
+    def _target(self, path: str, expired: str | None, context: TaskContext) -> str:
+        if len(self._targets) > MOST_TARGETS:
+            self._targets.clear()
+        target = self._targets.setdefault(path, _Target())
+        with holding(target.lock, context):
+            if target.url is None or target.url is expired:
+                target.url = self._resolve(self.url_of(path), context)
+            return target.url
+
+    def _resolve(self, url: str, context: TaskContext) -> str:
+        """Without `Range`, as the hub would sign a URL for that range alone."""
+
+        def stays(redirect: Answer) -> bool:
+            return origin_of(target_of(redirect, url)) == origin_of(url)
+
+        answer, last = follow(self._client, "HEAD", url, url, {}, self._private, context, stays)
+        with closing(answer):
+            if is_redirect(answer):
+                return target_of(answer, last)
+            if answer.status in (405, 501):  # a mirror of the hub that knows only GET
+                return url
+            if answer.status != 200:
+                raise self.refusal(answer, probing=True)
+            return last
 
 
 def pin(location: Location, policy: Policy) -> Location:
@@ -91,7 +150,8 @@ def pin(location: Location, policy: Policy) -> Location:
     if options.get(OFFLINE) or constants.HF_HUB_OFFLINE:
         current = None
     else:
-        current = _current_commit(repository, location, policy, has_copy=commit is not None)
+        copy = repository._replace(revision=commit).snapshot if commit else None
+        current = _current_commit(repository, location, policy, copy)
     if current is None:
         if commit is None:
             raise NotFoundError(
@@ -111,19 +171,30 @@ def _cached_commit(repository: Repository) -> str | None:
     )
 
 
-def _current_commit(repository: Repository, location: Location, policy: Policy, has_copy: bool) -> str | None:
+def _current_commit(
+    repository: Repository, location: Location, policy: Policy, copy: Path | None
+) -> str | None:
     """None if the hub is out of reach and the cache can stand in."""
-    if has_copy:
+    if copy:
         brief = dataclasses.replace(policy, retries=min(policy.retries, 2), timeout=min(policy.timeout, 12))
         try:
-            return _current_commit(repository, location, brief, has_copy=False)
+            return _current_commit(repository, location, brief, copy=None)
         except TransientError as error:
-            if error.cause in (CONNECTION, TIMEOUT):
+            # A hub that is only busy is worth waiting for, unless it has nothing to add.
+            if error.cause in (CONNECTION, TIMEOUT) or _holds_weights(copy):
                 return None
     commit = str(_describe(repository, location, policy).get("sha"))
     if not _COMMIT.fullmatch(commit):
         raise StorageError(f"The hub names no commit for {location.label}. Check HF_ENDPOINT.")
     return commit
+
+
+def _holds_weights(folder: Path) -> bool:
+    """The cache often has only a model's config, or the first of its files such as `-00001-of-00004`."""
+    names = {file.name for file in folder.glob("*") if file.name.endswith(_WEIGHTS) and file.is_file()}
+    parts = [match for name in names if (match := re.search(r"(?<=-)\d+(?=-of-(\d+)\.)", name))]
+    sets = Counter((part.string[: part.start()], part.string[part.end() :], int(part[1])) for part in parts)
+    return bool(names) and all(count >= total for (_, _, total), count in sets.items())
 
 
 def _describe(repository: Repository, location: Location, policy: Policy) -> dict[str, Any]:
@@ -153,9 +224,8 @@ def _transport(
     if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
         token = get_token()
     remember(token or None)
-    proxied = {"http", "https"} & urllib.request.getproxies().keys()
-    route = {"client_kwargs": {"trust_env": True}} if proxied else {}
-    client = choose_client(route, request_deadline(policy), policy.fast_paths)
+    # Like the hub's own library, we take the proxy from the environment.
+    client = WebClient({"client_kwargs": {"trust_env": True}}, request_deadline(policy), policy.fast_paths)
     endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
     return kind(f"{endpoint}/{path}", client, {"Authorization": f"Bearer {token}"} if token else {})
 
@@ -167,9 +237,13 @@ class HubStorage(Storage):
         self.location, self._policy, self._cached = location, policy, cached
         self._repository = repository = Repository.parse(location.url)
         root = f"{repository.web_name}/resolve/{repository.revision}/{quote(repository.folder)}".rstrip("/")
-        transport = _transport(_HubTransport, root, location.options, policy)
+        transport = _transport(_FileTransport, root, location.options, policy)
         self._remote = RemoteStorage(location, policy, transport, origin)
         self._files: dict[str, str | None] | None = None
+
+    @property
+    def client(self) -> str:
+        return (self._cached if self.location.options.get(OFFLINE) else self._remote).client
 
     def is_local(self, path: str) -> bool:
         check_path(self.location, path)
@@ -222,8 +296,7 @@ class HubStorage(Storage):
 
 def snapshot(location: Location) -> Location:
     """Where the hub's local cache on this node keeps the folder."""
-    repository = Repository.parse(location.url)
-    folder = str(repository.cache / "snapshots" / repository.revision / repository.folder)
+    folder = str(Repository.parse(location.url).snapshot)
     return Location(folder, folder)
 
 

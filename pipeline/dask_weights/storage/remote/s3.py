@@ -1,74 +1,99 @@
-"""`s3://`: s3fs finds the endpoint and the credentials; the fast path then signs and sends by itself."""
+"""`s3://`: s3fs and botocore find the endpoint and the credentials, and botocore's signer signs."""
 
 from __future__ import annotations
 
+import os
 import re
 import threading
-import time
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from collections.abc import Coroutine, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import quote
 
 from dask_weights.errors import ConfigError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location
 from dask_weights.storage.remote.answers import Answer, AnsweredTransport
-from dask_weights.storage.remote.sessions import LoopAnswer, call
-from dask_weights.storage.remote.sockets import SocketClient
-from dask_weights.storage.remote.web import follow, range_headers
+from dask_weights.storage.remote.clouds import SETUP_SECONDS, CloudTransport, SignedTransport
+from dask_weights.storage.remote.general import Opener
+from dask_weights.storage.remote.reqwest import NativeClient
+from dask_weights.storage.remote.sessions import LoopAnswer
+from dask_weights.storage.remote.transport import Transport
+from dask_weights.storage.remote.waiting import call_on_loop
 from dask_weights.storage.retries import EXPIRED, Fault
 from dask_weights.storage.secrets import remember
 
 T = TypeVar("T")
-Opener = Callable[[Location], tuple[Any, str]]
 
-CREDENTIAL_SECONDS = 30.0  # botocore renews temporary credentials ten minutes before they end
-SETUP_SECONDS = 60.0  # finding credentials may involve other services and programs
 _PROBE = "probe"
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
-@dataclass(frozen=True, repr=False)
-class _Route:
-    """How the filesystem's own client would address and sign a request."""
-
-    bucket_url: str
-    region: str
-    credentials: Any  # None if requests go unsigned
-    client: SocketClient
-    found_at: float
+def s3_transport(location: Location, opener: Opener, deadline: float, fast: bool) -> Transport:
+    general = _Botocore(location, opener, deadline)
+    return CloudTransport(general, general.find_fast) if fast else general
 
 
-class S3Transport(AnsweredTransport):
+class _S3Answers(AnsweredTransport):
     advice = "Check the keys and the endpoint in storage_options or the AWS settings of every node"
 
-    def __init__(self, location: Location, opener: Opener, deadline: float, fast: bool) -> None:
-        self._location, self._opener, self._deadline, self._fast = location, opener, deadline, fast
-        self._lock = threading.RLock()
+    def content_hash(self, path: str, context: TaskContext) -> str | None:
+        # Equal ETags of this form mean equal contents, but for the constant that some gateways give.
+        tag = self.stat(path, context).version or ""
+        return f"s3-etag:{tag}" if re.fullmatch(r"(?!0{32})[0-9a-f]{32}(-\d+)?", tag) else None
+
+
+class _Signed(_S3Answers, SignedTransport):
+    doubted = (400,)  # another region, or an expired token
+
+    def __init__(self, client: NativeClient, probe: Any, signer: Any) -> None:
+        """`probe` is botocore's request for an object named _PROBE in the folder."""
+        super().__init__(client)
+        self._signer = signer
+        self._folder, _, self._query = probe.url.rpartition(_PROBE)
+        self._headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in probe.headers.items()
+            if not name.lower().startswith(("user-agent", "amz-sdk-", "x-amz-checksum-mode"))
+        }
+        self._signed: dict[str, tuple[str, Mapping[str, str]]] = {}
+
+    def sign(self, path: str) -> tuple[str, Mapping[str, str]]:
+        from botocore.awsrequest import AWSRequest
+
+        # A signature holds for minutes and leaves the range out, so one serves every range of an object.
+        if path not in self._signed:
+            request = AWSRequest("GET", self._folder + quote(path, safe="/~") + self._query, self._headers)
+            if self._signer is not None:
+                self._signer.add_auth(request)
+            self._signed[path] = request.url, dict(request.headers.items())
+        return self._signed[path]
+
+    def follows(self, redirect: Answer) -> bool:
+        # A gateway's target carries its own signature. S3's is another endpoint, which needs a new one.
+        return redirect.status not in (301, 307) or "?" in redirect.headers["location"]
+
+
+class _Botocore(_S3Answers):
+    """Single attempts by the filesystem's own client, past the retry loop of s3fs."""
+
+    def __init__(self, location: Location, opener: Opener, deadline: float) -> None:
+        self._location, self._opener, self._deadline = location, opener, deadline
+        self._lock = threading.Lock()
         self._overrides: dict[str, Any] = {}
         self._fs: Any = None
-        self._route: _Route | None = None
 
-    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
-        route = self._current_route(context)
-        if route is None:
-            return self._ask("get_object", context, Key=self._key(path), Range=byte_range)[0]
-        answer = self._send(route, path, byte_range, context)
-        region = answer.headers.get("x-amz-bucket-region", route.region)
-        if answer.status in (301, 400) and region != route.region:
-            answer.close()
-            self._start_over(
-                client_kwargs={**self._options().get("client_kwargs", {}), "region_name": region}
-            )
-            return self._send(self._current_route(context) or route, path, byte_range, context)
-        return answer
+    def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
+        self._filesystem(context)
+        given = {"Range": headers.get("Range"), "IfMatch": headers.get("If-Match")}
+        return self._ask("GetObject", context, Key=self._prefix + path, **given)[0]
 
     def listdir(self, path: str, context: TaskContext) -> list[str] | None:
-        self._filesystem()
-        prefix, names, token = self._key(f"{path}/" if path else ""), [], None
+        self._filesystem(context)
+        prefix, names, token = self._prefix + (path and f"{path}/"), [], None
         while True:
             answer, page = self._ask(
-                "list_objects_v2", context, Prefix=prefix, Delimiter="/", ContinuationToken=token
+                "ListObjectsV2", context, Prefix=prefix, Delimiter="/", ContinuationToken=token
             )
             if answer.status == 403 and self.hides_absence(answer.headers["x-error-code"]):
                 return None
@@ -82,133 +107,126 @@ class S3Transport(AnsweredTransport):
             raise FileNotFoundError(prefix)
         return sorted(name.removeprefix(prefix) for name in names if name != prefix)
 
-    def content_hash(self, path: str, context: TaskContext) -> str | None:
-        # Equal ETags of this form mean equal contents, but for the constant that some gateways give.
-        tag = self.stat(path, context).version or ""
-        return f"s3-etag:{tag}" if re.fullmatch(r"(?!0{32})[0-9a-f]{32}(-\d+)?", tag) else None
-
     def refusal(self, answer: Answer, probing: bool) -> Fault:
         fault = super().refusal(answer, probing)
         if fault.cause == EXPIRED:
-            self._start_over(skip_instance_cache=True)  # the credentials file may have been renewed
+            with self._lock:  # the credentials file may have been renewed
+                self._overrides, self._fs = {"skip_instance_cache": True}, None
         return fault
 
-    def _send(self, route: _Route, path: str, byte_range: str | None, context: TaskContext) -> Answer:
-        from botocore.auth import S3SigV4Auth
-        from botocore.awsrequest import AWSRequest
+    def find_fast(self, context: TaskContext) -> Transport | None:
+        fs = self._filesystem(context)
+        return self._call(fs, self._rehearse(fs), SETUP_SECONDS, context)
 
-        url = route.bucket_url + quote(self._key(path), safe="/~")
-        request = AWSRequest("GET", url, headers={"x-amz-request-payer": "requester"} if self._payer else {})
-        if route.credentials is not None:
-            S3SigV4Auth(route.credentials, "s3", route.region).add_auth(request)
-        return follow(
-            route.client, url, url, range_headers(byte_range), dict(request.headers.items()), context
-        )[0]
+    async def _rehearse(self, fs: Any) -> Transport | None:
+        """Has botocore build one request, and stops it before it is signed, to send others like it."""
+        from botocore import UNSIGNED
+        from botocore.exceptions import NoCredentialsError
+
+        client = await fs.get_s3(self._bucket)
+        client.meta.events.register_last("before-sign.s3.GetObject", _stop, unique_id=__name__)
+        _rehearsing.set(True)  # in this task alone
+        try:
+            await self._send(fs, "GetObject", {"Key": self._prefix + _PROBE})
+            return None
+        except _Stopped as stopped:
+            event = stopped.event
+        request, scheme = event["request"], event["signature_version"]
+        native = _native_client(fs, client.meta.config, self._deadline)
+        if native is None or scheme not in (UNSIGNED, "s3v4"):  # S3 Express has sessions, for instance
+            return None
+        if scheme is UNSIGNED:
+            return _Signed(native, request, None)
+        signing = request.context.get("signing", {})
+        signer = await event["request_signer"].get_auth_instance(
+            signing.get("signing_name") or event["signing_name"],
+            signing.get("region") or event["region_name"],
+            scheme,
+            signing.get("request_credentials"),
+        )
+        if signer.credentials is None:
+            raise NoCredentialsError
+        for secret in signer.credentials[:3]:
+            remember(secret)
+        return _Signed(native, request, signer)
 
     def _ask(self, operation: str, context: TaskContext, **arguments: Any) -> tuple[Answer, dict[str, Any]]:
-        """One attempt by the filesystem's client, past the retry loop of s3fs."""
-        from botocore.exceptions import ClientError
-
-        fs = self._filesystem()
-
-        async def ask() -> dict[str, Any]:
-            await fs.set_session()
-            method = getattr(await fs.get_s3(self._bucket), operation)
-            given = {name: value for name, value in arguments.items() if value is not None}
-            try:
-                return await method(
-                    **fs._get_s3_method_kwargs(method, Bucket=self._bucket, **given, **fs.req_kw)
-                )
-            except ClientError as error:
-                return error.response
-
-        result = self._call(ask(), self._deadline, context)
+        fs = self._filesystem(context)
+        result = self._call(fs, self._send(fs, operation, arguments), self._deadline, context)
         meta, stream = result["ResponseMetadata"], result.get("Body")
         code = result.get("Error", {}).get("Code") or ""
         headers = {**meta["HTTPHeaders"], "x-error-code": "" if code.isdecimal() else code}
         body = None if stream is None else (stream.read, stream.close)
         return LoopAnswer(meta["HTTPStatusCode"], headers, body, fs.loop, self._deadline, context), result
 
-    def _current_route(self, context: TaskContext) -> _Route | None:
-        with self._lock:
-            fs, route = self._filesystem(context), self._route
-            if self._fast and (route is None or route.found_at < time.monotonic() - CREDENTIAL_SECONDS):
-                self._route = self._call(
-                    _find_route(fs, self._bucket, self._deadline), SETUP_SECONDS, context
-                )
-                self._fast = self._route is not None
-            return self._route
+    async def _send(self, fs: Any, operation: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        from botocore import xform_name
+        from botocore.exceptions import ClientError
 
-    def _filesystem(self, context: TaskContext | None = None) -> Any:
+        await fs.set_session()
+        client = await fs.get_s3(self._bucket)
+        accepted = client.meta.service_model.operation_model(operation).input_shape.members
+        payer = "requester" if fs.requester_pays else None
+        given = {"RequestPayer": payer, **fs.s3_additional_kwargs, "Bucket": self._bucket, **arguments}
+        try:
+            return await getattr(client, xform_name(operation))(
+                **{name: value for name, value in given.items() if name in accepted and value is not None}
+            )
+        except ClientError as error:
+            return error.response
+
+    def _filesystem(self, context: TaskContext) -> Any:
         with self._lock:
             if self._fs is None:
                 fs, root = self._opener(Location(self._location.url, self._location.label, self._options()))
-                call(fs.loop, fs.set_session(), SETUP_SECONDS, context or TaskContext())
-                self._bucket, _, self._prefix = root.partition("/")
-                self._fs, self._loop, self._payer = fs, fs.loop, fs.requester_pays
+                self._call(fs, fs.set_session(), SETUP_SECONDS, context)
+                self._bucket, folder, _ = fs.split_path(root)  # an access point's ARN has a `/` in it
+                self._fs, self._prefix = fs, folder and f"{folder}/"
             return self._fs
 
     def _options(self) -> dict[str, Any]:
         import fsspec.config
 
         options = {**fsspec.config.conf.get("s3", {}), **self._location.options, **self._overrides}
-        config = {
-            "max_pool_connections": 64,
-            "signature_version": "s3v4",
-            **(options.get("config_kwargs") or {}),
-        }
+        config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
         # Our retries are the only ones.
         return options | {"config_kwargs": config | {"retries": {"total_max_attempts": 1}}}
 
-    def _start_over(self, **overrides: Any) -> None:
-        with self._lock:
-            self._overrides |= overrides
-            self._fs = self._route = None
-
-    def _key(self, path: str) -> str:
-        return f"{self._prefix}/{path}" if self._prefix else path
-
-    def _call(self, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
+    def _call(self, fs: Any, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
         from botocore.exceptions import NoCredentialsError
 
         try:
-            return call(self._loop, work, deadline, context)
+            return call_on_loop(fs.loop, work, deadline, context)
         except NoCredentialsError:
             advice = "Set AWS keys on every node, or pass storage_options={'anon': True} for a public bucket"
             raise Fault(f"no credentials were found. {advice}", kind=ConfigError) from None
 
 
-async def _find_route(fs: Any, bucket: str, deadline: float) -> _Route | None:
-    """None if a setting is in force that only botocore can honour."""
-    from botocore.httpsession import get_cert_path
+class _Stopped(Exception):
+    def __init__(self, event: dict[str, Any]) -> None:
+        self.event = event
+
+
+def _stop(**event: Any) -> None:
+    if _rehearsing.get():
+        raise _Stopped(event)
+
+
+def _native_client(fs: Any, config: Any, deadline: float) -> NativeClient | None:
+    """With botocore's choice of authorities, proxy and client certificate."""
+    from botocore.httpsession import ProxyConfiguration
     from botocore.utils import get_environ_proxies
 
-    await fs.set_session()
-    client = await fs.get_s3(bucket)
-    # One signed URL shows the addressing style, the endpoint and the signing scheme.
-    signed = await client.generate_presigned_url("get_object", Params={"Bucket": bucket, "Key": _PROBE})
-    url, query = signed.partition("?")[0], parse_qs(urlsplit(signed).query)
-    try:
-        trust, source = client._endpoint.http_session._verify, client._request_signer._credentials
-    except AttributeError:
+    if config.proxies_config or fs.config_kwargs.keys() & {"connector_args", "http_session_cls"}:
         return None
-    credentials = await source.get_frozen_credentials() if query else None
-    for secret in credentials[:3] if credentials else ():
-        remember(secret)
-    region = _signing_region(query) if query else client.meta.region_name
-    config = client.meta.config
-    if (
-        fs.s3_additional_kwargs
-        or config.proxies
-        or config.client_cert
-        or get_environ_proxies(url)
-        or not region
-    ):
-        return None
-    sockets = SocketClient(deadline, trust and str(get_cert_path(trust)))
-    return _Route(url.removesuffix(_PROBE), region, credentials, sockets, time.monotonic())
+    bundle = fs.session.get_config_variable("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE")
+    trust = fs.client_kwargs.get("verify")
+    trust = (bundle or True) if trust is None else trust
+    certificate = config.client_cert or ()
 
+    def proxy_for(url: str) -> str | None:
+        proxies = get_environ_proxies(url) if config.proxies is None else config.proxies
+        return ProxyConfiguration(proxies).proxy_url_for(url)
 
-def _signing_region(query: Mapping[str, list[str]]) -> str | None:
-    scope = re.search(r"/\d{8}/([^/]+)/s3/aws4_request$", query.get("X-Amz-Credential", [""])[0])
-    return scope[1] if scope and query["X-Amz-Algorithm"] == ["AWS4-HMAC-SHA256"] else None
+    identity = [certificate] if isinstance(certificate, str) else certificate
+    return NativeClient(deadline, trust if isinstance(trust, bool) else str(trust), proxy_for, identity)

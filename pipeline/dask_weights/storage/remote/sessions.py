@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
+import functools
+import os
+import ssl
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from dask_weights.progress import TaskContext
 from dask_weights.storage.remote.answers import Answer
-from dask_weights.storage.remote.general import await_result
-from dask_weights.storage.remote.sockets import LEAST_PROGRESS, tls_context
-
-T = TypeVar("T")
+from dask_weights.storage.remote.waiting import LEAST_PROGRESS, call_on_loop
 
 # Options that say how to reach a host and not who we are. Only they follow a redirect to another one.
 _ROUTE = {"ssl", "verify_ssl", "proxy", "proxy_auth", "proxy_headers", "trust_env"}
-
-
-def call(loop: Any, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
-    return await_result(asyncio.run_coroutine_threadsafe(work, loop), deadline, context)
 
 
 class LoopAnswer:
@@ -37,11 +32,8 @@ class LoopAnswer:
         self.headers = {name.lower(): value for name, value in headers.items()}
         self._body, self._loop, self._deadline, self._context = body, loop, deadline, context
 
-    def readinto(self, view: memoryview) -> int:
-        # The loop never touches `view`: it could go on writing after a timeout.
-        data = call(self._loop, self._read(len(view)), self._deadline, self._context)
-        view[: len(data)] = data
-        return len(data)
+    def read(self, most: int) -> memoryview:
+        return memoryview(call_on_loop(self._loop, self._read(most), self._deadline, self._context))
 
     def close(self) -> None:
         body, self._body = self._body, None
@@ -73,17 +65,17 @@ class SessionClient:
             self._foreign.get_client = get_client
         self._deadline = deadline
 
-    def get(
-        self, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
     ) -> Answer:
-        """One GET; a redirect is returned, not followed."""
+        """One request; a redirect is returned, not followed."""
         fs = self._foreign if foreign else self._own
-        response = call(fs.loop, _request(fs, url, headers), self._deadline, context)
+        response = call_on_loop(fs.loop, _request(fs, method, url, headers), self._deadline, context)
         body = response.content.read, response.close
         return LoopAnswer(response.status, response.headers, body, fs.loop, self._deadline, context)
 
 
-async def _request(fs: Any, url: str, headers: Mapping[str, str]) -> Any:
+async def _request(fs: Any, method: str, url: str, headers: Mapping[str, str]) -> Any:
     import aiohttp
     import yarl
 
@@ -92,6 +84,14 @@ async def _request(fs: Any, url: str, headers: Mapping[str, str]) -> Any:
     options |= {"headers": headers, "allow_redirects": False, "auto_decompress": False}
     options["raise_for_status"] = False
     if isinstance(options.get("ssl"), str):
-        options["ssl"] = tls_context(options["ssl"])
+        options["ssl"] = _tls_context(options["ssl"])
     session = await fs.set_session()
-    return await session.get(yarl.URL(url, encoded=True), **options)
+    return await session.request(method, yarl.URL(url, encoded=True), **options)
+
+
+@functools.lru_cache(maxsize=8)
+def _tls_context(bundle: str) -> ssl.SSLContext:
+    """One for each bundle, since aiohttp shares connections only between requests with the same context."""
+    if os.path.isdir(bundle):
+        return ssl.create_default_context(capath=bundle)
+    return ssl.create_default_context(cafile=bundle)

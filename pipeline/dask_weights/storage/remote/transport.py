@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Protocol
+
+import numpy as np
 
 from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
 from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
+from dask_weights.storage.remote.waiting import LEAST_PROGRESS
 from dask_weights.storage.retries import PIECE, TRUNCATED, Attempts, Fault
 from dask_weights.storage.versions import same_version
 
+FSSPEC = "fsspec"
+MOST_AT_ONCE = 4 << 20
+
+
+class UnsupportedError(Exception):
+    """The native client cannot make this request, but the filesystem's own client may."""
+
 
 class Stream(Protocol):
-    def readinto(self, view: memoryview, /) -> int:
-        """Some of the next bytes; 0 at the end."""
+    def read(self, most: int, /) -> memoryview:
+        """Some of the next bytes, in the client's own buffer; none at the end."""
 
     def close(self) -> None: ...
 
@@ -26,16 +36,18 @@ class Transport(ABC):
     """Each method makes one attempt, and may raise anything that `retries.classify` understands."""
 
     local = False
+    client = FSSPEC
 
     @abstractmethod
     def stat(self, path: str, context: TaskContext) -> StoredObject: ...
 
-    @abstractmethod
-    def listdir(self, path: str, context: TaskContext) -> list[str] | None: ...
+    def listdir(self, path: str, context: TaskContext) -> list[str] | None:
+        """None if there is no listing to rely on. An index page is only a guess at what a server holds."""
+        return None
 
     @abstractmethod
     def open(
-        self, path: str, span: tuple[int, int] | None, context: TaskContext
+        self, obj: StoredObject, span: tuple[int, int] | None, context: TaskContext
     ) -> tuple[Stream, StoredObject]:
         """A span or the whole object, and the size and version of the object that it comes from."""
 
@@ -46,6 +58,10 @@ class Transport(ABC):
 class RemoteStorage(Storage):
     def __init__(self, location: Location, policy: Policy, transport: Transport, origin: str = SOURCE):
         self.location, self.policy, self.transport, self.origin = location, policy, transport, origin
+
+    @property
+    def client(self) -> str:
+        return self.transport.client
 
     def is_local(self, path: str) -> bool:
         return self.transport.local
@@ -79,13 +95,13 @@ class RemoteStorage(Storage):
 
     def _read_once(self, path: str, limit: int, context: TaskContext) -> bytes:
         context.add(REQUESTS)
-        stream, found = self.transport.open(path, None, context)
+        stream, found = self.transport.open(StoredObject(path), None, context)
         with closing(stream):
             if (found.size or 0) > limit:
                 raise too_long(limit)
-            data, piece = bytearray(), memoryview(bytearray(min(PIECE, found.size or PIECE)))
-            while count := stream.readinto(piece):
-                data += piece[:count]
+            data = bytearray()
+            while piece := stream.read(min(PIECE, found.size or PIECE)):
+                data += piece
                 if len(data) > limit:
                     raise too_long(limit)
         if found.size is not None and len(data) != found.size:
@@ -102,19 +118,30 @@ class _RemoteBody(Body):
         self._at, self._stop = start, stop
         self._attempts = storage.attempts(obj.path, context, (start, stop))
         self._renewed_at = start
+        self._failed_at: int | None = None
         self._stream: Stream | None = None
 
     def readinto(self, view: memoryview) -> None:
-        if self._at + len(view) > self._stop:
-            raise ValueError("The view reaches past the end of the range.")
-        first, began = self._at, time.perf_counter()
+        target = np.frombuffer(view, np.uint8)  # NumPy copies without the GIL
+        while len(target):
+            for piece in self.read(min(len(target), MOST_AT_ONCE)):
+                target[: len(piece)] = np.frombuffer(piece, np.uint8)
+                target = target[len(piece) :]
+
+    def read(self, nbytes: int) -> Sequence[memoryview]:
+        first, end, began = self._at, self._at + nbytes, time.perf_counter()
+        if end > self._stop:
+            raise ValueError("The read reaches past the end of the range.")
+        pieces = []
         try:
-            while self._at - first < len(view):
-                self._at += self._attempts.run(lambda: self._receive(view[self._at - first :]))
+            while self._at < end:
+                pieces.append(self._attempts.run(lambda: self._receive(end - self._at)))
+                self._at += len(pieces[-1])
                 # A server that lets a few bytes through each time must still run out of attempts.
                 if self._at - self._renewed_at >= PIECE:
                     self._renewed_at = self._at
                     self._attempts.progressed()
+            return pieces
         finally:
             count_read(self._context, self.origin, self._at - first, time.perf_counter() - began)
 
@@ -123,18 +150,20 @@ class _RemoteBody(Body):
         if stream is not None:
             stream.close()
 
-    def _receive(self, view: memoryview) -> int:
+    def _receive(self, most: int) -> memoryview:
+        if self._failed_at is not None:
+            # A failure takes the piece under way with it, so after one the pieces start small.
+            most = min(most, max(LEAST_PROGRESS, (self._at - self._failed_at) // 4))
         try:
             if self._stream is None:
                 self._context.add(REQUESTS)
-                self._stream, found = self._transport.open(
-                    self._obj.path, (self._at, self._stop), self._context
-                )
+                self._stream, found = self._transport.open(self._obj, (self._at, self._stop), self._context)
                 self._accept(found)
-            if count := self._stream.readinto(view[:PIECE]):
-                return count
+            if piece := self._stream.read(min(most, MOST_AT_ONCE)):
+                return piece
             raise Fault(f"the answer ended {self._stop - self._at} bytes early", TRUNCATED)
         except BaseException:
+            self._failed_at = self._at
             self.close()
             raise
 

@@ -1,121 +1,125 @@
-"""`http://` and `https://`: builds the request, and follows redirects without giving credentials away."""
+"""`http://` and `https://`: the options of fsspec's HTTP filesystem, on the native client where it can."""
 
 from __future__ import annotations
 
 import base64
-import ssl
+import os
+import urllib.request
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Location
 from dask_weights.storage.remote.answers import Answer, AnsweredTransport
+from dask_weights.storage.remote.redirects import follow, without_user
+from dask_weights.storage.remote.reqwest import NativeClient
 from dask_weights.storage.remote.sessions import SessionClient
-from dask_weights.storage.remote.sockets import SocketClient
-from dask_weights.storage.retries import EXPIRED, Fault
+from dask_weights.storage.remote.transport import FSSPEC, UnsupportedError
+from dask_weights.storage.retries import EXPIRED
 from dask_weights.storage.secrets import remember, remember_all
 
-REDIRECTS = (301, 302, 303, 307, 308)
-MOST_REDIRECTS = 10
-MOST_TARGETS = 1024
+EXPIRY_STATUSES = (400, 401, 403, 410)  # how a target refuses a signature that has run out
 
-_KEPT = "/%:=&?~+!$,;@()*'[]"  # what may stand unescaped in a URL
-_FAST_OPTIONS = {"ssl", "block_size", "cache_type", "encoded", "skip_instance_cache"}
-
-Client = SocketClient | SessionClient
+_NATIVE_OPTIONS = {"ssl", "proxy", "client_kwargs"}
+_IDLE_OPTIONS = {"block_size", "cache_type", "encoded", "skip_instance_cache"}  # they change no request
 
 
-def origin_of(url: str) -> tuple[str, str | None, int]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+class WebClient:
+    """The native client, unless or until something comes up that only fsspec's session can do."""
+
+    def __init__(self, options: Mapping[str, Any], deadline: float, fast: bool) -> None:
+        self._options, self._deadline = options, deadline
+        self._native = native_client(options, deadline) if fast else None
+
+    @property
+    def name(self) -> str:
+        return self._native.name if self._native else FSSPEC
+
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
+    ) -> Answer:
+        if native := self._native:
+            try:
+                return native.request(method, url, headers, context)
+            except UnsupportedError:
+                self._native = None
+        return self._session.request(method, url, headers, context, foreign)
+
+    @cached_property
+    def _session(self) -> SessionClient:
+        return SessionClient(self._options, self._deadline)
 
 
-def choose_client(options: Mapping[str, Any], deadline: float, fast: bool) -> Client:
-    """The fast client, unless an option is set that only fsspec's session can honour."""
+def native_client(options: Mapping[str, Any], deadline: float) -> NativeClient | None:
+    """A client with these options of aiohttp's requests and session. None if it would ignore one."""
+    session, proxy = options.get("client_kwargs") or {}, options.get("proxy")
     trust = True if options.get("ssl") is None else options["ssl"]
-    understood = options.keys() <= _FAST_OPTIONS and isinstance(trust, bool | str | ssl.SSLContext)
-    return SocketClient(deadline, trust) if fast and understood else SessionClient(options, deadline)
+    unknown = options.keys() - _NATIVE_OPTIONS - _IDLE_OPTIONS or session.keys() - {"trust_env", "proxy"}
+    if unknown or not isinstance(trust, bool | str):
+        return None
+    if proxy := proxy or session.get("proxy"):
+        return NativeClient(deadline, trust, lambda url: str(proxy))
+    if session.get("trust_env"):
+        return NativeClient(deadline, trust, environment_proxy)
+    return NativeClient(deadline, trust)
 
 
-def follow(
-    client: Client,
-    url: str,
-    home: str,
-    public: Mapping[str, str],
-    private: Mapping[str, str],
-    context: TaskContext,
-) -> tuple[Answer, str]:
-    """The final answer and its URL. `private` headers go to the origin of `home` alone."""
-    for _ in range(MOST_REDIRECTS):
-        foreign = origin_of(url) != origin_of(home)
-        answer = client.get(url, public if foreign else {**public, **private}, context, foreign)
-        if answer.status not in REDIRECTS or "location" not in answer.headers:
-            return answer, url
-        try:
-            answer.readinto(memoryview(bytearray(4096)))  # which frees the connection
-        finally:
-            answer.close()
-        url = _without_user(urljoin(url, answer.headers["location"]))
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise Fault("the server redirects to something other than HTTP")
-    raise Fault(f"the server redirects more than {MOST_REDIRECTS} times")
-
-
-def range_headers(byte_range: str | None) -> dict[str, str]:
-    headers = {"Accept-Encoding": "identity", "User-Agent": "dask-weights"}
-    return headers | {"Range": byte_range} if byte_range else headers
+def environment_proxy(url: str) -> str | None:
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    return None if not proxy or urllib.request.proxy_bypass(parts.netloc) else proxy
 
 
 class WebTransport(AnsweredTransport):
-    # Only where objects never change: elsewhere a redirect is how a new version gets published.
-    remembers_targets = False
-
-    def __init__(self, url: str, client: Client, headers: Mapping[str, str]) -> None:
+    def __init__(self, url: str, client: WebClient, headers: Mapping[str, str]) -> None:
         self._client, self._private = client, _checked(headers)
-        self._root, _, self._query = _without_user(url).partition("?")
-        self._targets: dict[str, str] = {}
+        self._root, _, self._query = without_user(url).partition("?")
         parts = urlsplit(url)
         if parts.username is not None:
             user = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
             remember(user)
             self._private.setdefault("Authorization", f"Basic {user}")
 
-    def listdir(self, path: str, context: TaskContext) -> list[str] | None:
-        # An index page is only a guess at what a server holds.
-        return None
+    @property
+    def client(self) -> str:  # type: ignore[override]
+        return self._client.name
 
     def hides_absence(self, code: str) -> bool:
         # A URL that is signed for one file is refused for its neighbours.
         return bool(self._query) or super().hides_absence(code)
 
-    def get(self, path: str, byte_range: str | None, context: TaskContext) -> Answer:
-        url = self._root + (path and f"/{quote(path)}") + (self._query and f"?{self._query}")
-        public = range_headers(byte_range)
-        answer, target = follow(
-            self._client, self._targets.get(path, url), url, public, self._private, context
-        )
-        if target != url and answer.status in (400, 401, 403, 410):
-            # The target's signature may have run out. A fresh one tells that from a lasting refusal.
-            answer.close()
-            context.add(RETRY + EXPIRED)
-            answer, target = follow(self._client, url, url, public, self._private, context)
-        self._targets.pop(path, None)
-        if self.remembers_targets and target != url and answer.status in (200, 206):
-            if len(self._targets) >= MOST_TARGETS:
-                self._targets.clear()
-            self._targets[path] = target
-        return answer
+    def url_of(self, path: str) -> str:
+        return self._root + (path and f"/{quote(path)}") + (self._query and f"?{self._query}")
+
+    def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
+        # A target is never remembered: a redirect is how a new version gets published.
+        url = self.url_of(path)
+        answer, target = follow(self._client, "GET", url, url, headers, self._private, context)
+        if target == url or answer.status not in EXPIRY_STATUSES:
+            return answer
+        # The target's signature may have run out. A fresh one tells that from a lasting refusal.
+        answer.close()
+        context.add(RETRY + EXPIRED)
+        return follow(self._client, "GET", url, url, headers, self._private, context)[0]
 
 
 def web_transport(location: Location, deadline: float, fast: bool) -> WebTransport:
     from fsspec.config import conf
 
     options = {**conf.get("https", {}), **conf.get("http", {}), **location.options}
-    headers = options.pop("headers", None) or {}
-    remember_all("", {"headers": headers, **options})
-    return WebTransport(location.url, choose_client(options, deadline, fast), headers)
+    remember_all("", options)
+    session = options["client_kwargs"] = dict(options.get("client_kwargs") or {})
+    # Who we are is kept from the clients, so that `follow` alone decides where it is said.
+    headers = {**dict(session.pop("headers", None) or {}), **dict(options.pop("headers", None) or {})}
+    for auth in filter(None, (session.pop("auth", None), options.pop("auth", None))):
+        headers["Authorization"] = auth.encode()
+    remember_all("", {"headers": headers})
+    # With `trust_env`, aiohttp also logs in with what it finds in this file.
+    netrc = session.get("trust_env") and os.path.isfile(os.getenv("NETRC") or os.path.expanduser("~/.netrc"))
+    return WebTransport(location.url, WebClient(options, deadline, fast and not netrc), headers)
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
@@ -125,9 +129,3 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
         if not isinstance(value, str) or not (value.isascii() and value.isprintable()):
             raise ConfigError(f"The header {name!r} must be one line of ASCII. Check for a trailing newline.")
     return {name: value for name, value in checked.items() if name not in ("Range", "Accept-Encoding")}
-
-
-def _without_user(url: str) -> str:
-    parts = urlsplit(url)
-    escaped = {"path": quote(parts.path, _KEPT), "query": quote(parts.query, _KEPT), "fragment": ""}
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], **escaped).geturl()

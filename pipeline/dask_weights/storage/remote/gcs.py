@@ -1,0 +1,59 @@
+"""`gs://`: gcsfs finds the endpoint and the token. An object's version is its generation."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+from dask_weights.progress import TaskContext
+from dask_weights.storage.remote.answers import Answer
+from dask_weights.storage.remote.clouds import SETUP_SECONDS, CloudTransport, SignedTransport
+from dask_weights.storage.remote.general import FsspecTransport
+from dask_weights.storage.remote.redirects import follow
+from dask_weights.storage.remote.reqwest import NativeClient
+from dask_weights.storage.remote.transport import Transport, UnsupportedError
+from dask_weights.storage.remote.waiting import call_in_thread
+from dask_weights.storage.remote.web import native_client
+from dask_weights.storage.secrets import remember_all
+
+
+def gcs_transport(general: FsspecTransport, deadline: float) -> Transport:
+    def find_fast() -> Transport | None:
+        fs, root = general.opened
+        client = native_client({"client_kwargs": fs.session_kwargs}, deadline)
+        # A token may be bound to a client certificate, which only gcsfs can find.
+        bound = ".mtls." in fs.base or os.getenv("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
+        return None if client is None or bound or fs.version_aware else _Signed(client, fs, root)
+
+    return CloudTransport(general, lambda context: call_in_thread(find_fast, SETUP_SECONDS, context))
+
+
+class _Signed(SignedTransport):
+    advice = "Check the token in storage_options or the Google credentials of every node"
+    doubted = (400, 401)  # a zonal bucket, which speaks only gRPC, or an expired token
+
+    def __init__(self, client: NativeClient, fs: Any, root: str) -> None:
+        super().__init__(client)
+        self._fs, self._root = fs, root
+        self._headers: dict[str, str] = {}
+        fs.credentials.apply(self._headers)
+        remember_all("", self._headers)
+        payer = fs.requester_pays if isinstance(fs.requester_pays, str) else fs.project
+        self._query = f"&{urlencode({'userProject': payer})}" if fs.requester_pays else ""
+
+    def sign(self, path: str) -> tuple[str, Mapping[str, str]]:
+        return self._fs.url(posixpath.join(self._root, path)) + self._query, self._headers
+
+    def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
+        (url, private), public = self.sign(path), dict(headers)
+        if generation := public.pop("If-Match", "").strip('"'):
+            url += f"&{urlencode({'ifGenerationMatch': generation})}"
+        return follow(self._client, "GET", url, url, public, private, context)[0]
+
+    def version(self, answer: Answer) -> str | None:
+        if answer.status != 416 and "x-goog-generation" not in answer.headers:
+            raise UnsupportedError  # gcsfs asks for it by a request of its own
+        return answer.headers.get("x-goog-generation")

@@ -1,0 +1,153 @@
+"""The native HTTP client, pyreqwest. It does TLS and fills its buffers without the GIL.
+
+It was chosen over obstore, which copies a streamed body under the GIL, hides the headers of a refusal
+(`Retry-After`), and takes custom headers along to a redirect's target.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pyreqwest.client import SyncClient, SyncClientBuilder
+from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
+from pyreqwest.proxy import ProxyBuilder
+
+from dask_weights.progress import TaskContext
+from dask_weights.storage.remote.answers import Answer
+from dask_weights.storage.remote.transport import UnsupportedError
+from dask_weights.storage.remote.waiting import LEAST_PROGRESS, call_in_thread
+from dask_weights.storage.retries import CONNECTION, LONGEST_DEADLINE, TIMEOUT, TRUNCATED, Fault
+
+NAME = "pyreqwest"
+MOST_IDLE = 64
+IDLE_SECONDS = 15.0  # servers and address translators drop quiet connections, often without a word
+
+# It is stricter than OpenSSL and aiohttp about certificates, old ciphers and the form of an answer's head.
+_TOO_STRICT = re.compile(
+    r"invalid peer certificate|peer is incompatible|fatal alert|parsed$|head is too large"
+)
+
+_lock = threading.Lock()
+_runtime_pid: int | None = None  # the process in which the library's threads run
+
+
+class NativeClient:
+    """`trust` is whether to verify, or a CA bundle; `identity` the files of a client certificate."""
+
+    name = NAME
+
+    def __init__(
+        self,
+        deadline: float,
+        trust: bool | str = True,
+        proxy_for: Callable[[str], str | None] = lambda url: None,
+        identity: Sequence[str] = (),
+    ) -> None:
+        self._deadline, self._trust, self._proxy_for, self._identity = deadline, trust, proxy_for, identity
+        self._clients: dict[tuple[str, str], SyncClient] = {}
+
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
+    ) -> Answer:
+        """One request; a redirect is returned, not followed."""
+        began = time.monotonic()
+        builder = self._client(url).request(method, url).headers(headers)
+        # The library hands over the head, and then the body, whenever this much of the body has come.
+        request = builder.streamed_read_buffer_limit(LEAST_PROGRESS).build_streamed()
+        response = _call(request.__enter__, self._deadline, context)
+        return _NativeAnswer(request, response, time.monotonic() - began, self._deadline, context)
+
+    def _client(self, url: str) -> SyncClient:
+        global _runtime_pid
+        if _runtime_pid not in (None, os.getpid()):
+            raise UnsupportedError  # threads do not survive a fork, and the library starts them only once
+        origin = urlsplit(url)[:2]
+        if origin not in self._clients:
+            proxy = self._proxy_for(url)
+            # Loading the system's authorities takes tens of milliseconds, which plain HTTP can spare.
+            trust = self._trust if "https" in (origin[0], urlsplit(proxy or "").scheme) else False
+            try:
+                authorities = Path(trust).read_bytes() if isinstance(trust, str) else trust
+                identity = b"\n".join(Path(file).read_bytes() for file in self._identity)
+                with _lock:
+                    _runtime_pid = os.getpid()
+                    self._clients[origin] = _build(authorities, proxy, identity)
+            except (OSError, ValueError):
+                raise UnsupportedError from None
+        return self._clients[origin]
+
+
+@functools.lru_cache(maxsize=16)
+def _build(authorities: bool | bytes, proxy: str | None, identity: bytes) -> SyncClient:
+    """Sources with equal settings share a client, and so its connections."""
+    # Our own deadline comes first. This one ends the calls that were left behind.
+    patience = timedelta(seconds=LONGEST_DEADLINE + 5)
+    builder = (
+        SyncClientBuilder()
+        .runtime_multithreaded(True)
+        .http1_only()  # HTTP/2 would put all ranges on one connection, and decrypt them on one core
+        .follow_redirects(False)
+        .gzip(False)
+        .brotli(False)
+        .zstd(False)
+        .deflate(False)
+        .connect_timeout(patience)
+        .read_timeout(patience)
+        .pool_idle_timeout(timedelta(seconds=IDLE_SECONDS))
+        .pool_max_idle_per_host(MOST_IDLE)
+        .danger_accept_invalid_certs(authorities is False)
+    )
+    builder = builder.proxy(ProxyBuilder.all(proxy)) if proxy else builder.no_proxy()
+    if isinstance(authorities, bytes):
+        for pem in re.findall(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", authorities, re.S):
+            builder = builder.add_root_certificate_pem(pem)
+    return (builder.identity_pem(identity) if identity else builder).build()
+
+
+class _NativeAnswer:
+    def __init__(self, request: Any, response: Any, waited: float, deadline: float, context: TaskContext):
+        self.status = response.status
+        self.headers = dict(response.headers.items())
+        self._request, self._read = request, response.body_reader.read
+        self._deadline, self._context = deadline, context
+        self._received, self._waited = LEAST_PROGRESS, waited
+
+    def read(self, most: int) -> memoryview:
+        # A call shows no progress until it ends, so it asks for what should come well within the deadline.
+        expected = int(self._received / self._waited * self._deadline / 8)
+        read = functools.partial(self._read, min(most, max(LEAST_PROGRESS, expected)))
+        # Closing would wait for a call that was left behind. The connection then goes with that call.
+        request, self._request, began = self._request, None, time.monotonic()
+        data = memoryview(_call(read, self._deadline, self._context) or b"")
+        self._request = request
+        self._received += len(data)
+        self._waited += time.monotonic() - began
+        return data
+
+    def close(self) -> None:
+        request, self._request = self._request, None
+        if request is not None:
+            request.__exit__(None, None, None)
+
+
+def _call(call: Callable[[], Any], deadline: float, context: TaskContext) -> Any:
+    try:
+        return call_in_thread(call, deadline, context)
+    except DetailedPyreqwestError as error:
+        causes = error.details["causes"]
+        reason = causes[-1]["message"] if causes else error.message
+        if isinstance(error, BuilderError) or _TOO_STRICT.search(reason):
+            raise UnsupportedError from None
+        if isinstance(error, TimeoutError):
+            raise Fault(reason, TIMEOUT) from None
+        cut = any("reading a body" in cause["message"] for cause in causes or ())
+        raise Fault(reason, TRUNCATED if cut and "reset" not in reason else CONNECTION) from None
