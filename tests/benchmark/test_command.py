@@ -23,9 +23,9 @@ def run(tmp_path, monkeypatch):
 
 
 def test_a_warm_race_times_every_peer_that_is_installed_and_names_the_others(run, tmp_path):
-    status, results = run("--cases=warm-store")
+    status, results = run("--cases=warm-tp2")
 
-    entrants = results["warm-store"]["entrants"]
+    entrants = results["warm-tp2"]["entrants"]
     timed = {entrant["name"] for entrant in entrants if entrant["median"]}
     missing = {entrant["name"] for entrant in entrants if entrant["status"] == "missing"}
     assert status == 0
@@ -33,13 +33,23 @@ def test_a_warm_race_times_every_peer_that_is_installed_and_names_the_others(run
     assert timed >= {"dask-weights", "floor", "safetensors", "TensorStore", "PyTorch DCP"}
     assert timed | missing >= {"fastsafetensors", "Run:ai Model Streamer, direct"}
 
-    speed = results["warm-store"]["figures"][0]
+    speed = results["warm-tp2"]["figures"][1]
     best_peer = min(e["median"] for e in entrants if e["role"] == "peer" and e["median"])
     assert speed["value"] == pytest.approx(best_peer / entrants[0]["median"])
     assert all(name in speed["detail"] for name in missing)
     markdown = (tmp_path / "results/results.md").read_text()
     assert all(f"| {name} |" in markdown for name in timed | missing)
     assert (tmp_path / "results/benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_loads_over_https_are_set_against_bare_reads_whose_bytes_are_checked(run):
+    status, results = run("--cases=https")
+
+    entrants, figure = results["https"]["entrants"], results["https"]["figures"][0]
+    bare = min(e["median"] for e in entrants if e["name"] == "obstore, bare ranges" and e["median"])
+    assert status == 0
+    assert {entrant["status"] for entrant in entrants} == {"ok"}
+    assert figure["value"] == pytest.approx(entrants[0]["median"] / bare)
 
 
 def test_the_cases_that_count_bytes_meet_their_targets(run):
@@ -74,7 +84,7 @@ def test_a_broken_case_fails_the_run_but_the_rest_is_run_and_merged_with_earlier
     [
         ("--device=cuda", "no GPU is visible"),
         ("--cases=gpu", "needs a GPU and --device cuda"),
-        ("--cases=warm", "'warm' is not one of warm-store"),
+        ("--cases=warm", "'warm' is not one of warm-whole"),
         ("--repeats=0", "must be positive"),
         ("--peers-python=absent/python", "is not an executable"),
     ],

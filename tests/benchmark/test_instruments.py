@@ -1,3 +1,7 @@
+import json
+import os
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -6,12 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.cupy_double import gpus  # noqa: F401
-from workflows.benchmark import page_cache, rss
+from workflows.benchmark import gil_clock, page_cache, rss
 from workflows.benchmark.__main__ import parse
 from workflows.benchmark.bench import Bench
 from workflows.benchmark.cases import scaling
 from workflows.benchmark.cases.gpu import pinned_upload_rate
 from workflows.benchmark.checkpoints import FILE, Checkpoint
+from workflows.benchmark.crew import ROOT
 from workflows.benchmark.digests import digest
 from workflows.benchmark.shapes import LLAMA_70B, Llama
 
@@ -53,6 +58,42 @@ def test_a_peak_is_seen_after_its_memory_has_gone():
     np.ones(96 * rss.MiB, np.uint8)
 
     assert rss.peak() - before > 64 * rss.MiB > rss.current() - before
+
+
+KNOWN_LOADS = """
+import hashlib, json, threading, time
+from workflows.benchmark import gil_clock
+
+def spend(step):
+    while time.thread_time() < 0.1:
+        step()
+
+def held(step):
+    threads = [threading.Thread(target=spend, args=[step]) for _ in range(2)]
+    before = gil_clock.read()
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    return [after - start for start, after in zip(before, gil_clock.read())]
+
+data = bytes(1 << 20)
+print(json.dumps([held(lambda: sum(range(1000))), held(lambda: hashlib.sha256(data))]))
+"""
+
+
+def test_the_gil_clock_counts_work_that_holds_the_gil_and_not_work_that_drops_it(tmp_path):
+    environment = os.environ | gil_clock.build(tmp_path)
+    printed = subprocess.check_output([sys.executable, "-c", KNOWN_LOADS], env=environment, cwd=ROOT)
+    (python_seconds, python_cpu), (_, hashing_cpu) = json.loads(printed)
+
+    # Two threads each spent 0.1 s of CPU time, which a busy machine does not stretch.
+    assert python_cpu == pytest.approx(0.2, rel=0.1)
+    assert python_seconds > 0.18
+    assert hashing_cpu < 0.02
+
+
+def test_the_gil_clock_does_not_read_zero_where_it_is_absent():
+    with pytest.raises(RuntimeError, match="not started with the GIL clock"):
+        gil_clock.read()
 
 
 def test_a_sparse_model_is_scheduled_without_moving_a_byte(tmp_path):

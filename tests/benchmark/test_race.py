@@ -1,6 +1,7 @@
 import functools
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -65,12 +66,14 @@ def test_settings_that_paid_for_first_use_get_another_trial():
 def test_only_peers_far_behind_get_fewer_rounds():
     entrants = [
         scripted("a", *[1] * 5),
-        scripted("b", *[2] * 5),
-        scripted("c", *[4] * 5),
+        scripted("b", *[1.4] * 5),
+        scripted("c", *[2] * 5),
+        scripted("d", 4),
+        replace(scripted("named in a figure", *[4] * 5), runs_all=True),
         scripted("us", *[9] * 5, role="ours"),
     ]
 
-    assert [len(entrant.seconds) for entrant in race(entrants, repeats=4)] == [4, 2, 1, 4]
+    assert [len(entrant.seconds) for entrant in race(entrants, repeats=4)] == [4, 2, 1, 1, 4, 4]
 
 
 def test_a_target_is_not_met_by_default_when_no_peer_ran():

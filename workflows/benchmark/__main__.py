@@ -11,22 +11,22 @@ from pathlib import Path
 
 from dask.utils import parse_bytes
 
-from dask_weights.memory.devices import visible_gpus
 from workflows.benchmark import plot, report
 from workflows.benchmark.bench import Bench
-from workflows.benchmark.cases import fleet, footprint, frameworks, gpu, network, scaling, speed
+from workflows.benchmark.cases import fleet, footprint, frameworks, gil, gpu, network, remote, scaling, speed
+from workflows.benchmark.internals import visible_gpus
 from workflows.benchmark.lineup import PEERS
 from workflows.benchmark.outcome import Outcome
 
 CASES = {
     case.__name__.replace("_", "-"): case
     for case in [
-        *(speed.warm_store, speed.warm_safetensors, speed.cold_whole, speed.cold_tp2),
-        footprint.memory,  # before the S3 server has filled its share of the disk
-        *(speed.s3_whole, speed.s3_tp2, speed.one_thread),
+        *(speed.warm_whole, speed.warm_tp2, speed.cold_whole, speed.cold_tp2, speed.three_loads),
+        *(gil.gil, frameworks.dtensors, remote.https, remote.s3_whole, remote.s3_tp2, gil.gil_tls),
+        *(remote.s3_plain, footprint.memory, speed.one_thread),
         *(network.slow_server, network.failing_requests, network.bytes_read),
         *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, gpu.gpu),
-        *(frameworks.first_token, frameworks.dtensors, frameworks.attach),
+        *(frameworks.first_token, frameworks.attach),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]
 }
@@ -104,6 +104,7 @@ def main(arguments=None):
             merged = report.save(options.out, results, CASES)
             if result["entrants"]:
                 report.show(report.TIMES, report.time_rows(result), result["title"])
+            print(f"{name} took {result['took']:.0f} s.", file=sys.stderr, flush=True)
     report.show(report.FIGURES, report.figure_rows(results), report.conditions_of(result))
     plot.draw(merged, options.out / "benchmark.png")
     print(f"Results are in {options.out}.")

@@ -4,27 +4,32 @@ import functools
 import gc
 import logging
 import os
+import secrets
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import dask.config
 from distributed import Client, LocalCluster
 
 import dask_weights as dw
-from dask_weights.memory.devices import visible_gpus
 from workflows.benchmark.checkpoints import Checkpoint
 from workflows.benchmark.crew import Crew, threads_each
 from workflows.benchmark.digests import compare, digests
 from workflows.benchmark.free_memory import touch_and_free
+from workflows.benchmark.internals import visible_gpus
+from workflows.benchmark.page_cache import read_through
 from workflows.benchmark.race import Entrant
 from workflows.benchmark.shapes import Llama
 from workflows.testbed.proxy import fault_proxy
-from workflows.testbed.servers import s3_server
+from workflows.testbed.tls import tls_s3_server
 
 OURS = "dask-weights"
+UNCONVERTED = f"{OURS}, unconverted"
 
 
 class Bench:
@@ -59,22 +64,36 @@ class Bench:
         return self._made[key]
 
     @functools.cached_property
+    def s3_tls(self):
+        return self.run_scope.enter_context(tls_s3_server(self.options.work_dir))
+
+    @property
     def s3(self):
-        return self.run_scope.enter_context(s3_server(self.options.work_dir))
+        """The same server over plain HTTP."""
+        return self.s3_tls.plain
 
     def on_s3(self, folder):
+        """Its URL. Each folder gets a bucket, because the server keeps each bucket in files of its own."""
         if folder not in self._uploads:
-            self._uploads[folder] = self.s3.upload(folder, f"weights/{folder.parent.name}/{folder.name}")
+            self._uploads[folder] = self.s3.upload(folder, f"weights-{secrets.token_hex(4)}/{folder.name}")
+            os.sync()  # or writing back would run into a measurement
         return self._uploads[folder]
+
+    def warm_on_s3(self, folder):
+        """A kernel that reclaims idle pages would favour the objects that most loaders read."""
+        bucket = urlsplit(self.on_s3(folder)).netloc
+        if not read_through(self.s3.data, f"{bucket}_*.dat"):
+            raise RuntimeError(f"The S3 server has no files for the bucket {bucket} in {self.s3.data}.")
 
     def proxy(self, **settings):
         """A proxy in front of the S3 server, and the `storage_options` that lead through it."""
         proxy = self.case_scope.enter_context(fault_proxy(self.s3.endpoint, **settings))
         return proxy, self.s3.options_via(proxy.url)
 
-    def cluster(self, workers, threads=None):
+    def cluster(self, workers, threads=None, environment=None):
         """A client of fresh workers. They go at the end of the case, as even idle ones take CPU time."""
-        with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        start = {"distributed.worker.multiprocessing-method": "spawn" if environment else "forkserver"}
+        with dask.config.set(start), patch.dict(os.environ, environment) if environment else nullcontext():
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads or threads_each(workers),

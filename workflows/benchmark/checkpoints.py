@@ -1,6 +1,5 @@
 """Generated checkpoints, kept for the next run, and the digests that each rank must end with."""
 
-import functools
 import json
 import math
 import os
@@ -92,10 +91,14 @@ class Checkpoint:
 
         return self._kept(f"{layout}-{world}", compute)
 
-    def expected_spans(self, spans):
+    def expected_spans(self, spans, stride=1):
         """For the floor, which reads spans of the file and knows no tensors."""
-        read = functools.partial(np.memmap, self.safetensors / FILE, mode="r")
-        return self._kept(f"spans-{len(spans)}", lambda: [{"span": digest(read()[a:b])} for a, b in spans])
+
+        def compute():
+            file = np.memmap(self.safetensors / FILE, mode="r")
+            return [{"span": digest(file[start:stop:stride])} for start, stop in spans]
+
+        return self._kept(f"spans-{len(spans)}" + f"-by-{stride}" * (stride > 1), compute)
 
     def _kept(self, name, compute):
         path = self.folder / f"expected-{name}.json"

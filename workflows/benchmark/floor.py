@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 _HUGE = 2 << 20
+SAMPLE_STRIDE = 1 << 16  # a read that keeps nothing is checked by one byte in so many
 
 
 def spans(size, world):
@@ -40,6 +41,40 @@ def from_url(job, size, threads):
         own.connection.getresponse().readinto(view[: stop - start])
 
     return lambda: _fill(job, size, threads, 16 << 20, read)
+
+
+def with_obstore(job, size, threads, mebibytes, keep):
+    """Over TLS too. Without `keep` these are bare ranges: each response is dropped once it has arrived."""
+    from obstore.store import HTTPStore, S3Store
+
+    url, step = urlsplit(job.source), mebibytes << 20
+    if url.scheme == "s3":
+        store = S3Store(
+            url.netloc,
+            access_key_id=os.environ["AWS_ACCESS_KEY_ID"],
+            secret_access_key=os.environ["AWS_SECRET_ACCESS_KEY"],
+            region=os.environ["AWS_DEFAULT_REGION"],
+            endpoint=os.environ["AWS_ENDPOINT_URL"],
+        )
+    else:
+        store = HTTPStore(f"{url.scheme}://{url.netloc}", client_options={"allow_http": url.scheme == "http"})
+
+    def get(start, stop):
+        return np.frombuffer(store.get_range(url.path[1:], start=start, end=stop), np.uint8)
+
+    def read(view, start, stop):
+        np.frombuffer(view, np.uint8)[: stop - start] = get(start, stop)  # NumPy copies without the GIL
+
+    def bare():
+        first, last = spans(size, job.world)[job.rank]
+
+        def sample(start):
+            return get(start, min(start + step, last))[::SAMPLE_STRIDE].copy()
+
+        with ThreadPoolExecutor(threads) as pool:
+            return {"span": np.concatenate(list(pool.map(sample, range(first, last, step))))}
+
+    return (lambda: _fill(job, size, threads, step, read)) if keep else bare
 
 
 def _fill(job, size, threads, step, read):

@@ -13,7 +13,6 @@ from workflows.benchmark.race import Entrant
 PEERS = ("safetensors", "runai", "fastsafetensors", "tensorstore", "dcp")
 # Page faults are most of a warm load. These make torch and malloc ask for huge pages, as we do.
 HUGE_PAGES = (("THP_MEM_ALLOC_ENABLE", "1"), ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"))
-AS_INSTALLED = "safetensors, as installed"
 RUNAI = "Run:ai Model Streamer"
 
 
@@ -29,8 +28,11 @@ class Setting:
     python: str | None = None  # if not the peers' own, which cannot have s3fs
 
 
+SAFETENSORS_AS_INSTALLED = Setting("safetensors", "safetensors, as installed", "mmap", huge_pages=False)
+
+
 def local_settings(world, cold, device):
-    yield Setting("safetensors", AS_INSTALLED, "mmap", huge_pages=False)
+    yield SAFETENSORS_AS_INSTALLED
     for backend, threads in [("mmap", 1), ("mmap", 8), ("pread", 1), ("pread", 8)]:
         options = {"backend": backend, "threads": threads}
         yield Setting("safetensors", "safetensors", f"{backend}, threads={threads}", options)
@@ -91,8 +93,8 @@ def varied(setting, label, **environment):
     return replace(setting, label=f"{setting.label}, {label}", environment=setting.environment | environment)
 
 
-def peers(bench, settings, world, prepare=None, endpoint=None, alone=False):
-    """Entrants that read local files, each after `prepare(folder)`, or else S3 at `endpoint`."""
+def peers(bench, settings, world, prepare=None, s3=None, alone=False):
+    """Entrants that run after `prepare(folder)`. With `s3`, an environment, they read the folder's upload."""
 
     def run(setting):
         python = setting.python or bench.options.peers_python
@@ -100,15 +102,21 @@ def peers(bench, settings, world, prepare=None, endpoint=None, alone=False):
         folder = (
             dcp_folder(bench, crew, world) if setting.form == "dcp" else getattr(bench.model, setting.form)
         )
-        environment = setting.environment | (bench.s3.environment(endpoint) if endpoint else {})
-        job = bench.job(bench.on_s3(folder) if endpoint else folder, environment=environment, alone=alone)
+        environment = setting.environment | (s3 or {})
+        job = bench.job(bench.on_s3(folder) if s3 else folder, environment=environment, alone=alone)
         recipe, before = f"workflows.benchmark.peers:{setting.recipe}", prepare and (lambda: prepare(folder))
         seconds, found = crew.run(recipe, job, setting.options, before)
         compare(found, bench.model.expected() * world if alone else bench.model.expected(world))
         return seconds
 
     return [
-        Entrant(s.name, "peer", functools.partial(run, s), s.label + ", huge pages" * s.huge_pages)
+        Entrant(
+            s.name,
+            "peer",
+            functools.partial(run, s),
+            s.label + ", huge pages" * s.huge_pages,
+            runs_all=s is SAFETENSORS_AS_INSTALLED,
+        )
         for s in settings
         if s.recipe in bench.options.peers
     ]
@@ -124,29 +132,40 @@ def dcp_folder(bench, crew, world, layout="tp"):
     return bench.for_this_case(f"dcp-{layout}-{world}", save)
 
 
-def floors(bench, world, prepare=None):
-    """From the local file after `prepare(folder)`, and without that from S3."""
+def file_floors(bench, world, prepare, cold):
+    settings = [{"threads": count} for count in dict.fromkeys((threads_each(world), 8))]
+    settings += [{"threads": 8, "direct": True}] * cold
+    return _floors(bench, world, "from_file", bench.model.safetensors / FILE, prepare, settings)
+
+
+def http_floors(bench, world, url, prepare, name):
+    settings = [{"threads": count} for count in dict.fromkeys((threads_each(world), 8))]
+    return _floors(bench, world, "from_url", url, prepare, settings, name)
+
+
+def obstore_floors(bench, world, url, prepare, environment, name="floor", keep=True):
+    cores = threads_each(world)
+    shapes = [(cores, 8), (2 * cores, 2), (4 * cores, 16)]
+    settings = [{"threads": threads, "mebibytes": size, "keep": keep} for threads, size in shapes]
+    return _floors(bench, world, "with_obstore", url, prepare, settings, name, environment)
+
+
+def _floors(bench, world, recipe, source, prepare, settings, name="floor", environment=()):
+    """Entrants that read the safetensors file at `source` with a recipe of floor.py."""
     folder = bench.model.safetensors
     size = (folder / FILE).stat().st_size
 
     def run(options):
-        if prepare:
-            recipe, source, before = "from_file", folder / FILE, lambda: prepare(folder)
-        else:
-            recipe, source, before = (
-                "from_url",
-                bench.s3.filesystem.sign(f"{bench.on_s3(folder)}/{FILE}"),
-                None,
-            )
         crew = bench.crew(bench.options.peers_python, world, HUGE_PAGES)
-        job = bench.job(source, kind="cpu")
+        job = bench.job(source, kind="cpu", environment=dict(environment))
         seconds, found = crew.run(
-            f"workflows.benchmark.floor:{recipe}", job, {"size": size, **options}, before
+            f"workflows.benchmark.floor:{recipe}", job, {"size": size, **options}, lambda: prepare(folder)
         )
-        compare(found, bench.model.expected_spans(floor.spans(size, world)))
+        stride = 1 if options.get("keep", True) else floor.SAMPLE_STRIDE
+        compare(found, bench.model.expected_spans(floor.spans(size, world), stride))
         return seconds
 
-    settings = {f"threads={count}": {"threads": count} for count in (threads_each(world), 8)}
-    if prepare:
-        settings["O_DIRECT, threads=8"] = {"threads": 8, "direct": True}
-    return [Entrant("floor", "floor", functools.partial(run, settings[label]), label) for label in settings]
+    def label(options):
+        return ", ".join(f"{key}={value}" for key, value in options.items() if key != "keep")
+
+    return [Entrant(name, "floor", functools.partial(run, options), label(options)) for options in settings]

@@ -23,11 +23,13 @@ def resident_share(folder):
     return resident / pages
 
 
-def read_through(folder):
-    buffer = bytearray(8 << 20)
-    for file in _files(folder):
-        while file.readinto(buffer):
-            pass
+def read_through(folder, pattern="*"):
+    """Gives the number of bytes."""
+    buffer, total = bytearray(8 << 20), 0
+    for file in _files(folder, pattern):
+        while count := file.readinto(buffer):
+            total += count
+    return total
 
 
 def make_cold(folder):
@@ -64,8 +66,8 @@ def _evict(folder):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _files(folder):
-    for path in sorted(folder.rglob("*")):
+def _files(folder, pattern="*"):
+    for path in sorted(folder.rglob(pattern)):
         with suppress(FileNotFoundError):  # a server's temporary file
             if path.is_file() and path.stat().st_size:
                 with open(path, "rb", buffering=0) as file:

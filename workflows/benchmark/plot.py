@@ -4,7 +4,7 @@ import textwrap
 
 from workflows.benchmark.report import best_entrants, conditions_of
 
-PLOTTED = ("warm-store", "warm-safetensors", "cold-whole", "cold-tp2", "s3-whole", "s3-tp2", "gpu")
+PLOTTED = ("warm-whole", "warm-tp2", "cold-whole", "cold-tp2", "s3-whole", "s3-tp2", "gpu")
 COLOURS = {"ours": "#1f6fd0", "peer": "#a9b1bb", "floor": "white"}
 INK, FAINT = "#1c2430", "#68727f"
 

@@ -11,7 +11,8 @@ from workflows.benchmark.crew import Missing
 from workflows.benchmark.digests import WrongBytes
 
 CLOSE_CALL = 1.15  # a loader's second-best settings go on too, if they came this near
-FAR_BEHIND = {1: 3.0, 2: 1.5}  # after so many rounds, a peer stops if it is so far behind the fastest one
+# After so many rounds, a peer stops if even its best run is so far behind the fastest peer.
+FAR_BEHIND = {0: 2.5, 1: 1.5, 2: 1.25}
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Entrant:
     role: str  # "ours", "peer" or "floor"
     run: Callable[[], float]
     settings: str = ""
+    runs_all: bool = False  # a peer that a figure names, which stays in a race however far behind it is
     trial: float | None = None
     seconds: list[float] = field(default_factory=list)
     status: str = "ok"  # or "missing", "failed" or "wrong"
@@ -55,7 +57,10 @@ def once(entrants):
 
 
 def race(entrants, repeats):
-    """A trial round warms everyone up and picks each loader's settings. Only later rounds count."""
+    """A trial round warms everyone up and picks each loader's settings. Later rounds count.
+
+    The trial counts only for a peer that it puts out of the race.
+    """
     for entrant in entrants:
         entrant.trial = entrant.attempt()
     tried, finalists = [entrant for entrant in entrants if entrant.status == "ok"], []
@@ -63,15 +68,22 @@ def race(entrants, repeats):
         finalists += _best_settings([entrant for entrant in tried if entrant.name == name])
     peers = [entrant for entrant in finalists if entrant.role == "peer"]
     for number in range(repeats):
-        if number in FAR_BEHIND and (lead := fastest(peers, role="peer")):
-            limit = FAR_BEHIND[number] * lead.median
-            behind = [peer for peer in peers if peer.median and min(peer.seconds) > limit]
+        if number in FAR_BEHIND:
+            behind = _far_behind(peers, FAR_BEHIND[number])
             finalists = [entrant for entrant in finalists if entrant not in behind]
+            for peer in behind:
+                peer.seconds = peer.seconds or [peer.trial]
         # In a new order each round, as what ran before affects how free memory lies.
         for entrant in random.Random(number).sample(finalists, len(finalists)):
             if entrant.status == "ok" and (seconds := entrant.attempt()) is not None:
                 entrant.seconds.append(seconds)
     return entrants
+
+
+def _far_behind(peers, factor):
+    peers = [peer for peer in peers if peer.status == "ok"]
+    lead = min((peer.median or peer.trial for peer in peers), default=0)
+    return [peer for peer in peers if not peer.runs_all and min([peer.trial, *peer.seconds]) > factor * lead]
 
 
 def _best_settings(own):

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dask_weights.memory.devices import visible_gpus
+from workflows.benchmark.internals import visible_gpus
 
 _PEER_PACKAGES = ("torch", "safetensors", "runai-model-streamer", "fastsafetensors", "tensorstore")
 _LIST_VERSIONS = (

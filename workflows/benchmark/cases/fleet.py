@@ -39,13 +39,11 @@ def shared_link(bench):
     setting = next(setting for setting in lineup.s3_settings(1) if setting.recipe == "runai")
     # By default it gives up on a connection that is quiet for a second, as one may be on a full link.
     setting = lineup.varied(setting, "patient", RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS="120000")
-    separate = lineup.peers(bench, [setting], 4, endpoint=proxy.url, alone=True)
+    separate = lineup.peers(bench, [setting], 4, s3=bench.s3.environment(proxy.url), alone=True)
     # The workers' first load imports what S3 needs, so it is neither throttled nor counted.
     four.run()
     proxy.configure(link_rate=200e6)
-    for _ in range(bench.few_repeats):
-        once([one, four])
-    entrants = [one, four, *once(separate)]
+    entrants = once([one, four, *separate])  # the link sets the pace, so more rounds would say the same
     peer = fastest(entrants, role="peer")
     figures = [
         Figure("time over dp=1's", ratio(four, one), at_most=1.3),

@@ -9,7 +9,6 @@ import uuid
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 import dask.config
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -19,6 +18,7 @@ from distributed import Client, LocalCluster
 import dask_weights as dw
 from workflows.benchmark import rss
 from workflows.benchmark.checkpoints import write_safetensors
+from workflows.benchmark.internals import tasks_that_read_nothing
 from workflows.benchmark.outcome import Figure, Outcome
 from workflows.benchmark.race import Entrant, once, race, ratio
 from workflows.benchmark.shapes import LLAMA_70B, Llama
@@ -79,9 +79,7 @@ def hollow_cluster(workers, small):
     """Workers in this process that talk over TCP and run a load's real tasks, all but the reading."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_QUIET))
-        stack.enter_context(patch("dask_weights.cluster.worker.tasks.read_batch", _nothing))
-        # Arenas that nobody writes to take no memory.
-        stack.enter_context(patch("dask_weights.transfer.this_node.host_memory_available", lambda: 1 << 60))
+        stack.enter_context(tasks_that_read_nothing())
         cluster = LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
@@ -98,7 +96,7 @@ def hollow_cluster(workers, small):
         yield client
 
 
-def _nothing(*args, **kwargs):
+def _nothing():
     pass
 
 
@@ -115,7 +113,7 @@ def _load_seconds(client, folder, **layout):
         seconds = time.perf_counter() - began
         if moved := model.stats.bytes_transferred:
             raise RuntimeError(
-                f"The tasks moved {moved:,} bytes: `hollow_cluster` no longer stops their reads."
+                f"The tasks moved {moved:,} bytes: `internals.py` no longer stops their reads."
             )
     return seconds
 

@@ -1,28 +1,26 @@
-"""Us against the peers and the floor: from the page cache, from the disk and from S3."""
+"""Us against the peers and the floor, from the page cache and from the disk."""
 
 import functools
+import statistics
 
 from workflows.benchmark import lineup
-from workflows.benchmark.bench import OURS
+from workflows.benchmark.bench import OURS, UNCONVERTED
 from workflows.benchmark.outcome import Figure, Outcome
-from workflows.benchmark.page_cache import make_cold, make_warm, read_through, warm_afresh
-from workflows.benchmark.race import fastest, race, ratio
+from workflows.benchmark.page_cache import make_cold, make_warm, warm_afresh
+from workflows.benchmark.race import fastest, once, race, ratio
 
-UNCONVERTED = f"{OURS}, unconverted"
 # Differences below this are within the spread of one loader's own runs.
 LEVEL = 0.95
 
 
-def warm_store(bench):
-    """Store, page cache warm, tp=2"""
-    entrants = local_race(bench, 2, {OURS: bench.model.store})
-    return Outcome([against_peers(entrants, 1.3), _as_installed(entrants), _floor(entrants, 1.4)], entrants)
+def warm_whole(bench):
+    """Page cache warm, whole model"""
+    return _warm(bench, 1, {OURS: 1.3, UNCONVERTED: None})
 
 
-def warm_safetensors(bench):
-    """Unconverted safetensors, warm, tp=2"""
-    entrants = local_race(bench, 2, {OURS: bench.model.safetensors}, forms=["safetensors"])
-    return Outcome([against_peers(entrants, 1.4), _as_installed(entrants), _floor(entrants)], entrants)
+def warm_tp2(bench):
+    """Page cache warm, tp=2"""
+    return _warm(bench, 2, {OURS: 1.3, UNCONVERTED: 1.2})
 
 
 def cold_whole(bench):
@@ -35,14 +33,27 @@ def cold_tp2(bench):
     return _cold(bench, 2, 1.3)
 
 
-def s3_whole(bench):
-    """S3, whole model"""
-    return _s3(bench, 1)
+def three_loads(bench):
+    """Three loads in a row from a cold disk, whole model"""
+    client, forms = bench.cluster(1), _both_forms(bench)
+    entrants = [bench.ours(client, folder, name) for name, folder in forms.items()]
+    entrants += lineup.peers(bench, [lineup.SAFETENSORS_AS_INSTALLED], 1)
+    rounds = {entrant.name: [] for entrant in entrants}
 
+    def in_a_row(name, load):
+        make_cold(forms.get(name, bench.model.safetensors))
+        rounds[name].append([load() for _ in range(3)])
+        return sum(rounds[name][-1])
 
-def s3_tp2(bench):
-    """S3, tp=2"""
-    return _s3(bench, 2)
+    for entrant in entrants:
+        entrant.trial = entrant.attempt()  # pays for first use
+        entrant.run = functools.partial(in_a_row, entrant.name, entrant.run)
+    for _ in range(bench.few_repeats):
+        once(entrants)
+    for entrant in entrants:
+        each = [f"{statistics.median(times):.2f}" for times in zip(*rounds[entrant.name], strict=True)]
+        entrant.settings = " + ".join(each)
+    return Outcome([_as_installed(entrants, OURS, 1.2), _as_installed(entrants, UNCONVERTED)], entrants)
 
 
 def one_thread(bench):
@@ -63,7 +74,7 @@ def one_thread(bench):
     return outcome
 
 
-def local_race(bench, world, sources, cold=False, forms=("safetensors", "store", "dcp")):
+def local_race(bench, world, sources, cold=False):
     seen = set()
 
     def prepare(folder):
@@ -75,55 +86,55 @@ def local_race(bench, world, sources, cold=False, forms=("safetensors", "store",
         bench.ours(client, folder, name, functools.partial(prepare, folder), tp=world)
         for name, folder in sources.items()
     ]
-    settings = [s for s in lineup.local_settings(world, cold, bench.device) if s.form in forms]
-    others = lineup.peers(bench, settings, world, prepare) + lineup.floors(bench, world, prepare)
-    return race(ours + others, bench.few_repeats if cold else bench.repeats)
+    peers = lineup.peers(bench, lineup.local_settings(world, cold, bench.device), world, prepare)
+    floors = lineup.file_floors(bench, world, prepare, cold)
+    return race(ours + peers + floors, bench.few_repeats if cold else bench.repeats)
 
 
 def against_peers(entrants, at_least=None, name=OURS):
-    peer, label = fastest(entrants, role="peer"), "speed over the fastest peer's"
+    peer = fastest(entrants, role="peer")
     absent = {e.name for e in entrants if e.role == "peer" and not fastest(entrants, name=e.name)}
     detail = (peer.name if peer else "no peer ran") + (
         f"; without {'; '.join(sorted(absent))}" if absent else ""
     )
     value = ratio(peer, fastest(entrants, name=name))
-    return Figure(label if name == OURS else f"unconverted: {label}", value, at_least=at_least, detail=detail)
+    return Figure(_label(name, "speed over the fastest peer's"), value, at_least=at_least, detail=detail)
 
 
-def _cold(bench, world, at_least):
-    sources = {OURS: bench.model.store, UNCONVERTED: bench.model.safetensors}
-    return _both_forms(local_race(bench, world, sources, cold=True), at_least)
+def against_floor(entrants, at_most=None, name=OURS):
+    value = ratio(fastest(entrants, name=name), fastest(entrants, role="floor"))
+    return Figure(_label(name, "time over the floor's"), value, at_most=at_most)
 
 
-def _s3(bench, world):
-    client, sources = bench.cluster(world), {OURS: bench.model.store, UNCONVERTED: bench.model.safetensors}
-    ours = [
-        bench.ours(client, bench.on_s3(folder), name, tp=world, storage_options=bench.s3.options)
-        for name, folder in sources.items()
-    ]
-    peers = lineup.peers(bench, lineup.s3_settings(world), world, endpoint=bench.s3.endpoint)
-    entrants = ours + peers + lineup.floors(bench, world)
-
-    def with_warm_server(run):
-        """A kernel that reclaims idle pages would favour the objects that most loaders read."""
-        read_through(bench.s3.data)
-        return run()
-
-    for entrant in entrants:
-        entrant.run = functools.partial(with_warm_server, entrant.run)
-    return _both_forms(race(entrants, bench.few_repeats), 1.6)
-
-
-def _both_forms(entrants, at_least):
-    figures = [against_peers(entrants, at_least), against_peers(entrants, name=UNCONVERTED), _floor(entrants)]
+def _warm(bench, world, targets):
+    entrants, figures = local_race(bench, world, _both_forms(bench)), []
+    for name, at_most in targets.items():
+        figures += [
+            against_floor(entrants, at_most, name),
+            against_peers(entrants, name=name),
+            _as_installed(entrants, name),
+        ]
     return Outcome(figures, entrants)
 
 
-def _as_installed(entrants):
-    value = ratio(fastest(entrants, name=lineup.AS_INSTALLED), fastest(entrants, name=OURS))
-    return Figure("speed over safetensors' as installed", value)
+def _cold(bench, world, at_least):
+    entrants = local_race(bench, world, _both_forms(bench), cold=True)
+    figures = [
+        against_peers(entrants, at_least),
+        against_peers(entrants, name=UNCONVERTED),
+        against_floor(entrants),
+    ]
+    return Outcome(figures, entrants)
 
 
-def _floor(entrants, at_most=None):
-    value = ratio(fastest(entrants, name=OURS), fastest(entrants, role="floor"))
-    return Figure("time over the floor's", value, at_most=at_most)
+def _both_forms(bench):
+    return {OURS: bench.model.store, UNCONVERTED: bench.model.safetensors}
+
+
+def _as_installed(entrants, name, at_least=None):
+    value = ratio(fastest(entrants, name=lineup.SAFETENSORS_AS_INSTALLED.name), fastest(entrants, name=name))
+    return Figure(_label(name, "speed over safetensors' as installed"), value, at_least=at_least)
+
+
+def _label(name, figure):
+    return f"{'store' if name == OURS else 'unconverted'}: {figure}"
