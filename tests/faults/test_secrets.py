@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import dask_weights as dw
 from dask_weights.cli import weights
-from dask_weights.telemetry.report import render_report
+from dask_weights.telemetry.views.report import render_report
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster
 from tests.support.proxy import fault_proxy

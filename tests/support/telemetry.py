@@ -52,6 +52,11 @@ def description(ranks=4, layers=4, layer_bytes=10 * MIB, load="load-1", **more):
     } | more
 
 
+def operation(kind="convert", load="operation-1", **more):
+    lane = {"rank": 0, "node": None, "bytes_kept": 40 * MIB, "tasks": 4}
+    return {"load": load, "kind": kind, "source": "s3://models/llama", "ranks": [lane]} | more
+
+
 def model_info(described, state="ready"):
     keys = ("rank", "node", "device", "bytes_kept", "capacity")
     ranks = [{key: rank[key] for key in keys} | {"alive": True} for rank in described["ranks"]]

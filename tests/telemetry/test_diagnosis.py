@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from dask_weights.telemetry.diagnosis import diagnose
-from dask_weights.telemetry.overview import overview
+from dask_weights.telemetry.views.overview import overview
 from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, node
 
 

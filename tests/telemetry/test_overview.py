@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from dask_weights.telemetry.notebook import model_html
-from dask_weights.telemetry.overview import MAX_COLUMNS, overview
+from dask_weights.telemetry.views.notebook import model_html
+from dask_weights.telemetry.views.overview import MAX_COLUMNS, overview
 from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, model_info
 
 

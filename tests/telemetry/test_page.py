@@ -4,9 +4,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 from dask_weights.telemetry.plugin import Telemetry
-from dask_weights.telemetry.report import render_report
+from dask_weights.telemetry.views.report import render_report
 from dask_weights.text import printable
-from tests.support.telemetry import AWKWARD, Scripted, description, event, model_info, node
+from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, model_info, node, operation
 
 COLOURS = """() => {
   const map = document.getElementById("map");
@@ -81,6 +81,27 @@ def test_the_map_of_256_ranks_fills_in_proportion_and_marks_the_slow_ones(page, 
     assert (page.locator("#nodes tr").count(), page.locator("#nodes tr.blamed").count()) == (256, 8)
     assert node(136) in page.text_content("#nodes tr")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_convert_is_shown_as_what_it_is(page, site, telemetry):
+    load, convert = Scripted(description()), Scripted(operation(target=AWKWARD))
+    load.run(1, [40] * 4)
+    load.end()
+    convert.now = 2.0
+    convert.record.apply(event(0, {"placed_bytes": 10 * MIB, "seconds:read": 1}, load="operation-1"))
+    telemetry.loads = {"load-1": load.record, "operation-1": convert.record}
+    page.goto(site[1] + "weights")
+    page.wait_for_selector("#operations a.current:has-text('running')")
+    assert "The convert has done 10" in page.text_content("#diagnosis")
+    assert printable(AWKWARD) in page.text_content("header .source")
+    assert "rank" not in page.inner_text("#load").lower()
+    page.click("#loads a")
+    page.wait_for_selector("#load[data-load=load-1] #map")
+    assert "of computation: decompressing, verifying and casting" in page.text_content("#phases")
+    page.screenshot(path="/tmp/m_load.png")  # SHOT
+    page.click("#operations a")  # SHOT
+    page.wait_for_selector("#load[data-load=operation-1]")  # SHOT
+    page.screenshot(path="/tmp/m_op.png")  # SHOT
 
 
 def test_names_stay_text_on_the_page(page, site, telemetry):

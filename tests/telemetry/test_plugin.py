@@ -2,10 +2,11 @@
 
 import pytest
 
-from dask_weights.telemetry.metrics import MAX_LABELS, exposition
+from dask_weights.telemetry.counters import MAX_LABELS
 from dask_weights.telemetry.plugin import Telemetry
-from dask_weights.telemetry.record import TOPIC
-from tests.support.telemetry import AWKWARD, MIB, description, event, model_info, series
+from dask_weights.telemetry.record import OPERATIONS, TOPIC
+from dask_weights.telemetry.views.metrics import exposition
+from tests.support.telemetry import AWKWARD, MIB, description, event, model_info, operation, series
 
 
 def scrape(telemetry):
@@ -76,3 +77,26 @@ def test_gauges_follow_loads_and_models():
     telemetry.drop("model-1")
     now = scrape(telemetry)
     assert now["loads_running"] == now["models", "degraded"] == now["resident_bytes", "cpu"] == 0
+
+
+@pytest.mark.parametrize("kind", OPERATIONS)
+def test_other_operations_are_recorded_but_never_count_as_loads(kind):
+    telemetry = Telemetry(history=1)
+    telemetry.begin(description())
+    telemetry.end("load-1")
+    before = scrape(telemetry)
+    for name, error in [("a", None), ("b", "It broke."), ("c", ...)]:
+        telemetry.begin(operation(kind, name))
+        counts = {"source_bytes": 7, "placed_bytes": 5, "seconds:read": 1}
+        telemetry.log_event(TOPIC, event(0, counts, task=(0, 1), load=name, at=f"tcp://{name}"))
+        if error is not ...:
+            telemetry.end(name, error)
+    assert scrape(telemetry) == before | {
+        ("operations_done_total", kind): 1,
+        ("operations_failed_total", kind): 1,
+        ("operations_running", kind): 1,
+        ("operation_bytes_transferred_total", kind): 21,
+    }
+    stats = telemetry.stats()
+    assert [load["load"] for load in stats["loads"]] == ["load-1"]
+    assert [(other["load"], other["placed_bytes"]) for other in stats["operations"]] == [("b", 5), ("c", 5)]

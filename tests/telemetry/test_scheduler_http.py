@@ -9,9 +9,9 @@ from urllib.error import HTTPError
 import pytest
 from distributed import Client, LocalCluster
 
-from dask_weights.telemetry import scheduler_http
 from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.record import TOPIC
+from dask_weights.telemetry.views import scheduler_http
 from tests.support.telemetry import description, event, fetch, series
 
 
@@ -83,7 +83,7 @@ def test_a_page_that_cannot_be_installed_is_a_warning_and_stops_nothing_else(mon
     with scheduler(dashboard=False) as (client, url):
         count(client, 5)
         assert series(fetch(f"{url}/metrics"))["bytes_transferred_total"] == 5
-    assert "Could not install dask_weights.telemetry.dashboard" in caplog.text
+    assert "Could not install dask_weights.telemetry.views.dashboard" in caplog.text
 
 
 LOAD = """

@@ -18,10 +18,10 @@ from distributed import Client, LocalCluster, get_worker
 
 import dask_weights as dw
 from dask_weights.progress import PLACED_BYTES, SECONDS, TaskContext
-from dask_weights.telemetry import dashboard
 from dask_weights.telemetry.plugin import Telemetry
 from dask_weights.telemetry.record import TOPIC, LoadRecord
 from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.telemetry.views import dashboard
 
 REPLAYS, ROUNDS = 150, 3
 GAP = 0.01  # seconds between replayed events, so that Dask cannot save by sending them in batches

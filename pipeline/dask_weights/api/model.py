@@ -191,7 +191,7 @@ class DistributedModel:
         return f"<DistributedModel {printable(self.name or self.plan.source)}: {size}, {state}>"
 
     def _repr_html_(self) -> str:
-        from dask_weights.telemetry.notebook import model_html
+        from dask_weights.telemetry.views.notebook import model_html
 
         info = {"model": self._tenant.lease.model, "name": self.name, **describe(self._tenant.residence)}
         return model_html(info | ({"state": "closed"} if self._tenant.closed else {}), self.snapshot)

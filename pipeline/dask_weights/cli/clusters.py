@@ -10,7 +10,7 @@ import click
 
 import dask_weights as dw
 from dask_weights.cli import flags, output
-from dask_weights.telemetry.overview import layout_label
+from dask_weights.telemetry.views.overview import layout_label
 from dask_weights.text import byte_size, duration
 
 

@@ -60,7 +60,7 @@ def check_writable(path: Path | None) -> None:
 
 
 def write_report(path: Path, snapshot: dict[str, Any]) -> None:
-    from dask_weights.telemetry.report import render_report
+    from dask_weights.telemetry.views.report import render_report
 
     try:
         path.write_text(render_report(snapshot), "utf-8")

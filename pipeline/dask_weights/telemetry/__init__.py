@@ -1,0 +1,1 @@
+"""The record of each load, and the statistics that derive from it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_weights import progress
 from dask_weights.telemetry.pace import Pace, paces
-from dask_weights.telemetry.record import Snapshot, labelled
+from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.telemetry.statistics import phase_seconds
 from dask_weights.text import byte_size, counted, duration, printable
 
@@ -41,9 +41,11 @@ def diagnose(snapshot: Snapshot) -> str:
 def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
     if snapshot["state"] == "failed":
         cause = " ".join(snapshot["error"].split())
-        text = f"The {snapshot['kind']} failed after {duration(snapshot['seconds'])}: {cause}"
+        text = f"The {_noun(snapshot)} failed after {duration(snapshot['seconds'])}: {cause}"
         failed = tuple(pace.rank["rank"] for pace in ranked if pace.rank["failed"])
         return Diagnosis(printable(text), "failed", failed)
+    if not is_load(snapshot["kind"]):
+        return Diagnosis(printable(_operation(snapshot) + "."))
     stalled = [pace for pace in ranked if pace.stalled]
     slow = stalled or _stragglers(snapshot, ranked)
     feeder = _slow_feeder(snapshot, ranked)
@@ -162,6 +164,20 @@ def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
     if not live and snapshot["planning_seconds"] > snapshot["seconds"]:
         text += f"; planning took longer than loading, {duration(snapshot['planning_seconds'])}"
     return text
+
+
+def _operation(snapshot: Snapshot) -> str:
+    """Its tasks go to whichever worker is free, so there is no rank to blame."""
+    counts, verb = snapshot["counts"], "has done" if snapshot["state"] == "loading" else "did"
+    done = f"{byte_size(snapshot['placed_bytes'])} of {byte_size(snapshot['bytes_kept'])}"
+    text = f"The {_noun(snapshot)} {verb} {done} in {duration(snapshot['seconds'])}"
+    if phases := phase_seconds(counts):
+        text += f": {_time_spent(snapshot, counts, max(phases, key=phases.__getitem__), 'the measured')}"
+    return text + _retries(counts)
+
+
+def _noun(snapshot: Snapshot) -> str:
+    return "cache warming" if snapshot["kind"] == "warm" else snapshot["kind"]
 
 
 def _phase_to_blame(rank: dict[str, Any], others: list[dict[str, Any]]) -> str | None:

@@ -1,15 +1,15 @@
-"""The scheduler's memory of loads and of the models that they left in place."""
+"""The scheduler plugin that feeds tasks' reports to the history, and serves its views."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
-from dask_weights.telemetry import dashboard, metrics
-from dask_weights.telemetry.record import TOPIC, LoadRecord, Snapshot
+from dask_weights.telemetry.history import History
+from dask_weights.telemetry.record import TOPIC
+from dask_weights.telemetry.views import dashboard, metrics
 
 if TYPE_CHECKING:
     from distributed import Scheduler
@@ -17,18 +17,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Telemetry(SchedulerPlugin):
-    """Keeps every running load and the `history` that ended last."""
-
+class Telemetry(History, SchedulerPlugin):
     name = "dask-weights-telemetry"
     idempotent = True
 
     def __init__(self, history: int = 50) -> None:
-        self.history = history
-        self.loads: dict[str, LoadRecord] = {}  # oldest first
-        self.models: dict[str, Mapping[str, Any]] = {}
-        self._ended: dict[str, None] = {}  # in the order of their ends
-        self.ledger = metrics.Ledger()
+        super().__init__(history)
         self._scheduler: Scheduler | None = None
 
     async def start(self, scheduler: Scheduler) -> None:
@@ -51,35 +45,6 @@ class Telemetry(SchedulerPlugin):
             if isinstance(load, str) and load in self.loads:
                 self.loads[load].apply(msg)
 
-    def begin(self, description: Mapping[str, Any]) -> LoadRecord:
-        load = description["load"]
-        if load not in self.loads:
-            self.loads[load] = LoadRecord(description, self._worker_name)
-        return self.loads[load]
-
     def _worker_name(self, node: str) -> str | None:
         worker = self._scheduler and self._scheduler.workers.get(node)
         return str(worker.name) if worker and worker.name not in (None, node) else None
-
-    def end(self, load: str, error: str | None = None) -> Snapshot:
-        record = self.loads[load]
-        record.end(error)
-        self._ended[load] = None
-        while len(self._ended) > self.history:
-            self._evict(next(iter(self._ended)))
-        return record.snapshot()
-
-    def _evict(self, load: str) -> None:
-        del self._ended[load]
-        self.ledger.retire(self.loads.pop(load))
-
-    def hold(self, model: str, info: Mapping[str, Any]) -> None:
-        self.models[model] = info
-
-    def drop(self, model: str) -> None:
-        self.models.pop(model, None)
-
-    def stats(self, load: str | None = None) -> dict[str, list[Any]]:
-        """The scheduler's `weights_stats` handler: every load that is remembered, or the one named."""
-        records = [record for record in self.loads.values() if load in (None, record.load)]
-        return {"loads": [record.snapshot() for record in records], "models": list(self.models.values())}

@@ -17,6 +17,11 @@ MAX_INCIDENTS = 20  # the newest failures and moves of a load
 MAX_MESSAGE = 1000  # characters
 MAX_COUNTERS = 128  # distinct names a rank; the product's own are far fewer
 
+# Work that reads a checkpoint but puts no model in memory. Its "ranks" are lanes of tasks, and its
+# "kept" and "placed" bytes are those that it has to do and has done.
+OPERATIONS = ("convert", "export", "verify", "warm")
+ANY_NODE = "any worker"  # shown for a lane whose tasks are pinned to no node
+
 Snapshot = dict[str, Any]
 
 _LOAD_DEFAULTS: dict[str, Any] = {
@@ -24,6 +29,7 @@ _LOAD_DEFAULTS: dict[str, Any] = {
     "name": None,
     "kind": "load",
     "source": "",
+    "target": "",  # what an operation writes
     "format": "",
     "strategy": "",
     "layout": {},
@@ -45,14 +51,19 @@ _RANK_DEFAULTS: dict[str, Any] = {
 }
 
 
+def is_load(kind: str) -> bool:
+    return kind not in OPERATIONS
+
+
 def labelled(counts: Mapping[str, float], prefix: str) -> dict[str, float]:
     """One family of counters, such as `progress.RETRY`, by label."""
     return {key[len(prefix) :]: amount for key, amount in counts.items() if key.startswith(prefix)}
 
 
-class _Rank:
+class _RankRecord:
     def __init__(self, planned: Mapping[str, Any], worker: str | None) -> None:
         self.planned: dict[str, Any] = _RANK_DEFAULTS | dict(planned) | {"worker": worker}
+        self.planned["node"] = planned["node"] or ANY_NODE
         self.counts: dict[str, float] = {}  # traffic: never reset
         self.timeline = Timeline()
         self.succeeded = self.failed = self.moves = 0
@@ -118,10 +129,13 @@ class LoadRecord:
     ) -> None:
         self.description = _LOAD_DEFAULTS | {k: v for k, v in description.items() if k != "ranks"}
         self.load: str = description["load"]
+        self.kind: str = self.description["kind"]
         self.state = "loading"  # then "done" or "failed"
         self.error: str | None = None
         self.activity = 0
-        self._ranks = {rank["rank"]: _Rank(rank, worker_name(rank["node"])) for rank in description["ranks"]}
+        self._ranks = {
+            rank["rank"]: _RankRecord(rank, worker_name(rank["node"])) for rank in description["ranks"]
+        }
         self._worker_name = worker_name
         self._timeline, self._placed = Timeline(), 0  # all ranks together; a move takes nothing back
         self._sums: dict[str, Any] | None = None  # kept until something changes, as most loads have ended
@@ -139,7 +153,7 @@ class LoadRecord:
         if not _well_formed(event) or event["load"] != self.load or event["rank"] not in self._ranks:
             return
         rank, counts, task = self._ranks[event["rank"]], event["counts"], event.get("task")
-        here, now, before = event["node"] == rank.planned["node"], self.seconds, rank.placed
+        here, now, before = rank.planned["node"] in (event["node"], ANY_NODE), self.seconds, rank.placed
         rank.count(counts, here)
         self._sums = None
         arrived = any(map(counts.get, _ARRIVALS))
@@ -157,7 +171,7 @@ class LoadRecord:
                 self._placed += rank.placed - before
                 self._timeline.add(now, self._placed)
 
-    def _end_task(self, rank: _Rank, node: str, task: Mapping[str, Any], here: bool) -> None:
+    def _end_task(self, rank: _RankRecord, node: str, task: Mapping[str, Any], here: bool) -> None:
         if here:
             rank.ran(task["start"], task["stop"])
         if task["ok"]:
@@ -181,7 +195,7 @@ class LoadRecord:
             self.state = "done" if error is None else "failed"
             self.error = None if error is None else str(error)[:MAX_MESSAGE]
 
-    def _note(self, kind: str, rank: _Rank, node: str, message: object) -> None:
+    def _note(self, kind: str, rank: _RankRecord, node: str, message: object) -> None:
         where = {"at": self.seconds, "rank": rank.planned["rank"], "node": node}
         self._incidents.append({"kind": kind, **where, "message": str(message)[:MAX_MESSAGE]})
 

@@ -8,11 +8,17 @@ from typing import Any
 
 from dask_weights import progress
 from dask_weights.errors import ConfigError
-from dask_weights.telemetry.record import Snapshot, labelled
+from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.text import byte_size, counted, duration, html_table
 
 COMMUNICATION = ("read", "peer", "upload")
 COMPUTATION = ("decode", "verify", "cast")
+# No model runs during a load, so these two words need saying what they count wherever they are shown.
+MEANINGS = {
+    "communication": "reading storage, receiving from peers and uploading to the GPU",
+    "computation": "decompressing, verifying and casting",
+}
+PHASE_GROUPS = f"Communication is {', '.join(COMMUNICATION)}; computation is {', '.join(COMPUTATION)}"
 
 
 @dataclass
@@ -58,14 +64,14 @@ class DistributedStats:
         rates = ("average_load_time", "cache_hit_rate", "success_rate", "throughput")
         return asdict(self) | {name: getattr(self, name)() for name in rates}
 
-    def rows(self) -> list[tuple[str, str]]:
+    def rows(self, kind: str = "load") -> list[tuple[str, str]]:
         """(label, value) pairs for people, leaving out what did not happen."""
         placed = f"{byte_size(self.bytes_placed)} in {duration(self.seconds)}"
         read = f"{byte_size(self.bytes_transferred)} in {counted(self.requests, 'request')}"
         hits = f"{self.cache_hit_rate():.0%} of {counted(self.cache_hits + self.cache_misses, 'chunk')}"
         origins = ", ".join(f"{name} {byte_size(n)}" for name, n in self.bytes_by_origin.items())
         rows = {
-            "Placed": f"{placed} ({byte_size(self.throughput())}/s)",
+            "Placed" if is_load(kind) else "Done": f"{placed} ({byte_size(self.throughput())}/s)",
             "Read from storage": read,
             "By origin": set(self.bytes_by_origin) - {"source"} and origins,
             "From the cache": self.cache_hits + self.cache_misses
@@ -105,8 +111,8 @@ class TensorParallelismStatistics:
         sizes = dict.fromkeys(byte_size(pick(memory, default=0)) for pick in (min, max))
         return [
             ("Partitions", f"{self.total_partitions:,} ({self.local_partitions:,} on this rank)"),
-            ("Communication", f"{byte_size(self.communication_volume)}, {duration(self.communication_time)}"),
-            ("Computation", duration(self.computation_time)),
+            ("Bytes moved", f"{byte_size(self.communication_volume)} from storage and peers"),
+            *_time_rows({"communication": self.communication_time, "computation": self.computation_time}),
             ("Efficiency", f"{self.efficiency_score:.2f}"),
             ("Memory", f"{' to '.join(sizes)} a rank, on {counted(len(memory), 'rank')}"),
         ]
@@ -155,7 +161,7 @@ def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelis
             f"There is no rank {rank!r} in this {snapshot['kind']}: "
             f"it has {counted(len(ranks), 'rank')}, from {min(ranks, default=0)} to {max(ranks, default=0)}."
         )
-    counts, phases = snapshot["counts"], phase_seconds(snapshot["counts"])
+    counts, grouped = snapshot["counts"], grouped_seconds(phase_seconds(snapshot["counts"]))
     moved = int(counts.get(progress.SOURCE_BYTES, 0) + counts.get(progress.PEER_BYTES, 0))
     times = [entry["seconds"] for entry in ranks.values()]
     # A load served wholly by the cache moved nothing, so it wasted nothing.
@@ -163,8 +169,8 @@ def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelis
     return TensorParallelismStatistics(
         total_partitions=sum(entry["partitions"] for entry in ranks.values()),
         local_partitions=ranks[rank]["partitions"],
-        communication_time=sum(phases.get(phase, 0.0) for phase in COMMUNICATION),
-        computation_time=sum(phases.get(phase, 0.0) for phase in COMPUTATION),
+        communication_time=grouped["communication"],
+        computation_time=grouped["computation"],
         communication_volume=moved,
         efficiency_score=thrift * min(1.0, _ratio(fmean(times), max(times))),
         memory_usage_per_device={number: entry["bytes_kept"] for number, entry in ranks.items()},
@@ -174,6 +180,18 @@ def tensor_parallel_stats(snapshot: Snapshot, rank: int = 0) -> TensorParallelis
 def phase_seconds(counts: dict[str, float]) -> dict[str, float]:
     """The phases that took any time, in the order of `progress.PHASES`."""
     return {phase: float(s) for phase in progress.PHASES if (s := counts.get(progress.SECONDS + phase))}
+
+
+def grouped_seconds(phases: dict[str, float]) -> dict[str, float]:
+    groups = {"communication": COMMUNICATION, "computation": COMPUTATION}
+    return {name: sum(phases.get(phase, 0.0) for phase in group) for name, group in groups.items()}
+
+
+def _time_rows(grouped: dict[str, float]) -> list[tuple[str, str]]:
+    return [
+        (f"{name.capitalize()} time", f"{duration(seconds)} {MEANINGS[name]}, summed over threads")
+        for name, seconds in grouped.items()
+    ]
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -16,7 +16,7 @@ from dask_weights import __version__
 from dask_weights.cluster.scheduler.worker_monitor import WorkerMonitor
 from dask_weights.cluster.worker.tasks import SEALED_TOPIC
 from dask_weights.telemetry.plugin import Telemetry
-from dask_weights.telemetry.scheduler_http import dashboard_prefix
+from dask_weights.telemetry.views.scheduler_http import dashboard_prefix
 
 logger = logging.getLogger(__name__)
 

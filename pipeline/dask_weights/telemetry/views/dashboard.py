@@ -14,48 +14,57 @@ from typing import TYPE_CHECKING, Any
 
 from tornado.web import HTTPError, RequestHandler
 
-from dask_weights.telemetry import scheduler_http
-from dask_weights.telemetry.overview import load_entry, model_entry, overview
-from dask_weights.telemetry.report import render_report, scripts, styles
+from dask_weights.telemetry.history import History
+from dask_weights.telemetry.record import LoadRecord
+from dask_weights.telemetry.views import scheduler_http
+from dask_weights.telemetry.views.overview import load_entry, model_entry, overview
+from dask_weights.telemetry.views.report import render_report, scripts, styles
 
 if TYPE_CHECKING:
     from distributed import Scheduler
-
-    from dask_weights.telemetry.plugin import Telemetry
 
 PAGE = "weights"
 FRESH = 0.4  # seconds for which viewers share one answer
 
 
-def state(telemetry: Telemetry, load: str | None = None) -> dict[str, Any]:
-    """The lists, and one load in full: the one asked for, else the newest that runs, else the newest."""
-    records = sorted(reversed(telemetry.loads.values()), key=lambda record: record.state != "loading")
-    shown = telemetry.loads.get(load or "") or next(iter(records), None)
+def state(history: History, load: str | None = None, any_kind: bool = False) -> dict[str, Any]:
+    """The lists, and one record in full: the one asked for, else the newest load that runs, else the newest.
+
+    With `any_kind`, an operation such as a convert may be that newest one.
+    """
+    loads, operations = (_running_first(history.records(loads=kind)) for kind in (True, False))
+    candidates = _running_first(list(history.loads.values())) if any_kind else loads
+    shown = history.loads.get(load or "") or next(iter(candidates), None)
     return {
-        "loads": [load_entry(record.totals()) for record in records],
-        "models": [model_entry(info) for info in telemetry.models.values()],
+        "loads": [load_entry(record.totals()) for record in loads],
+        "operations": [load_entry(record.totals()) for record in operations],
+        "models": [model_entry(info) for info in history.models.values()],
         "shown": shown and overview(shown.snapshot()),
     }
 
 
+def _running_first(records: list[LoadRecord]) -> list[LoadRecord]:
+    return sorted(reversed(records), key=lambda record: record.state != "loading")
+
+
 class _Site:
-    def __init__(self, scheduler: Scheduler, current: Callable[[], Telemetry]) -> None:
+    def __init__(self, scheduler: Scheduler, current: Callable[[], History]) -> None:
         self.scheduler, self.current = scheduler, current
-        self._answers: dict[str | None, str] = {}
+        self._answers: dict[tuple[str | None, bool], str] = {}
         self._expiry = 0.0
 
     def page(self) -> str:
         content = f'<div id="weights" class="weights"></div>{scripts("live.js")}'
         return scheduler_http.framed(self.scheduler, styles(), content)
 
-    def answer(self, load: str | None) -> str:
-        telemetry = self.current()
+    def answer(self, load: str | None, any_kind: bool) -> str:
+        history = self.current()
         if time.monotonic() > self._expiry:
             self._answers, self._expiry = {}, time.monotonic() + FRESH
-        load = load if load in telemetry.loads else None
-        if load not in self._answers:
-            self._answers[load] = json.dumps(state(telemetry, load), separators=(",", ":"))
-        return self._answers[load]
+        asked = (load if load in history.loads else None, any_kind)
+        if asked not in self._answers:
+            self._answers[asked] = json.dumps(state(history, *asked), separators=(",", ":"))
+        return self._answers[asked]
 
 
 class _Handler(RequestHandler):
@@ -68,15 +77,17 @@ class _Page(_Handler):
         self.write(self.site.page())
 
 
-class _State(_Handler):
+class _StateJson(_Handler):
     def get(self) -> None:
         self.set_header("Content-Type", "application/json")
         self.set_header("X-Content-Type-Options", "nosniff")
         self.set_header("Cache-Control", "no-store")
-        self.write(self.site.answer(self.get_query_argument("load", None)))
+        self.write(
+            self.site.answer(self.get_query_argument("load", None), "any_kind" in self.request.arguments)
+        )
 
 
-class _Report(_Handler):
+class _ReportPage(_Handler):
     def get(self) -> None:
         record = self.site.current().loads.get(self.get_query_argument("load"))
         if record is None:
@@ -84,12 +95,12 @@ class _Report(_Handler):
         self.write(render_report(record.snapshot()))
 
 
-def install(scheduler: Scheduler, current: Callable[[], Telemetry]) -> None:
+def install(scheduler: Scheduler, current: Callable[[], History]) -> None:
     """Add the page, unless the dashboard is off. Nothing is read or rendered before the first visit."""
     prefix = scheduler_http.dashboard_prefix(scheduler)
     if prefix is None:
         return
-    handlers = {"": _Page, "/state.json": _State, "/report.html": _Report}
+    handlers = {"": _Page, "/state.json": _StateJson, "/report.html": _ReportPage}
     site = {"site": _Site(scheduler, current)}
     routes = [(re.escape(f"{prefix}/{PAGE}{path}"), handler, site) for path, handler in handlers.items()]
     scheduler_http.add_routes(scheduler, PAGE, routes)

@@ -46,7 +46,7 @@ function bar(segments, whole) {
   return h("div.bar", null, parts);
 }
 
-const pill = (state) => h(`span.pill.${state}`, null, state);
+const pill = (state, text = state) => h(`span.pill.${state}`, null, text);
 const swatch = (kind) => h(`i.swatch.${kind}`);
 
 // Swaps a part's content, unless that would change nothing or drop text that someone has selected.

@@ -3,12 +3,13 @@
 // An answer costs the scheduler time in proportion to the ranks, so a wide load is asked about less often.
 const POLL_MS = { busy: 500, calm: 1500, perRank: 8 };
 
-const lists = { loads: h("div", { id: "loads" }), models: h("div", { id: "models" }) };
+const lists = { loads: h("div", { id: "loads" }), operations: h("div", { id: "operations" }), models: h("div", { id: "models" }) };
+const otherWork = h("div", { hidden: "" }, h("h2", null, "Other operations"), lists.operations);
 const offline = h("p.diagnosis.failed", { hidden: "" }, "The scheduler does not answer. This is its last known state.");
 const empty = h("p.diagnosis", { hidden: "" }, "No load yet. Start one with dask_weights.load() or dask-weights load.");
 const detail = h("main", { id: "load", hidden: "" });
 document.getElementById("weights").append(
-  h("aside", null, h("h2", null, "Models in memory"), lists.models, h("h2", null, "Loads"), lists.loads),
+  h("aside", null, h("h2", null, "Models in memory"), lists.models, h("h2", null, "Loads"), lists.loads, otherWork),
   h("div.stage", null, offline, empty, detail),
 );
 document.title = "Dask: Weights";
@@ -21,8 +22,8 @@ function loadItem(load, shown) {
   // A click on the pinned load lets the page follow the newest one again.
   const href = current && location.hash.length > 1 ? "#" : `#${encodeURIComponent(load.load)}`;
   return h(`a.item.${current ? "current" : ""}`, { href },
-    h("div", null, h("b", { title: load.title }, load.title), pill(load.state)),
-    h("small", null, `${when} · ${load.kind} · ${load.layout}`),
+    h("div", null, h("b", { title: load.title }, load.title), statePill(load)),
+    h("small", null, [when, load.kind, load.layout].filter(Boolean).join(" · ")),
     h("small", null, `${byteSize(load.placed_bytes)} in ${duration(load.seconds)}`),
     load.state === "loading" && bar([["loading", load.placed_bytes]], load.bytes_kept));
 }
@@ -42,10 +43,12 @@ let asked = 0;
 
 function draw() {
   if (!latest) return;
-  const { loads, models, shown } = latest;
+  const { loads, operations, models, shown } = latest;
   const none = h("p.note", null, "None");
   fill(lists.models, models.length ? models.map(modelItem) : none);
   fill(lists.loads, loads.length ? loads.map((load) => loadItem(load, shown)) : none.cloneNode(true));
+  fill(lists.operations, operations.map((operation) => loadItem(operation, shown)));
+  otherWork.hidden = !operations.length;
   [empty.hidden, detail.hidden] = [Boolean(shown), !shown];
   if (shown) showLoad(shown);
 }
@@ -55,13 +58,13 @@ async function poll() {
   const mine = ++asked;
   let answer = null;
   if (!document.hidden) {
-    answer = await fetch(`weights/state.json?load=${location.hash.slice(1)}`, { signal: AbortSignal.timeout(10000) })
+    answer = await fetch(`weights/state.json?any_kind&load=${location.hash.slice(1)}`, { signal: AbortSignal.timeout(10000) })
       .then((response) => (response.ok ? response.json() : null))
       .catch(() => null);
     if (mine !== asked) return; // a click has asked for another load since
     offline.hidden = Boolean(answer);
   }
-  const busy = answer?.loads.some((load) => load.state === "loading");
+  const busy = answer && [...answer.loads, ...answer.operations].some((load) => load.state === "loading");
   const ranks = answer?.shown?.world_size ?? 0;
   timer = setTimeout(poll, Math.max(busy ? POLL_MS.busy : POLL_MS.calm, POLL_MS.perRank * ranks));
   if (answer) {
@@ -71,11 +74,13 @@ async function poll() {
 }
 
 // An update may replace an item between press and release, which would swallow a click.
-lists.loads.addEventListener("pointerdown", ({ target, button }) => {
-  const link = target.closest("a");
-  if (link && button === 0) location.hash = link.hash;
-});
-lists.loads.addEventListener("click", (event) => event.detail && event.preventDefault());
+for (const list of [lists.loads, lists.operations]) {
+  list.addEventListener("pointerdown", ({ target, button }) => {
+    const link = target.closest("a");
+    if (link && button === 0) location.hash = link.hash;
+  });
+  list.addEventListener("click", (event) => event.detail && event.preventDefault());
+}
 addEventListener("hashchange", poll);
 addEventListener("resize", draw);
 document.addEventListener("visibilitychange", poll);

@@ -8,8 +8,8 @@ from typing import Any
 from dask_weights import progress
 from dask_weights.telemetry.diagnosis import examine, node_label
 from dask_weights.telemetry.pace import Pace, paces, seconds_left
-from dask_weights.telemetry.record import Snapshot, labelled
-from dask_weights.telemetry.statistics import distributed_stats, phase_seconds
+from dask_weights.telemetry.record import Snapshot, is_load, labelled
+from dask_weights.telemetry.statistics import MEANINGS, distributed_stats, grouped_seconds, phase_seconds
 from dask_weights.telemetry.timeline import rates
 from dask_weights.text import printable
 
@@ -33,7 +33,8 @@ def load_entry(totals: Mapping[str, Any]) -> dict[str, Any]:
     same = ("load", "kind", "state", "started", "seconds", "placed_bytes", "bytes_kept", "world_size")
     return {key: totals[key] for key in same} | {
         "title": title(totals),
-        "layout": layout_label(totals["layout"]),
+        "is_load": is_load(totals["kind"]),
+        "layout": layout_label(totals["layout"]) if is_load(totals["kind"]) else "",
     }
 
 
@@ -74,12 +75,17 @@ def overview(snapshot: Snapshot, timelines: bool = False) -> dict[str, Any]:
             entry["rates"] = _series([rank], snapshot["seconds"], bins)
     return load_entry(snapshot) | {
         "source": printable(snapshot["source"]),
+        "target": printable(snapshot["target"]),
         "tags": [printable(snapshot[key]) for key in ("strategy", "format") if snapshot[key]],
         "diagnosis": vars(diagnosis),
         "slowest": ranked[0].rank["rank"] if ranked and snapshot["placed_bytes"] else None,
         "rate": round(sum(pace.rate for pace in ranked if not pace.done) if live else stats.throughput()),
         "seconds_left": left,
         "stats": {key: value for key, value in vars(stats).items() if key != "node_load_times"},
+        "times": [
+            {"name": name, "seconds": seconds, "counts": MEANINGS[name]}
+            for name, seconds in grouped_seconds(stats.phase_seconds).items()
+        ],
         "tasks": sum(rank["tasks"] for rank in snapshot["ranks"]),
         "origins": _origins(snapshot),
         "columns": columns,

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_weights.telemetry.diagnosis import diagnose
-from dask_weights.telemetry.overview import layout_label, title
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.telemetry.views.overview import layout_label, title
 from dask_weights.text import byte_size, counted, html_table, html_text
 
 OPEN_RANKS = 16  # a longer table starts folded

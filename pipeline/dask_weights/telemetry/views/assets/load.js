@@ -18,15 +18,21 @@ function loadView(root, { report }) {
   const columns = ["Node", "Ranks", "Placed", "Throughput", "Phases", "Memory", "Retries", "Failed"];
   const nodes = h("table.nodes", null, h("thead", null, h("tr", null, columns.map((name) => h("th", null, name)))), parts.nodes);
   const incidents = card("", "Failures and moves", "newest first", parts.incidents);
+  // An operation such as a convert has no layers, ranks or shards to show.
+  const ofLoads = {
+    map: card("wide", "Layers by rank", "a cell fills as its slices land", parts.map),
+    timeline: card("", "Timeline per rank", "from its start to its last byte; darker is faster", parts.timeline),
+    nodes: card("", "Nodes", "slowest first", h("div.scroll", null, nodes)),
+  };
   const sections = [
     parts.heading,
     parts.diagnosis,
     parts.tiles,
     h("div.row", null,
-      card("wide", "Layers by rank", "a cell fills as its slices land", parts.map),
-      card("", "Throughput", "bytes placed, stacked by node", parts.throughput)),
-    report && card("", "Timeline per rank", "from its start to its last byte; darker is faster", parts.timeline),
-    card("", "Nodes", "slowest first", h("div.scroll", null, nodes)),
+      ofLoads.map,
+      card("", "Throughput", "bytes done, stacked by node", parts.throughput)),
+    report && ofLoads.timeline,
+    ofLoads.nodes,
     h("div.row", null,
       card("", "Where the bytes came from", "", parts.origins),
       card("", "Phases", "seconds summed over reader threads", parts.phases)),
@@ -38,28 +44,33 @@ function loadView(root, { report }) {
     root.dataset.load = load.load;
     root.dataset.state = load.state;
     parts.diagnosis.className = `diagnosis ${load.diagnosis.level}`;
+    for (const section of Object.values(ofLoads)) section.hidden = !load.is_load;
     incidents.hidden = !load.incidents.length;
     fill(parts.heading, heading(load, report));
     fill(parts.diagnosis, load.diagnosis.sentence);
     fill(parts.tiles, tiles(load));
     fill(parts.nodes, nodeRows(load));
     fill(parts.origins, origins(load));
-    fill(parts.phases, phases(load.stats.phase_seconds));
+    fill(parts.phases, phases(load));
     fill(parts.incidents, load.incidents.map(incident).reverse());
-    drawMap(parts.map, load);
+    if (load.is_load) drawMap(parts.map, load);
     drawThroughput(parts.throughput, load, Math.max(180, parts.map.clientHeight));
-    if (report) drawTimeline(parts.timeline, load);
+    if (report && load.is_load) drawTimeline(parts.timeline, load);
   };
 }
 
+const statePill = ({ state, is_load }) => pill(state, state === "loading" && !is_load ? "running" : state);
+
 function heading(load, report) {
-  const tags = [load.kind !== "load" && load.kind, load.layout, ...load.tags, load.stats.verified ? "verified" : "unverified"];
+  const checked = load.stats.verified ? "verified" : load.is_load && "unverified";
+  const tags = [load.kind !== "load" && load.kind, load.layout, ...load.tags, checked];
+  const where = load.target ? `${load.source} → ${load.target}` : load.source;
   const link = { href: `weights/report.html?load=${encodeURIComponent(load.load)}`, download: "load-report.html" };
   return [
     h("h1", null, load.title),
-    pill(load.state),
+    statePill(load),
     ...tags.filter(Boolean).map((tag) => h("span.tag", null, tag)),
-    h("span.source", { title: load.source }, load.source),
+    h("span.source", { title: where }, where),
     !report && h("a", link, "Save report"),
   ];
 }
@@ -75,16 +86,16 @@ function tiles(load) {
   const causes = Object.entries(stats.retries_by_cause);
   const retries = sum(causes.map(([, n]) => n));
   const slowest = load.ranks.find((rank) => rank.rank === load.slowest);
-  const placed = tile("", "Placed", percent(load.placed_bytes, load.bytes_kept),
+  const placed = tile("", load.is_load ? "Placed" : "Done", percent(load.placed_bytes, load.bytes_kept),
     exact("bytes_placed", stats.bytes_placed, byteSize(stats.bytes_placed)), ` of ${byteSize(load.bytes_kept)}`);
   placed.append(bar([[load.state, load.placed_bytes]], load.bytes_kept));
   return [
     placed,
-    tile("", live ? "Throughput" : "Mean throughput", speed(load.rate), `over ${counted(load.nodes.length, "node")}`),
+    tile("", live ? "Throughput" : "Mean throughput", speed(load.rate), load.is_load && `over ${counted(load.nodes.length, "node")}`),
     live
       ? tile("", "Time left", load.seconds_left === null ? "unknown" : duration(load.seconds_left), `${duration(load.seconds)} so far`)
       : tile("", "Took", duration(load.seconds), `after ${duration(stats.planning_seconds)} of planning`),
-    tile(load.diagnosis.blamed.includes(load.slowest) ? "alarm" : "", "Slowest rank", slowest ? `${slowest.rank}` : "none yet",
+    load.is_load && tile(load.diagnosis.blamed.includes(load.slowest) ? "alarm" : "", "Slowest rank", slowest ? `${slowest.rank}` : "none yet",
       slowest && h("span", { id: "slowest", title: slowest.node }, slowest.node)),
     tile(retries ? "caution" : "", "Retries", exact("retries", retries, `${retries}`),
       retries ? causes.map(([cause, n]) => `${n} ${cause}`).join(", ") : `in ${counted(stats.requests, "request")}`),
@@ -137,13 +148,14 @@ function origins(load) {
   ];
 }
 
-function phases(phaseSeconds) {
-  const spent = Object.entries(phaseSeconds);
+function phases(load) {
+  const spent = Object.entries(load.stats.phase_seconds);
   const total = sum(spent.map(([, seconds]) => seconds));
   return [
     bar(spent.map(([phase, seconds]) => [phase, seconds, phase]), total),
     legend(spent.map(([phase, seconds]) => (
       { kind: phase, name: phase, value: duration(seconds), note: `${((100 * seconds) / total).toFixed(1)}%` }))),
+    ...load.times.map(({ name, seconds, counts }) => h("p.note", null, `${duration(seconds)} of ${name}: ${counts}`)),
   ];
 }
 

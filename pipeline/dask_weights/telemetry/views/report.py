@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from importlib.resources import files
 
-from dask_weights.telemetry.overview import overview
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.telemetry.views.overview import overview
 from dask_weights.text import html_table, html_text
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
@@ -31,13 +31,15 @@ def render_report(snapshot: Snapshot) -> str:
     view = overview(snapshot, timelines=True)
     data = json.dumps(view).replace("<", "\\u003c")  # so that no name can end the script element
     plan = "\n".join(map(html_text, snapshot["summary"].splitlines()))
+    kind = "Load" if view["is_load"] else view["kind"].capitalize()
+    statistics = html_table((), distributed_stats(snapshot).rows(snapshot["kind"]))
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>Load report: {html_text(view["title"])}</title>
+<title>{html_text(kind)} report: {html_text(view["title"])}</title>
 {styles()}
 </head>
 <body class="weights report">
@@ -47,8 +49,8 @@ def render_report(snapshot: Snapshot) -> str:
 <p>The timeline per rank and the other charts need JavaScript.</p>
 </main>
 <div class="row">
-<section class="card wide"><h2>Plan</h2><pre id="plan">{plan}</pre></section>
-<section class="card"><h2>Statistics</h2>{html_table((), distributed_stats(snapshot).rows())}</section>
+<section class="card wide"{"" if plan else " hidden"}><h2>Plan</h2><pre id="plan">{plan}</pre></section>
+<section class="card"><h2>Statistics</h2>{statistics}</section>
 </div>
 <script type="application/json" id="data">{data}</script>
 {scripts("report.js")}

@@ -1,0 +1,61 @@
+"""The records that a scheduler remembers, and the models that loads left in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dask_weights.telemetry.counters import Counters
+from dask_weights.telemetry.record import LoadRecord, Snapshot, is_load
+
+
+class History:
+    """Keeps all that runs, the `history` loads that ended last, and as many other operations."""
+
+    def __init__(self, history: int = 50) -> None:
+        self.history = history
+        self.loads: dict[str, LoadRecord] = {}  # of every kind, oldest first
+        self.models: dict[str, Mapping[str, Any]] = {}
+        self.counters = Counters()
+        self._ended: dict[str, bool] = {}  # whether each is a load, in the order of their ends
+
+    def records(self, *, loads: bool) -> list[LoadRecord]:
+        """Either the loads or the other operations."""
+        return [record for record in self.loads.values() if is_load(record.kind) == loads]
+
+    def begin(self, description: Mapping[str, Any]) -> LoadRecord:
+        load = description["load"]
+        if load not in self.loads:
+            self.loads[load] = LoadRecord(description, self._worker_name)
+        return self.loads[load]
+
+    def _worker_name(self, node: str) -> str | None:
+        return None
+
+    def end(self, load: str, error: str | None = None) -> Snapshot:
+        record = self.loads[load]
+        record.end(error)
+        self._ended[load] = is_load(record.kind)
+        alike = [other for other, kind in self._ended.items() if kind == self._ended[load]]
+        for oldest in alike[: max(0, len(alike) - self.history)]:
+            del self._ended[oldest]
+            self.counters.retire(self.loads.pop(oldest))
+        return record.snapshot()
+
+    def hold(self, model: str, info: Mapping[str, Any]) -> None:
+        self.models[model] = info
+
+    def drop(self, model: str) -> None:
+        self.models.pop(model, None)
+
+    def stats(self, load: str | None = None) -> dict[str, list[Any]]:
+        """Every load and other operation that is remembered; or, as `loads`, the one record named."""
+        if load is None:
+            loads, operations = self.records(loads=True), self.records(loads=False)
+        else:
+            loads, operations = [self.loads[load]] if load in self.loads else [], []
+        return {
+            "loads": [record.snapshot() for record in loads],
+            "operations": [record.snapshot() for record in operations],
+            "models": list(self.models.values()),
+        }
