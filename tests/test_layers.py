@@ -19,7 +19,7 @@ LAYERS = [
     "transfer",
     "telemetry",
     "cluster",
-    "conversion frameworks api testing __init__",
+    "conversion binding api testing __init__",
     "cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import entry_points
@@ -162,7 +162,7 @@ def _discover() -> list[_Loaded]:
     return sorted(sources, key=lambda s: (s.distribution != OWN_DISTRIBUTION, s.distribution, s.name))
 
 
-def _load(name: str, distribution: str, importer: Any) -> _Loaded:
+def _load(name: str, distribution: str, importer: Callable[[], object]) -> _Loaded:
     try:
         manager = pluggy.PluginManager(GROUP)
         manager.add_hookspecs(Hooks)

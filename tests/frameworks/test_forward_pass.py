@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dask_weights as dw
-from tests.frameworks.models import saved
+from tests.support.transformers_models import saved
 
 WORKFLOWS = Path(__file__).parents[2] / "workflows"
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

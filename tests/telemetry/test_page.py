@@ -98,10 +98,6 @@ def test_a_convert_is_shown_as_what_it_is(page, site, telemetry):
     page.click("#loads a")
     page.wait_for_selector("#load[data-load=load-1] #map")
     assert "of computation: decompressing, verifying and casting" in page.text_content("#phases")
-    page.screenshot(path="/tmp/m_load.png")  # SHOT
-    page.click("#operations a")  # SHOT
-    page.wait_for_selector("#load[data-load=operation-1]")  # SHOT
-    page.screenshot(path="/tmp/m_op.png")  # SHOT
 
 
 def test_names_stay_text_on_the_page(page, site, telemetry):

@@ -71,7 +71,7 @@ def load_rank(
             raise
         return Shard(arena, number, assignment.layout, checkpoint.config, stats)
 
-    from dask_weights.frameworks.torch.binding import bind
+    from dask_weights.binding.bind import bind
 
     binding = bind(into, checkpoint, planned, own or 0, loading, strict)
     if assigned.cache_info().currsize:

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dask_weights as dw
-from tests.frameworks.models import saved
+from tests.support.transformers_models import saved
 
 # torchrun forks its ranks from a process that has done the slow imports, so that they are done once.
-TORCHRUN = "import tests.frameworks.dtensor_ranks, torch.distributed.run as run; run.main()"
+TORCHRUN = "import tests.binding.dtensor_ranks, torch.distributed.run as run; run.main()"
 OPTIONS = [
     "--nproc-per-node=4",
     "--start-method=fork",

@@ -1,4 +1,7 @@
-"""From the names on disk to a transformers model's parameters, by transformers' own conversion mapping."""
+"""From the names on disk to a transformers model's parameters, by transformers' own conversion mapping.
+
+This is the one module that uses parts of transformers which it does not promise to keep.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from dask_weights.binding.symbolic_tensor import SymbolicTensor
+from dask_weights.binding.torch_private import without_fsdp
 from dask_weights.errors import PlanError
-from dask_weights.frameworks.torch.symbolic_tensor import Mosaic
 
 
 def is_transformers_model(module: Any) -> bool:
@@ -24,7 +28,9 @@ def declared_ties(model: Any) -> list[set[str]]:
     return list(groups.values())
 
 
-def rename(model: Any, stored: Mapping[str, Mosaic], own: Mapping[str, Any]) -> dict[str, Mosaic]:
+def rename(
+    model: Any, stored: Mapping[str, SymbolicTensor], own: Mapping[str, Any]
+) -> dict[str, SymbolicTensor]:
     """What each of the model's `own` names is made of. Stored tensors that it has no use for are left out."""
     try:
         from transformers import core_model_loading as core
@@ -33,15 +39,15 @@ def rename(model: Any, stored: Mapping[str, Mosaic], own: Mapping[str, Any]) -> 
         return _by_prefix(model.base_model_prefix, stored, own)
 
     quantizer = getattr(model, "hf_quantizer", None)
-    transforms = get_model_conversion_mapping(_without_fsdp(model), hf_quantizer=quantizer)
+    transforms = get_model_conversion_mapping(without_fsdp(model), hf_quantizer=quantizer)
     renamings = [entry for entry in transforms if isinstance(entry, core.WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, core.WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
 
-    made: dict[str, Mosaic] = {}
+    made: dict[str, SymbolicTensor] = {}
     pending: dict[str, Any] = {}
     # The order decides which expert is which.
-    for name in sorted(stored, key=core.dot_natural_key):
+    for name in sorted(stored, key=core.dot_natural_key) if converters else stored:
         key, pattern = core.rename_source_key(name, renamings, converters, model.base_model_prefix, own)
         if key not in own and name in own:
             key, pattern = name, None
@@ -54,13 +60,13 @@ def rename(model: Any, stored: Mapping[str, Mosaic], own: Mapping[str, Any]) -> 
             pending[key] = copy.deepcopy(by_pattern[pattern])
         pending[key].add_tensor(key, name, pattern, stored[name])
     for key, converter in pending.items():
-        for name, mosaic in _convert(model, key, converter, own[key].shape).items():
+        for name, symbolic in _convert(model, key, converter, own[key].shape).items():
             if name in own:
-                _claim(made, name, mosaic)
+                _claim(made, name, symbolic)
     return made
 
 
-def _convert(model: Any, key: str, converter: Any, shape: tuple[int, ...]) -> dict[str, Mosaic]:
+def _convert(model: Any, key: str, converter: Any, shape: tuple[int, ...]) -> dict[str, SymbolicTensor]:
     sources = sorted(converter.layer_targets[key])
     steps = ", ".join(type(step).__name__ for step in converter.operations)
     refusal = f"Cannot fill {key} in place: transformers makes it from {sources[0]} by {steps}"
@@ -73,7 +79,7 @@ def _convert(model: Any, key: str, converter: Any, shape: tuple[int, ...]) -> di
     try:
         results = converter.convert(key, model=model, config=model.config)
         made = {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
-        if not all(isinstance(value, Mosaic) for value in made.values()):
+        if not all(isinstance(value, SymbolicTensor) for value in made.values()):
             raise TypeError("the result is computed")
     except (TypeError, AttributeError) as error:
         raise PlanError(
@@ -84,38 +90,23 @@ def _convert(model: Any, key: str, converter: Any, shape: tuple[int, ...]) -> di
     return made
 
 
-def _claim(made: dict[str, Mosaic], key: str, mosaic: Mosaic) -> None:
+def _claim(made: dict[str, SymbolicTensor], key: str, symbolic: SymbolicTensor) -> None:
     if key in made:
-        names = " and ".join(tile.name for tile in (*made[key].tiles[:1], *mosaic.tiles[:1]))
+        names = " and ".join(sorted(placed.name for placed in (*made[key].boxes[:1], *symbolic.boxes[:1])))
         raise PlanError(
             f"Cannot fill {key}: the checkpoint has both {names} for it. "
             "Pass into= a mapping by stored name to choose."
         )
-    made[key] = mosaic
+    made[key] = symbolic
 
 
-def _by_prefix(prefix: str, stored: Mapping[str, Mosaic], own: Mapping[str, Any]) -> dict[str, Mosaic]:
-    made: dict[str, Mosaic] = {}
-    for name, mosaic in stored.items():
+def _by_prefix(
+    prefix: str, stored: Mapping[str, SymbolicTensor], own: Mapping[str, Any]
+) -> dict[str, SymbolicTensor]:
+    made: dict[str, SymbolicTensor] = {}
+    for name, symbolic in stored.items():
         for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
             if key in own:
-                _claim(made, key, mosaic)
+                _claim(made, key, symbolic)
                 break
     return made
-
-
-def _without_fsdp(module: Any) -> Any:
-    """A twin of the module tree with the classes that it had before `fully_shard`.
-
-    transformers finds conversions by class, and takes FSDP's subclasses for custom code that has none.
-    """
-    original = next(
-        kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed.fsdp")
-    )
-    twin: Any = object.__new__(original)
-    vars(twin).update(vars(module))
-    children = module._modules.items()
-    vars(twin)["_modules"] = {
-        name: None if child is None else _without_fsdp(child) for name, child in children
-    }
-    return twin

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from dask_weights.binding.dtensors import Runs, is_dtensor, length, local_runs
+from dask_weights.binding.torch_private import is_wrapper, uncompiled, uncompiled_name
 from dask_weights.boxes import Shape
 from dask_weights.errors import ConfigError
-from dask_weights.frameworks.torch.placements import Runs, length, local_runs
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class CallerTensor:
     array: Any  # the memory to write: a NumPy or CuPy array, or a plain torch tensor
     shape: Shape  # of the whole tensor, for a DTensor
     dtype: str
@@ -29,7 +30,7 @@ class Target:
         if 0 in array.shape:
             return id(self)
         if is_torch(array):
-            where = (str(array.device), array.data_ptr(), array.stride())
+            where = (array.device, array.data_ptr(), array.stride())
         else:
             address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
             where = (type(array).__module__, address, array.strides)
@@ -48,10 +49,10 @@ def as_module(into: Any) -> Any:
         return None
     if isinstance(into, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return as_module(into.module)
-    return as_module(into._orig_mod) if "_orig_mod" in into._modules else into
+    return into if (inner := uncompiled(into)) is into else as_module(inner)
 
 
-def collect(into: Any) -> dict[str, Target]:
+def collect(into: Any) -> dict[str, CallerTensor]:
     module = as_module(into)
     if module is not None:
         into = _module_tensors(module)
@@ -60,7 +61,7 @@ def collect(into: Any) -> dict[str, Target]:
             f"into must be a torch.nn.Module or a mapping of names to tensors, not {type(into).__name__}."
         )
     # Tied names share a target.
-    by_object: dict[int, Target] = {}
+    by_object: dict[int, CallerTensor] = {}
     tensors = dict(into)
     for name, tensor in tensors.items():
         if not isinstance(name, str):
@@ -75,7 +76,9 @@ def collect(into: Any) -> dict[str, Target]:
 def _module_tensors(module: Any) -> dict[str, Any]:
     """Parameters and persistent buffers, under the names that the module would save them by."""
     state = module.state_dict(keep_vars=True)
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    own = set(map(id, module.parameters()))
+    if not own.issuperset(map(id, state.values())):
+        own.update(map(id, module.buffers()))
     tensors = {}
     for name, tensor in state.items():
         if name.rpartition(".")[2] == "_extra_state":
@@ -85,11 +88,11 @@ def _module_tensors(module: Any) -> dict[str, Any]:
                 f"Cannot fill {name}: the module's state_dict() makes it up rather than holding it, as "
                 "FSDP1 and quantised layers do. Use load_state_dict(dict(dw.iter_weights(source))) instead."
             )
-        tensors[name.replace("._orig_mod.", ".")] = tensor
+        tensors[uncompiled_name(name)] = tensor
     return tensors
 
 
-def _target(name: str, tensor: Any) -> Target:
+def _target(name: str, tensor: Any) -> CallerTensor:
     if is_torch(tensor):
         return _torch_target(name, tensor)
     cupy = sys.modules.get("cupy")
@@ -100,14 +103,13 @@ def _target(name: str, tensor: Any) -> Target:
     if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
         raise ConfigError(f"Cannot fill {name}: the array is read-only. Pass one that can be written.")
     _refuse_broadcast(name, tensor.shape, tensor.strides)
-    return Target(tensor, tuple(tensor.shape), str(tensor.dtype))
+    return CallerTensor(tensor, tuple(tensor.shape), str(tensor.dtype))
 
 
-def _torch_target(name: str, tensor: Any) -> Target:
-    dtensors = sys.modules.get("torch.distributed.tensor")
-    distributed = dtensors is not None and isinstance(tensor, dtensors.DTensor)
-    torch = sys.modules["torch"]
-    local = tensor._local_tensor if distributed else tensor
+def _torch_target(name: str, tensor: Any) -> CallerTensor:
+    torch, distributed = sys.modules["torch"], is_dtensor(tensor)
+    with torch.no_grad():  # to_local then gives the tensor itself, not a node of autograd's
+        local = tensor.to_local() if distributed else tensor
     if torch.nn.parameter.is_lazy(local):
         raise ConfigError(f"Cannot fill {name}: it is lazy and has no shape yet. Run the module once first.")
     if local.is_meta:
@@ -116,7 +118,7 @@ def _torch_target(name: str, tensor: Any) -> Target:
             "module.to_empty(device=...) first, then restore ties and buffers that are not stored."
         )
     plain = local.layout == torch.strided and not local.is_quantized and not local.is_conj()
-    if not plain or hasattr(local, "__tensor_flatten__") or local.device.type not in ("cpu", "cuda"):
+    if not plain or is_wrapper(local) or not (local.is_cpu or local.is_cuda):
         raise ConfigError(
             f"Cannot fill {name}: only dense tensors in host or CUDA memory can be written in place. "
             "Copy into it from dw.iter_weights(source) instead."
@@ -129,7 +131,7 @@ def _torch_target(name: str, tensor: Any) -> Target:
             f"{list(map(length, runs))}, but its local tensor has shape {list(local.shape)}."
         )
     dtype = str(local.dtype).removeprefix("torch.")
-    return Target(local.detach(), tuple(tensor.shape), dtype, runs, distributed)
+    return CallerTensor(local.detach(), tuple(tensor.shape), dtype, runs, distributed)
 
 
 def _refuse_broadcast(name: str, shape: Shape, strides: Shape) -> None:

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 import dask_weights as dw
-from tests.frameworks.models import SIZES, saved
+from tests.support.transformers_models import SIZES, saved
 from workflows.fill_dtensors import materialise
 
 TOKENS = torch.arange(3, 11)[None]

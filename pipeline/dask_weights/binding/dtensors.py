@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from dask_weights.binding.torch_private import reordered_dim, shard_blocks
 from dask_weights.errors import PlanError
 
 # Half-open ranges of one dim, in the order in which the rank holds them.
-Runs = list[tuple[int, int]]
+Runs = Sequence[tuple[int, int]]
 
 
-class Cut(NamedTuple):
+class AxisCut(NamedTuple):
     """One mesh axis's cut of a dim: each of `blocks` blocks is cut `ways` ways, and we hold one."""
 
     ways: int
@@ -20,25 +23,29 @@ class Cut(NamedTuple):
     blocks: int = 1
 
 
+def is_dtensor(tensor: Any) -> bool:
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    return dtensors is not None and isinstance(tensor, dtensors.DTensor)
+
+
 def local_runs(name: str, tensor: Any) -> list[Runs] | None:
     """Per dim, what this rank holds of a DTensor. None if the rank is outside the tensor's mesh."""
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return None
-    runs = []
-    for size, cuts in zip(tensor.shape, _cuts_by_dim(name, tensor, coordinate), strict=True):
-        _refuse_nested_packing(name, cuts)
-        runs.append(apply_cuts(size, cuts))
-    return runs
+    by_dim = _cuts_by_dim(name, tensor, coordinate)
+    return [apply_cuts(size, tuple(cuts)) for size, cuts in zip(tensor.shape, by_dim, strict=True)]
 
 
-def apply_cuts(size: int, cuts: Sequence[Cut]) -> Runs:
+# Layers repeat, so a model has only a few of these.
+@lru_cache(maxsize=1024)
+def apply_cuts(size: int, cuts: tuple[AxisCut, ...]) -> Runs:
     """Cuts apply one after another, each with the uneven sizes of `torch.chunk`."""
     runs = _within([(0, size)], 0, size)
     for cut in cuts:
         blocks = [_chunk(runs, cut.blocks, block) for block in range(cut.blocks)]
         runs = [run for block in blocks for run in _chunk(block, cut.ways, cut.position)]
-    return runs
+    return tuple(runs)
 
 
 def length(runs: Runs) -> int:
@@ -61,34 +68,34 @@ def _within(runs: Runs, first: int, last: int) -> Runs:
     return kept
 
 
-def _cuts_by_dim(name: str, tensor: Any, coordinate: Sequence[int]) -> list[list[Cut]]:
-    from torch.distributed.tensor import placement_types as kinds
-
-    by_dim: list[list[Cut]] = [[] for _ in tensor.shape]
+def _cuts_by_dim(name: str, tensor: Any, coordinate: Sequence[int]) -> list[list[AxisCut]]:
+    replicate = sys.modules["torch.distributed.tensor"].Replicate
+    by_dim: list[list[AxisCut]] = [[] for _ in tensor.shape]
+    packed = False
     for axis, placement in enumerate(tensor.placements):
-        # Exact types, since a subclass may lay its elements out in any way.
-        if type(placement) is kinds.Replicate:
+        if type(placement) is replicate:
             continue
-        if type(placement) not in (kinds.Shard, kinds._StridedShard):
+        blocks = shard_blocks(placement)
+        if blocks is None:
             raise PlanError(
                 f"Cannot fill {name}: its placement {placement!r} is not a part of the stored tensor. "
                 "Redistribute it to Shard or Replicate first."
             )
-        ways = tensor.device_mesh.size(axis)
-        if ways > 1:
-            blocks = int(getattr(placement, "split_factor", 1))
-            by_dim[placement.dim].append(Cut(ways, coordinate[axis], blocks))
-    if not any(cut.blocks > 1 for cuts in by_dim for cut in cuts):
-        for entry in getattr(tensor._spec, "shard_order", None) or ():
-            if list(entry.mesh_dims) != sorted(entry.mesh_dims):
-                raise PlanError(
-                    f"Cannot fill {name}: its dim {entry.tensor_dim} has a custom shard order. "
-                    "Redistribute it so that mesh axes cut it from left to right."
-                )
+        if (ways := tensor.device_mesh.size(axis)) > 1:
+            by_dim[placement.dim].append(AxisCut(ways, coordinate[axis], blocks))
+            packed |= blocks > 1
+    if packed:
+        for cuts in by_dim:
+            _refuse_nested_packing(name, cuts)
+    elif (dim := reordered_dim(tensor)) is not None:
+        raise PlanError(
+            f"Cannot fill {name}: its dim {dim} has a custom shard order. "
+            "Redistribute it so that mesh axes cut it from left to right."
+        )
     return by_dim
 
 
-def _refuse_nested_packing(name: str, cuts: Sequence[Cut]) -> None:
+def _refuse_nested_packing(name: str, cuts: Sequence[AxisCut]) -> None:
     # When FSDP2 cuts the same dim as a packed cut (gate and up in one tensor), it computes with other
     # elements than its placements describe, and the tensor does not tell which reading its owner uses.
     for place, cut in enumerate(cuts[1:], 1):

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 import dask_weights as dw
 from dask_weights.memory.devices import visible_gpus
-from tests.frameworks.models import saved
 from tests.support.checkpoints import save
 from tests.support.cupy_double import double, gpus  # noqa: F401
+from tests.support.transformers_models import saved
 from workflows import parallel_forward
 from workflows.fill_dtensors import materialise
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_weights.boxes import volume
+from dask_weights.binding.symbolic_tensor import PlacedBox, SymbolicTensor
+from dask_weights.binding.targets import CallerTensor, as_module, collect, is_torch
+from dask_weights.binding.transformers_private import declared_ties, is_transformers_model, rename
+from dask_weights.boxes import Shape, volume
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError
-from dask_weights.frameworks.torch.renaming import declared_ties, is_transformers_model, rename
-from dask_weights.frameworks.torch.symbolic_tensor import Mosaic, Tile
-from dask_weights.frameworks.torch.targets import Target, as_module, collect, is_torch
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.models.slices import Part, Slices, TensorSlice
 from dask_weights.text import printable
@@ -51,23 +51,25 @@ def bind(
     """A destination over `into`. DTensors say themselves what to read; otherwise `planned()` does."""
     targets = collect(into)
     if any(target.distributed for target in targets.values()):
-        stored = {name: Mosaic.of_tensor(name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
+        stored = {
+            name: SymbolicTensor.of_tensor(name, tensor.shape) for name, tensor in checkpoint.tensors.items()
+        }
         plan = Slices()
     else:
         plan = planned()
         rank = plan[0].rank if plan else rank
-        stored = {piece.name: Mosaic.of_slice(piece) for piece in plan}
+        stored = {piece.name: SymbolicTensor.of_slice(piece) for piece in plan}
 
     sources, missing = _match(as_module(into), targets, stored)
     _check(targets, sources, checkpoint, loading)
-    used = {tile.name for mosaic in sources.values() for tile in mosaic.tiles}
+    used = {placed.name for symbolic in sources.values() for placed in symbolic.boxes}
     unexpected = tuple(name for name in stored if name not in used)
     if missing and strict:
         raise PlanError(_describe_missing(missing, unexpected, checkpoint, rank))
 
     slices, arrays = [], []
-    for name, mosaic in sources.items():
-        for piece, array in _views(name, targets[name], mosaic, checkpoint, rank):
+    for name, symbolic in sources.items():
+        for piece, array in _views(name, targets[name], symbolic, checkpoint, rank):
             added = piece.name in plan and plan[piece.name].add_after_reduce
             slices.append(replace(piece, add_after_reduce=True) if added else piece)
             arrays.append(array)
@@ -76,8 +78,8 @@ def bind(
 
 
 def _match(
-    module: Any, targets: Mapping[str, Target], stored: Mapping[str, Mosaic]
-) -> tuple[dict[str, Mosaic], tuple[str, ...]]:
+    module: Any, targets: Mapping[str, CallerTensor], stored: Mapping[str, SymbolicTensor]
+) -> tuple[dict[str, SymbolicTensor], tuple[str, ...]]:
     """What fills each distinct tensor, under one of its names, and the names that nothing fills."""
     if is_transformers_model(module):
         found, ties = rename(module, stored, targets), declared_ties(module)
@@ -100,17 +102,17 @@ def _match(
 
 
 def _check(
-    targets: Mapping[str, Target],
-    sources: Mapping[str, Mosaic],
+    targets: Mapping[str, CallerTensor],
+    sources: Mapping[str, SymbolicTensor],
     checkpoint: Checkpoint,
     loading: WeightLoadingConfig,
 ) -> None:
     problems = []
-    for name, mosaic in sources.items():
+    for name, symbolic in sources.items():
         target = targets[name]
-        if target.shape != mosaic.shape:
-            problems.append(f"{name} has shape {list(target.shape)}, but would get {list(mosaic.shape)}")
-        for dtype in sorted({checkpoint.tensors[tile.name].dtype for tile in mosaic.tiles}):
+        if target.shape != symbolic.shape:
+            problems.append(f"{name} has shape {list(target.shape)}, but would get {list(symbolic.shape)}")
+        for dtype in sorted({checkpoint.tensors[placed.name].dtype for placed in symbolic.boxes}):
             if _slice_dtype(target, dtype) is None:
                 problems.append(f"{name} is {target.dtype}, but is stored as {dtype}, which is not cast")
     if problems:
@@ -126,7 +128,7 @@ def _check(
         )
 
 
-def _slice_dtype(target: Target, stored: str) -> str | None:
+def _slice_dtype(target: CallerTensor, stored: str) -> str | None:
     if target.dtype == stored or (target.dtype in CASTABLE and stored in CASTABLE):
         return target.dtype
     # CuPy has no float8, so its arrays hold the bits.
@@ -135,40 +137,52 @@ def _slice_dtype(target: Target, stored: str) -> str | None:
 
 
 def _views(
-    name: str, target: Target, mosaic: Mosaic, checkpoint: Checkpoint, rank: int
+    name: str, target: CallerTensor, symbolic: SymbolicTensor, checkpoint: Checkpoint, rank: int
 ) -> Iterator[tuple[TensorSlice, Any]]:
     """For each stored tensor in a target, its slice and the view of the target that takes it."""
+
+    def sliced(source: str, shape: Shape, parts: tuple[Part, ...]) -> TensorSlice:
+        tensor = checkpoint.tensors[source]
+        dtype = _slice_dtype(target, tensor.dtype)
+        assert dtype is not None
+        return TensorSlice(source, rank, dtype, tensor.shape, shape, parts)
+
     if target.distributed:
         if target.runs is None:
             return
         for dim, runs in enumerate(target.runs):
-            mosaic = mosaic.take(dim, runs)
-    groups: dict[tuple[str, tuple[int | None, ...]], list[Tile]] = {}
-    for tile in mosaic.tiles:
-        groups.setdefault((tile.name, tile.dims), []).append(tile)
-    if len(groups) > 1 and sum(volume(tile.place) for tile in mosaic.tiles) != math.prod(mosaic.shape):
+            symbolic = symbolic.take(dim, runs)
+    if len(symbolic.boxes) == 1 and symbolic.boxes[0].dims == tuple(range(symbolic.ndim)):
+        # Nearly every tensor is one box of one stored tensor, in its stored order.
+        [(source, box, place, _)] = symbolic.boxes
+        offset = tuple([start for start, _ in place])
+        yield sliced(source, symbolic.shape, (Part(box, offset),) if volume(box) else ()), target.array
+        return
+
+    groups: dict[tuple[str, tuple[int | None, ...]], list[PlacedBox]] = {}
+    for placed in symbolic.boxes:
+        groups.setdefault((placed.name, placed.dims), []).append(placed)
+    if len(groups) > 1 and sum(volume(placed.place) for placed in symbolic.boxes) != math.prod(
+        symbolic.shape
+    ):
         raise PlanError(f"Cannot fill {name}: it joins slices that are padded. Load without padding.")
 
-    for (source, dims), tiles in groups.items():
+    for (source, dims), boxes in groups.items():
         # A lone stored tensor takes the whole target, so that its padding is zeroed.
         bounds = [
-            (0, size) if len(groups) == 1 else _span([tile.place[dim] for tile in tiles])
-            for dim, size in enumerate(mosaic.shape)
+            (0, size) if len(groups) == 1 else _span([placed.place[dim] for placed in boxes])
+            for dim, size in enumerate(symbolic.shape)
         ]
-        order = [dims.index(dim) for dim in range(len(tiles[0].box))]
+        order = [dims.index(dim) for dim in range(len(boxes[0].box))]
         shape = tuple(bounds[dim][1] - bounds[dim][0] for dim in order)
-        if len(groups) > 1 and sum(volume(tile.place) for tile in tiles) != volume(tuple(bounds)):
+        if len(groups) > 1 and sum(volume(placed.place) for placed in boxes) != volume(tuple(bounds)):
             raise PlanError(f"Cannot fill {name}: {source} is interleaved with another tensor in it.")
         parts = tuple(
-            Part(tile.box, tuple(tile.place[dim][0] - bounds[dim][0] for dim in order))
-            for tile in tiles
-            if volume(tile.box)
+            Part(placed.box, tuple(placed.place[dim][0] - bounds[dim][0] for dim in order))
+            for placed in boxes
+            if volume(placed.box)
         )
-        tensor = checkpoint.tensors[source]
-        dtype = _slice_dtype(target, tensor.dtype)
-        assert dtype is not None
-        view = _view(target.array, bounds, dims)
-        yield TensorSlice(source, rank, dtype, tensor.shape, shape, parts), view
+        yield sliced(source, shape, parts), _view(target.array, bounds, dims)
 
 
 def _span(ranges: Sequence[tuple[int, int]]) -> tuple[int, int]:

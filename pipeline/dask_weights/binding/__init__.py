@@ -1,0 +1,1 @@
+"""`load_rank(into=)`: which stored bytes fill each of the caller's own tensors."""

@@ -1,1 +1,0 @@
-"""Filling other libraries' models."""

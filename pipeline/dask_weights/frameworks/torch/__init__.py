@@ -1,1 +1,0 @@
-"""PyTorch modules, DTensors and transformers models as the destination of a load."""
