@@ -1,58 +1,107 @@
-"""The package's layers: each imports only from those above it."""
+"""The package's layers: each imports only from those above it, and no import leads back to its start."""
 
 import ast
+import functools
 from pathlib import Path
 
-import pytest
-
 import dask_weights
+import dask_weights_plugins
 
 ROOT = Path(dask_weights.__file__).parent
 LAYERS = [
-    "errors dtypes boxes progress text interpreter config",
+    "errors config dtypes boxes progress text interpreter preload",
+    "native",
     "storage",
     "checkpoint",
     "models",
     "planning",
     "plugins registry",
     "memory",
+    "binding",
     "transfer",
     "telemetry",
+    "batch",
     "cluster",
-    "conversion binding api testing __init__",
+    "conversion",
+    "api testing",
+    "__init__",
     "cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-MODULES = sorted(ROOT.rglob("*.py"))
 
 
-def imports(node):
-    if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
-        return
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    for child in ast.iter_child_nodes(node):
-        yield from imports(child)
+def module_name(path):
+    """Such as "storage.base". A package goes by its folder, and the root is "__init__"."""
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts)
 
 
-@pytest.mark.parametrize("layer", sorted(LEVEL))
-def test_a_layer_imports_nothing_below_it(layer):
-    paths = [path for path in MODULES if path.relative_to(ROOT).parts[0].removesuffix(".py") == layer]
-    assert paths
-    for path in paths:
-        for name in imports(ast.parse(path.read_text())):
-            package, part, *_ = [*name.split("."), ""]
-            if name == "dask_weights.plugins" and path.name == "formats.py":
-                continue
-            assert package != "dask_weights_plugins", path
-            assert package != "dask_weights" or LEVEL.get(part, 0) <= LEVEL[layer], f"{path} imports {name}"
-            assert package != "distributed" or LEVEL[layer] >= LEVEL["telemetry"], f"{path} imports {name}"
+# The stub comes last, as it says what the root imports on first use.
+MODULES = {module_name(path): path for path in [*sorted(ROOT.rglob("*.py")), ROOT / "__init__.pyi"]}
+
+
+@functools.cache
+def nodes(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
+def imports(path):
+    """Full dotted names. Those inside functions and under TYPE_CHECKING count like any other."""
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from root_names(path, alias) if alias.name == "dask_weights" else [alias.name]
+        elif isinstance(node, ast.ImportFrom):
+            package = path.parent.relative_to(ROOT.parent).parts if node.level else ()
+            base = [*package[: len(package) + 1 - node.level], *filter(None, [node.module])]
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+
+
+def root_names(path, alias):
+    """The root imports a name on first use, so `import dask_weights` stands for the names that are used."""
+    for node in nodes(path):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == (
+            alias.asname or alias.name
+        ):
+            yield f"dask_weights.{node.attr}"
+
+
+def own_imports(module):
+    """The package's modules that one of them imports."""
+    found = set()
+    for name in imports(MODULES[module]):
+        package, *parts = name.split(".")
+        # The version is a constant of the root, which is there before any other module runs.
+        if package == "dask_weights" and parts != ["__version__"]:
+            prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            found.add(next((prefix for prefix in prefixes if prefix in MODULES), "__init__"))
+    return found - {module}
+
+
+def layer_of(module):
+    return module.partition(".")[0]
 
 
 def test_every_module_is_in_a_layer():
-    assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in MODULES} == set(LEVEL)
+    assert set(map(layer_of, MODULES)) <= set(LEVEL)
+
+
+def test_a_layer_imports_nothing_below_it():
+    pairs = [(module, other) for module in MODULES for other in own_imports(module)]
+    assert ("planning.assignment", "models.slices") in pairs
+    assert [(a, b) for a, b in pairs if LEVEL[layer_of(b)] > LEVEL[layer_of(a)]] == []
+
+
+def test_dask_distributed_stays_out_of_the_stages():
+    users = [module for module, path in MODULES.items() if "distributed" in map(layer_of, imports(path))]
+    assert min(LEVEL[layer_of(module)] for module in users) >= LEVEL["telemetry"]
+
+
+def test_the_built_in_plugins_use_the_public_api_alone():
+    paths = Path(dask_weights_plugins.__file__).parent.rglob("*.py")
+    used = {name for path in paths for name in imports(path) if name.startswith("dask_weights.")}
+    assert "dask_weights.hookimpl" in used
+    assert used <= {f"dask_weights.{name}" for name in dask_weights.__all__}
 
 
 def test_every_public_name_exists():

@@ -1,4 +1,5 @@
 # The public names. Each is imported on first use, so loading one rank never pays for `distributed`.
+from . import registry as registry
 from .api.convert import ConvertResult as ConvertResult, convert as convert
 from .api.export import ExportResult as ExportResult, export as export
 from .api.iteration import iter_weights as iter_weights

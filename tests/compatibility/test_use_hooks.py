@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dask_weights as dw
-from dask_weights import registry, testing
+from dask_weights import testing
 
 WIDTH = dw.Units("features", "width")
 LAYER = {
@@ -92,7 +92,7 @@ def weights_formats():
 
 @pytest.fixture(autouse=True)
 def plugin():
-    with registry.registered(sys.modules[__name__]):
+    with dw.registry.registered(sys.modules[__name__]):
         yield
 
 

@@ -1,5 +1,7 @@
 """Each rank's packed tensors are dequantised on their own, and must give its part of the whole weight."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -161,6 +163,13 @@ def test_a_ranks_tensors_dequantise_to_its_part_of_the_weight(name, tp):
             else:
                 expected = np.split(whole, tp, axis=int(kind in ("o_proj", "down_proj")))[rank]
             assert_array_equal(SCHEMES[name][2](held), expected, err_msg=module)
+
+
+@pytest.mark.parametrize("name", ["gptq-4-32-False", "awq-32", "fp8-block", "compressed-block"])
+def test_bits_and_group_sizes_written_as_floats_are_taken_as_transformers_takes_them(name):
+    tensors, config, _ = quantized(SCHEMES[name], **SIZES)
+    rewritten = json.loads(json.dumps(config), parse_int=float)
+    assert planned(tensors, rewritten, tp=2) == planned(tensors, config, tp=2)
 
 
 def shapes_of(tensors, config, module):

@@ -47,7 +47,7 @@ def _running_first(records: list[LoadRecord]) -> list[LoadRecord]:
     return sorted(reversed(records), key=lambda record: record.state != "loading")
 
 
-class _Site:
+class _PageServer:
     def __init__(self, scheduler: Scheduler, current: Callable[[], History]) -> None:
         self.scheduler, self.current = scheduler, current
         self._answers: dict[tuple[str | None, bool], str] = {}
@@ -68,7 +68,7 @@ class _Site:
 
 
 class _Handler(RequestHandler):
-    def initialize(self, site: _Site) -> None:
+    def initialize(self, site: _PageServer) -> None:
         self.site = site
 
 
@@ -101,7 +101,7 @@ def install(scheduler: Scheduler, current: Callable[[], History]) -> None:
     if prefix is None:
         return
     handlers = {"": _Page, "/state.json": _StateJson, "/report.html": _ReportPage}
-    site = {"site": _Site(scheduler, current)}
+    site = {"site": _PageServer(scheduler, current)}
     routes = [(re.escape(f"{prefix}/{PAGE}{path}"), handler, site) for path, handler in handlers.items()]
     scheduler_http.add_routes(scheduler, PAGE, routes)
     scheduler_http.link_page(scheduler, PAGE)

@@ -30,7 +30,7 @@ function loadView(root, { report }) {
     parts.tiles,
     h("div.row", null,
       ofLoads.map,
-      card("", "Throughput", "bytes done, stacked by node", parts.throughput)),
+      card("", "Throughput", "bytes done; a load's are stacked by node", parts.throughput)),
     report && ofLoads.timeline,
     ofLoads.nodes,
     h("div.row", null,
