@@ -124,7 +124,7 @@ def report() -> PluginReport:
 def registered(plugin: object, name: str = "local") -> Iterator[None]:
     """Use a module or object with hooks inside a `with` block, without installing it."""
     global _settled
-    source = _load(name, "this process", lambda: plugin)
+    source = _load(_manager(), name, "this process", lambda: plugin)
     with _lock:
         _added.append(source)
         _settled = None
@@ -158,26 +158,37 @@ def _discover() -> list[_Loaded]:
     points = entry_points(group=GROUP)
     # Reading a distribution's name parses its metadata, so it is done once for each.
     names = {dist: dist.name if dist else "unknown" for dist in {point.dist for point in points}}
-    sources = [_load(point.name, names[point.dist], point.load) for point in points]
+    manager = _manager()
+    sources = [_load(manager, point.name, names[point.dist], point.load) for point in points]
     return sorted(sources, key=lambda s: (s.distribution != OWN_DISTRIBUTION, s.distribution, s.name))
 
 
-def _load(name: str, distribution: str, importer: Callable[[], object]) -> _Loaded:
+def _manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(Hooks)
+    return manager
+
+
+def _load(
+    manager: pluggy.PluginManager, name: str, distribution: str, importer: Callable[[], object]
+) -> _Loaded:
+    """The manager holds one plugin at a time, so that each offer and each fault is known to be that one's."""
     try:
-        manager = pluggy.PluginManager(GROUP)
-        manager.add_hookspecs(Hooks)
         manager.register(importer(), name)
         manager.check_pending()
-        offers = {kind: _offered(manager, kind) for kind in _KINDS}
+        hooks = {kind: getattr(manager.hook, f"weights_{kind}") for kind in _KINDS}
+        offers = {kind: _offered(hook, kind) for kind, hook in hooks.items() if hook.get_hookimpls()}
     except (Exception, SystemExit) as error:
         return _Loaded(name, distribution, failure=f"is not used: {type(error).__name__}: {error}")
-    if not any(getattr(manager.hook, f"weights_{kind}").get_hookimpls() for kind in _KINDS):
+    finally:
+        manager.unregister(name=name)
+    if not offers:
         return _Loaded(name, distribution, failure="is not used: no function is marked with dw.hookimpl.")
     return _Loaded(name, distribution, offers)
 
 
-def _offered(manager: pluggy.PluginManager, kind: str) -> list[Any]:
-    items = [item for result in getattr(manager.hook, f"weights_{kind}")() for item in result]
+def _offered(hook: pluggy.HookCaller, kind: str) -> list[Any]:
+    items = [item for result in hook() for item in result]
     for item in items:
         missing = [attribute for attribute in _KINDS[kind] if not hasattr(item, attribute)]
         if missing or not isinstance(item.name, str):

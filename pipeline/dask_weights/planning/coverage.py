@@ -38,33 +38,30 @@ def checked_slices(
         held[piece.name][piece.rank] = piece
 
     by_rank: dict[int, list[TensorSlice]] = {rank: [] for rank in ranks}
-    # Layers repeat, so each geometry is checked once.
-    sound_slices: set[object] = set()
-    covered: set[object] = set()
+    sound: set[object] = set()
     for name, pieces in held.items():
         role = roles[name]
         # Routed experts are spread over the whole group; all else is in each replica.
         span = layout.group_size if role.experts else layout.tp * layout.pp
-        holders: dict[int, list[TensorSlice]] = {first: [] for first in _whole_spans(ranks, span)}
+        geometry: list[object] = [role.shape, span]
         for rank, piece in pieces.items():
             if piece.dtype != role.dtype or piece.stored_shape != role.shape:
                 raise InvalidSlices(f"changed the dtype or stored shape of {name} on rank {rank}")
-            if (geometry := (role.shape, piece.shape, piece.parts)) not in sound_slices:
-                _check_slice(piece)
-                sound_slices.add(geometry)
             by_rank[rank].append(piece)
-            if (first := rank - rank % span) in holders:
-                holders[first].append(piece)
-        for first, group in holders.items():
-            if (key := (role.shape, *[piece.parts for piece in group])) not in covered:
-                _check_covered(role, group, f"ranks {first} to {first + span - 1}")
-                covered.add(key)
+            geometry += (rank // span, piece.shape, piece.parts)
+        # Layers repeat, so each way to share out a shape is checked once.
+        if (key := tuple(geometry)) not in sound:
+            _check_tensor(role, pieces, ranks, span)
+            sound.add(key)
     return by_rank
 
 
-def _whole_spans(ranks: range, span: int) -> range:
-    """The first rank of each aligned run of `span` ranks that lies wholly within `ranks`."""
-    return range(-(-ranks.start // span) * span, ranks.stop - span + 1, span)
+def _check_tensor(role: Role, pieces: Mapping[int, TensorSlice], ranks: range, span: int) -> None:
+    for piece in pieces.values():
+        _check_slice(piece)
+    for first in range(-(-ranks.start // span) * span, ranks.stop - span + 1, span):
+        group = [pieces[rank] for rank in range(first, first + span) if rank in pieces]
+        _check_covered(role, group, f"ranks {first} to {first + span - 1}")
 
 
 def _check_covered(role: Role, pieces: Sequence[TensorSlice], ranks: str) -> None:
