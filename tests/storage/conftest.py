@@ -1,17 +1,24 @@
+import shutil
 import uuid
 from types import SimpleNamespace
 
 import fsspec
 import pytest
 
+from tests.support.gcs import gcs_server
 from tests.support.proxy import fault_proxy
 from tests.support.reading import DATA, storage_at
 from tests.support.servers import http_server, shared_s3
+from workflows.testbed.azurite import azure_server
 
 
 @pytest.fixture(autouse=True)
 def no_cloud_metadata(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    # gcsfs would ask Google's servers what kind a bucket is, and what kind of machine this is.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    for switch in ("GCSFS_NO_TELEMETRY", "NO_GCE_CHECK"):
+        monkeypatch.setenv(switch, "true")
 
 
 @pytest.fixture(params=[True, False], ids=["fast", "plain"])
@@ -45,7 +52,21 @@ def s3_proxy():
         yield proxy
 
 
-@pytest.fixture(params=["local", "memory", "http", "s3"])
+@pytest.fixture(scope="session")
+def gcs():
+    with gcs_server() as server, fault_proxy(server.url) as server.proxy:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azure():
+    if not shutil.which("azurite-blob"):
+        pytest.skip("Azurite is not on PATH. Install it with `npm install --global azurite`.")
+    with azure_server() as server, fault_proxy(server.endpoint) as proxy:
+        yield SimpleNamespace(server=server, proxy=proxy)
+
+
+@pytest.fixture(params=["local", "memory", "http", "s3", "gcs", "azure"])
 def place(request, fast, tmp_path):
     """A folder that holds "data", on each kind of storage."""
     name, options, proxy = uuid.uuid4().hex, None, None
@@ -57,6 +78,16 @@ def place(request, fast, tmp_path):
         proxy.reset()
         url = root = f"s3://weights/{name}"
         fs, options = shared_s3().filesystem, shared_s3().options_via(proxy.url)
+    elif request.param == "gcs":
+        fs = request.getfixturevalue("gcs")
+        url, root, proxy = f"gs://weights/{name}", f"weights/{name}", fs.proxy
+        options = {"token": "anon", "project": "test", "endpoint_url": proxy.url}
+        proxy.reset()
+    elif request.param == "azure":
+        azure = request.getfixturevalue("azure")
+        url = root = f"az://weights/{name}"
+        fs, options, proxy = azure.server.filesystem, azure.server.options_via(azure.proxy.url), azure.proxy
+        proxy.reset()
     elif request.param == "memory":
         url = root = f"memory://{name}"
         fs = fsspec.filesystem("memory")
@@ -71,4 +102,6 @@ def place(request, fast, tmp_path):
         return storage_at(url, options, fast=fast, **settings)
 
     write("data", DATA)
-    return SimpleNamespace(kind=request.param, write=write, connect=connect, proxy=proxy, url=url)
+    return SimpleNamespace(
+        kind=request.param, write=write, connect=connect, proxy=proxy, url=url, options=options
+    )

@@ -23,6 +23,25 @@ def test_ranges_hold_the_right_bytes_and_are_counted(place):
     assert counts["seconds:read"] > 0
 
 
+def test_a_range_also_comes_as_buffers(place):
+    storage, sizes = place.connect(), [1, 70_000, 2 * MiB, 0, 5]
+    with storage.open_range(storage.stat("data"), 9, 9 + sum(sizes), TaskContext()) as body:
+        reads = [body.read(size) for size in sizes]
+    assert [sum(map(len, pieces)) for pieces in reads] == sizes
+    assert b"".join(piece for pieces in reads for piece in pieces) == DATA[9 : 9 + sum(sizes)]
+
+
+def test_storage_names_its_client(place, fast):
+    storage = place.connect()
+    fetch(storage, storage.stat("data"), 0, 9)
+    fastest = {"local": "file", "memory": "fsspec"}.get(place.kind, "pyreqwest")
+    assert storage.client == (fastest if fast else "fsspec")
+    if place.proxy:
+        assert {request.headers["user-agent"] == "dask-weights" for request in place.proxy.requests} == {
+            fast or place.kind == "http"
+        }
+
+
 def test_a_column_cut_is_gathered(place):
     storage, into = place.connect(), memoryview(bytearray(1500 * 300))
     storage.gather(storage.stat("data"), 77, 300, 1001, into, TaskContext())
@@ -57,6 +76,7 @@ def test_a_short_object_is_an_error(place, start):
 @pytest.mark.parametrize("replacement", [DATA[::-1], DATA[:-1]], ids=["same size", "shorter"])
 def test_a_replaced_object_is_not_read(place, replacement):
     storage = place.connect()
+    storage.listdir()  # which some filesystems would answer from later
     obj = storage.stat("data")
     place.write("data", replacement)
     with pytest.raises(dw.SourceChangedError, match="data: it changed"):

@@ -55,6 +55,13 @@ def test_a_range_fails_over(web, fast, fault, cause):
         assert web.other.requests[-1].headers["range"].startswith(f"bytes={MiB}-")
 
 
+def test_buffers_come_through_a_failover(web, fast):
+    storage, obj = mirrored(web.url, web.other_url, fast=fast, retries=0)
+    web.proxy.script("cut", forever=True)
+    with storage.open_range(obj, 0, len(DATA), TaskContext(), avoid={"mirror-1"}) as body:
+        assert (b"".join(body.read(len(DATA))), body.origin) == (DATA, "mirror-1")
+
+
 def test_retries_are_bounded_when_every_copy_fails(web):
     storage, obj = mirrored(web.url, web.other_url, retries=2)
     for proxy in (web.proxy, web.other):

@@ -9,7 +9,7 @@ import dask_weights as dw
 from dask_weights.errors import CancelledError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import StoredObject
-from tests.support.reading import DATA, MiB, fetch, retries, storage_at
+from tests.support.reading import DATA, MiB, canned_server, fetch, retries, storage_at
 
 served = pytest.mark.parametrize("place", ["http", "s3"], indirect=True)
 OBJECT = StoredObject("data", len(DATA))
@@ -89,6 +89,41 @@ def test_a_server_that_always_cuts_runs_out_of_attempts(web, fast):
     web.proxy.script("cut", forever=True)
     with pytest.raises(dw.StorageError, match="3 attempts"):
         fetch(storage_at(web.url, fast=fast, retries=2), OBJECT, 0, 100_000)
+
+
+def test_a_server_that_cuts_every_large_answer_is_outlasted():
+    def half_a_mebibyte(path, headers):
+        start = int(headers["Range"].removeprefix("bytes=").partition("-")[0])
+        head = {
+            "Content-Range": f"bytes {start}-{len(DATA) - 1}/{len(DATA)}",
+            "Content-Length": len(DATA) - start,
+        }
+        return 206, head, DATA[start : start + MiB // 2]
+
+    with (
+        canned_server(half_a_mebibyte) as url,
+        storage_at(url, retries=8).open_range(OBJECT, 0, len(DATA), TaskContext()) as body,
+    ):
+        assert b"".join(body.read(len(DATA))) == DATA
+
+
+def test_a_slow_but_steady_answer_is_no_stall(web, fast):
+    context = TaskContext()
+    web.proxy.configure(connection_rate=1.5e6)
+    with storage_at(web.url, fast=fast, timeout=4).open_range(OBJECT, 0, 2 * MiB, context) as body:
+        assert b"".join(body.read(2 * MiB)) == DATA[: 2 * MiB]
+    assert retries(context) == {}
+
+
+@pytest.mark.parametrize("place", ["gcs", "azure"], indirect=True)
+@pytest.mark.parametrize("fast", [True])
+def test_the_other_clouds_get_our_retries_too(place):
+    storage, context = place.connect(), TaskContext()
+    obj = storage.stat("data")
+    place.proxy.script("503", "500", "cut")
+    assert fetch(storage, obj, context=context) == DATA
+    assert retries(context) == {"throttled": 1, "server": 1, "truncated": 1}
+    assert not place.proxy.requests[-1].headers["range"].startswith("bytes=0-"), "it resumed"
 
 
 def test_a_resumed_range_does_not_mix_versions(web, fast):

@@ -16,6 +16,8 @@ from tests.support.reading import everything_in, storage_at
         ("GET /a?x=1&X-Amz-Security-Token=abc HTTP", "GET /a?x=1&X-Amz-Security-Token=*** HTTP"),
         ("Authorization: Bearer abc.def.ghi", "Authorization: Bearer ***"),
         ("bad hf_" + "x" * 34, "bad ***"),
+        ("hf://gpt2@main, abfs://box@me.dfs.net/a", "hf://gpt2@main, abfs://box@me.dfs.net/a"),
+        ("hf://me:pass@org/name, ftp://token@host", "hf://org/name, ftp://host"),
         ("hf://org/name@main and /a/what?.json", "hf://org/name@main and /a/what?.json"),
     ],
 )
@@ -27,6 +29,8 @@ def test_credentials_in_options_are_hidden_wherever_they_turn_up():
     options = {"client_kwargs": {"aws_secret_access_key": "wJalrXUtn", "region_name": "eu-west-3"}}
     remember_all("ftp://me:hunter%32x@host", options)
     assert redact("wJalrXUtn in eu-west-3, hunter2x") == "*** in eu-west-3, ***"
+    remember_all("az://box", {"connection_string": "AccountName=me;AccountKey=c2VjcmV0==;EndpointSuffix=x"})
+    assert redact("bad key c2VjcmV0==") == "bad key ***"
 
 
 @pytest.mark.parametrize("fault", ["403", "503", "reset", "redirect"])

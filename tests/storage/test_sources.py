@@ -70,6 +70,30 @@ def test_tasks_share_one_storage_unless_their_credentials_differ():
     )
 
 
+@pytest.mark.parametrize(
+    ("source", "other", "same"),
+    [
+        ("https://h/a", "HTTPS://H:443/b", True),
+        ("s3://a/m", "s3a://b/m", True),
+        ("gs://a/m", "gcs://b/m", True),
+        ("az://a/m", "abfs://b/m", True),
+        ("hf://gpt2@main", "hf://org/name", True),
+        ("abfs://a@one.dfs.core.windows.net/m", "abfs://b@one.dfs.core.windows.net/m", True),
+        ("zip://a::s3://b/1.zip", "zip://c::s3://b/2.zip", True),
+        ("abfs://a@one.dfs.core.windows.net/m", "abfs://a@two.dfs.core.windows.net/m", False),
+        ("az://a/m", "abfs://a@two.dfs.core.windows.net/m", False),
+        ("zip://a::https://h/1.zip", "zip://a::https://g/1.zip", False),
+        ("simplecache::https://h/a", "simplecache::https://g/a", False),
+        ("https://h/a", "https://h/a::https://g/a", False),
+        ("sftp://h/a", "sftp://g/a", False),
+        ("s3://a/m", "gs://a/m", False),
+        ("hf://org/name", "https://org/name", False),
+    ],
+)
+def test_a_service_is_known_under_each_of_its_spellings(source, other, same):
+    assert same_service(source, other) == same_service(other, source) == same
+
+
 def test_options_are_shared_only_within_one_service():
     assert same_service("https://u:p@h/a", "https://h/b")
     assert same_service("s3://a/m", "s3://b/m")

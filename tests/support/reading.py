@@ -47,25 +47,33 @@ def everything_in(error):
 
 
 @contextmanager
-def canned_server(answer):
-    """`answer(path, headers)` gives (status, headers, body). The connection closes after each."""
+def canned_server(answer, tls=None):
+    """`answer(path, headers)` gives (status, headers, body). The connection closes after each.
+
+    `tls` is the server's SSL context.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = answer(self.path, self.headers)
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), **headers}.items():
+            for name, value in {"Content-Length": len(body), "Connection": "close", **headers}.items():
                 if value is not None:
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
 
         def log_message(self, *args):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -1,14 +1,17 @@
 import hashlib
 import json
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import dask_weights as dw
 from dask_weights.progress import TaskContext
+from dask_weights.storage.base import StoredObject
 from dask_weights.storage.remote.hub import Repository
-from tests.support.reading import DATA, fetch, retries, storage_at
+from tests.support.reading import DATA, canned_server, fetch, retries, storage_at
 
 OLD, NEW = "a" * 40, "b" * 40
 TOKEN = "token-for-the-test"
@@ -67,6 +70,78 @@ def test_a_signed_target_is_used_until_it_expires_and_gets_no_token(hub, fast):
     assert retries(context) == {"expired": 1}
     assert [request.headers["authorization"] for request in hub.proxy.requests] == [f"Bearer {TOKEN}"] * 2
     assert TOKEN not in repr(hub.other.requests)
+
+
+def test_a_file_is_resolved_once_and_without_a_range(hub, fast):
+    storage, obj = storage_at("hf://org/name/sub", hub.options, fast=fast), StoredObject("data", len(DATA))
+    hub.proxy.reset(redirect_to=hub.other.url, latency=0.05)
+    hub.proxy.script("redirect", forever=True)
+    with ThreadPoolExecutor(8) as pool:
+        assert b"".join(pool.map(lambda at: fetch(storage, obj, at, at + 9), range(0, 234, 9))) == DATA[:234]
+    assert ["range" in request.headers for request in hub.proxy.requests] == [False]
+
+
+def rate_limited(seconds, times):
+    refusals = iter(range(times))
+
+    def answer(path, headers):
+        if next(refusals, None) is None:
+            return 200, {}, json.dumps({"sha": NEW}).encode()
+        return 429, {"RateLimit": f'"pages";r=9;t=9000, "api";r=0;t={seconds}'}, b""
+
+    return canned_server(answer)
+
+
+def test_the_rate_limit_is_waited_for_within_the_timeout(hub, fast):
+    with rate_limited(1, times=1) as url:
+        began = time.monotonic()
+        assert NEW in storage_at("hf://org/name", {"endpoint": url}, fast=fast, retries=1).location.url
+        assert time.monotonic() - began >= 1
+    with rate_limited(300, times=1) as url, pytest.raises(dw.StorageError, match=r"429.*timeout"):
+        storage_at("hf://org/name", {"endpoint": url}, fast=fast)
+
+
+def test_a_rate_limited_hub_gives_way_to_a_cache_that_has_all_the_weights(hub, tmp_path):
+    hub.cache(OLD)
+    folder = tmp_path / "models--org--name/snapshots" / OLD
+    with rate_limited(300, times=99) as url:
+        for number in (1, 2):
+            with pytest.raises(dw.StorageError, match="429"):
+                storage_at("hf://org/name", {"endpoint": url})
+            (folder / f"model-0000{number}-of-00002.safetensors").write_bytes(b"cached")
+        storage = storage_at("hf://org/name", {"endpoint": url})
+        assert storage.read("model-00002-of-00002.safetensors", 9) == b"cached"
+
+
+def test_a_name_without_an_owner_takes_a_revision(hub):
+    (hub.folder / "api/models/gpt2/revision").mkdir(parents=True)
+    (hub.folder / "api/models/gpt2/revision/main").write_text(json.dumps({"sha": OLD}))
+    with pytest.raises(dw.NotFoundError, match=f"hf://gpt2@{OLD}/config.json: it does not exist"):
+        storage_at("hf://gpt2@main", hub.options).stat("config.json")
+
+
+def test_a_bucket_is_read_by_the_hubs_own_filesystem(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    file = {"type": "file", "path": "m/data", "size": len(DATA), "xetHash": "1" * 64}
+    bucket = {"id": "org/name", "private": False, "createdAt": "2026-01-01T00:00:00.000Z", "size": 9}
+
+    def answer(path, headers):
+        if "/resolve/" in path:
+            start, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
+            return 206, {}, DATA[start : last + 1]
+        if not path.startswith("/api/buckets/org/name"):
+            return 404, {}, b""
+        return 200, {}, json.dumps([file] if "/tree" in path else bucket | {"totalFiles": 1}).encode()
+
+    with canned_server(answer) as url:
+        storage = storage_at("hf://buckets/org/name/m", {"endpoint": url, "token": TOKEN})
+        obj = storage.stat("data")
+        assert (storage.listdir(), fetch(storage, obj, 5, 99)) == (["data"], DATA[5:99])
+        file["xetHash"] = "2" * 64
+        with pytest.raises(dw.SourceChangedError):
+            fetch(storage, obj, 5, 99)
+        with pytest.raises(dw.NotFoundError, match="hf://buckets/org/other/data: it does not exist"):
+            storage_at("hf://buckets/org/other", {"endpoint": url, "token": TOKEN}).stat("data")
 
 
 def test_a_cached_file_serves_only_its_own_commit(hub, fast):

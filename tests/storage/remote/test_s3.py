@@ -1,4 +1,7 @@
+import ssl
+
 import pytest
+import trustme
 
 import dask_weights as dw
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
@@ -54,6 +57,79 @@ def test_a_bucket_in_another_region_is_found(fast):
         assert storage_at("s3://bucket/m", options, fast=fast).read("x", 99) == b"requester session"
 
 
+@pytest.mark.parametrize(("how", "fast"), [("400", True), ("400", False), ("307", True)])
+def test_a_region_is_learnt_from_a_refusal_or_from_the_global_host(fast, how):
+    seen = []
+
+    def answer(path, headers):
+        seen.append(headers)
+        if "/eu-west-3/s3/" in headers.get("Authorization", ""):
+            return 200, {}, b"ok"
+        if how == "307":
+            return refusal(
+                307, "TemporaryRedirect", Location="/moved", **{"x-amz-bucket-region": "eu-west-3"}
+            )
+        return 400, {}, b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-3</Region></Error>"
+
+    with canned_server(answer) as url:
+        storage = storage_at("s3://bucket/m", options_for(url), fast=fast)
+        assert storage.read("x", 9) == b"ok"
+        seen.clear()
+        assert storage.read("y", 9) == b"ok"
+    assert [headers["User-Agent"] == "dask-weights" for headers in seen] == [fast]
+
+
+def test_a_gateway_may_redirect_to_a_signed_url_which_gets_no_credentials():
+    with (
+        canned_server(lambda path, headers: (200, {}, f"{path} {headers}".encode())) as target,
+        canned_server(lambda *_: (307, {"Location": f"{target}/x?sig=1"}, b"")) as url,
+    ):
+        seen = storage_at("s3://bucket", options_for(url, token="session")).read("x", 999)
+    assert seen.startswith(b"/x?sig=1") and b"first-key" not in seen and b"session" not in seen
+
+
+def test_an_express_bucket_is_read_in_a_session(fast):
+    def answer(path, headers):
+        if path.endswith("?session"):
+            keys = "<AccessKeyId>k</AccessKeyId><SecretAccessKey>s</SecretAccessKey>"
+            rest = "<SessionToken>granted</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+            return 200, {}, f"<Result><Credentials>{keys}{rest}</Credentials></Result>".encode()
+        return 200, {}, str(headers["x-amz-s3session-token"]).encode()
+
+    with canned_server(answer) as url:
+        storage = storage_at("s3://fast--use1-az4--x-s3/m", options_for(url), fast=fast)
+        assert (storage.read("x", 99), storage.client) == (b"granted", "fsspec")
+
+
+def test_an_access_point_is_named_by_its_arn(fast):
+    def answer(path, headers):
+        return 200, {}, f"{path} {headers['Authorization'].split('/')[2]}".encode()
+
+    # The ARN becomes part of the host's name, which the proxy spares us from looking up.
+    with canned_server(answer) as proxy:
+        options = options_for("http://localhost", config_kwargs={"proxies": {"http": proxy}})
+        storage = storage_at("s3://arn:aws:s3:eu-west-3:123456789012:accesspoint/point/m", options, fast=fast)
+        assert storage.read("x", 99) == b"http://point-123456789012.localhost/m/x eu-west-3"
+        assert storage.client == ("pyreqwest" if fast else "fsspec")
+
+
+def test_the_authorities_and_the_client_certificate_are_those_of_botocore(fast, tmp_path, monkeypatch):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(tls)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    authority.issue_cert("node").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
+    with canned_server(lambda *_: (200, {}, b"ok"), tls) as url:
+        options = options_for(url, config_kwargs={"client_cert": str(tmp_path / "node.pem")})
+        with pytest.raises(dw.StorageError, match="certificate"):
+            storage_at("s3://bucket", options | {"key": "other-key"}, fast=fast).read("x", 9)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "authority.pem"))
+        storage = storage_at("s3://bucket", options, fast=fast)
+        assert [storage.read("x", 9) for _ in range(3)] == [b"ok"] * 3
+        assert storage.client == ("pyreqwest" if fast else "fsspec")
+
+
 def test_expired_credentials_are_looked_up_again(fast, tmp_path, monkeypatch):
     def renew(key):
         (tmp_path / "keys").write_text(
@@ -77,12 +153,12 @@ def test_a_public_bucket_is_read_unsigned(fast):
         assert storage.read("x", 99) == b"/bucket/x None"
 
 
-def test_settings_that_only_botocore_knows_turn_the_fast_path_off():
+def test_further_arguments_and_a_proxy_are_honoured(fast):
     def echo(path, headers):
         return 200, {}, f"{path} {headers['x-amz-expected-bucket-owner']}".encode()
 
     with canned_server(echo) as url, canned_server(echo) as proxy:
         owned = options_for(url, s3_additional_kwargs={"ExpectedBucketOwner": "7"})
-        assert storage_at("s3://bucket", owned).read("x", 99) == b"/bucket/x 7"
+        assert storage_at("s3://bucket", owned, fast=fast).read("x", 99) == b"/bucket/x 7"
         proxied = options_for(url, config_kwargs={"proxies": {"http": proxy}})
-        assert storage_at("s3://bucket", proxied).read("x", 99) == f"{url}/bucket/x None".encode()
+        assert storage_at("s3://bucket", proxied, fast=fast).read("x", 99) == f"{url}/bucket/x None".encode()

@@ -1,6 +1,7 @@
 import datetime
 import ipaddress
 
+import aiohttp
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -11,6 +12,7 @@ from dask_weights.progress import TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
 from tests.support.reading import DATA, canned_server, fetch, retries, storage_at
 from tests.support.servers import http_server
+from workflows.testbed.tls import nginx
 
 OBJECT = StoredObject("data", len(DATA))
 
@@ -124,6 +126,61 @@ def test_certificates_are_verified_as_the_options_say(web, fast, certificate):
         with pytest.raises(dw.StorageError, match="certificate"):
             fetch(storage_at(server.url, fast=fast), OBJECT, context=context)
         assert retries(context) == {}
+
+
+def test_a_real_server_under_a_private_authority_is_read_natively(web):
+    with nginx(web.folder) as server:
+        storage = storage_at(server.url, server.options)
+        assert (fetch(storage, storage.stat("data")), storage.client) == (DATA, "pyreqwest")
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_the_proxy_in_the_environment_is_used_only_if_asked_for(web, fast, monkeypatch, trusted):
+    with canned_server(lambda path, _: (200, {}, b"proxied")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "elsewhere")
+        storage = storage_at(web.url, {"client_kwargs": {"trust_env": trusted}}, fast=fast)
+        assert storage.read("data", len(DATA)) == (b"proxied" if trusted else DATA)
+
+
+def test_an_option_that_only_aiohttp_knows_takes_the_general_path(web):
+    storage = storage_at(web.url, {"cookies": {"who": "me"}})
+    assert (fetch(storage, OBJECT, 0, 9), storage.client) == (DATA[:9], "fsspec")
+    assert web.proxy.requests[0].headers["cookie"] == "who=me"
+
+
+@pytest.mark.filterwarnings("ignore:BasicAuth is deprecated")
+def test_a_redirect_tells_its_target_nothing_of_the_first_url(fast):
+    with (
+        canned_server(lambda path, headers: (200, {}, f"{path} {headers}".encode())) as target,
+        canned_server(lambda *_: (302, {"Location": f"{target}/there"}, b"")) as url,
+    ):
+        options = {"client_kwargs": {"auth": aiohttp.BasicAuth("me", "private")}}
+        seen = storage_at(f"{url}?sig=private", options, fast=fast).read("x", 999).lower()
+    assert seen.startswith(b"/there") and b"private" not in seen and b"authorization" not in seen
+
+
+@pytest.mark.parametrize("status", [400, 412, 501])
+def test_a_server_that_rejects_conditions_is_asked_without(fast, status):
+    conditions = []
+
+    def answer(path, headers):
+        conditions.append(headers["If-Match"])
+        head = {"ETag": 'W/"1"', "Content-Range": "bytes 0-3/4"}
+        return (status, {}, b"") if headers["If-Match"] else (206, head, b"abcd")
+
+    with canned_server(answer) as url:
+        for _ in range(2):
+            assert fetch(storage_at(url, fast=fast), StoredObject("x", 4, "1")) == b"abcd"
+    assert conditions == ['"1"', None, None]
+
+
+def test_a_failed_condition_counts_though_the_answer_names_no_version(fast):
+    def answer(path, headers):
+        return (412, {}, b"") if headers["If-Match"] else (206, {"Content-Range": "bytes 0-3/4"}, b"abcd")
+
+    with canned_server(answer) as url, pytest.raises(dw.SourceChangedError):
+        fetch(storage_at(url, fast=fast), StoredObject("x", 4, "1"))
 
 
 def test_a_proxy_in_the_options_is_used(web):

@@ -143,7 +143,7 @@ def _error_code(answer: Answer) -> str:
     """S3's or the hub's name for the error. The rest of the body may quote credentials, so it is dropped."""
     body = b""
     with suppress(Exception):
-        body = bytes(answer.read(4096))
+        body = b"".join(answer.read(4096))
     match = re.search(rb"<Code>(\w{1,64})</Code>", body)
     return match[1].decode() if match else re.sub(r"\W", "", answer.headers.get("x-error-code", ""))[:64]
 

@@ -28,7 +28,7 @@ def azure_transport(general: FsspecTransport, deadline: float) -> Transport:
         fs, root = general.opened
         proof = None if fs.version_aware else _proof(fs, root.partition("/")[0])
         # Azure's library takes its proxy from the environment.
-        return proof and _Signed(NativeClient(deadline, True, environment_proxy), fs, root, *proof)
+        return proof and _SignedAzure(NativeClient(deadline, True, environment_proxy), fs, root, *proof)
 
     return CloudTransport(general, lambda context: call_in_thread(find_fast, SETUP_SECONDS, context))
 
@@ -45,8 +45,12 @@ def _proof(fs: Any, container: str) -> tuple[str, dict[str, str]] | None:
     if hasattr(credential, "account_key"):
         # The key itself would have to sign each range anew.
         remember(credential.account_key)
-        terms = {"permission": "r", "expiry": datetime.now(UTC) + SIGNATURE_LIFE}
-        return generate_container_sas(credential.account_name, container, credential.account_key, **terms), {}
+        account, key, expiry = (
+            credential.account_name,
+            credential.account_key,
+            datetime.now(UTC) + SIGNATURE_LIFE,
+        )
+        return generate_container_sas(account, container, key, permission="r", expiry=expiry), {}
     # Like Azure's library, we send a token over TLS only.
     if hasattr(credential, "get_token") and fs.service_client.url.startswith("https:"):
         ask = credential.get_token
@@ -55,7 +59,7 @@ def _proof(fs: Any, container: str) -> tuple[str, dict[str, str]] | None:
     return None
 
 
-class _Signed(SignedTransport):
+class _SignedAzure(SignedTransport):
     advice = "Check the account and its credentials in storage_options or the environment of every node"
     doubted = (400, 401, 403)  # an account may forbid signatures, or ask for another tenant's token
 

@@ -26,12 +26,12 @@ def gcs_transport(general: FsspecTransport, deadline: float) -> Transport:
         client = native_client({"client_kwargs": fs.session_kwargs}, deadline)
         # A token may be bound to a client certificate, which only gcsfs can find.
         bound = ".mtls." in fs.base or os.getenv("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
-        return None if client is None or bound or fs.version_aware else _Signed(client, fs, root)
+        return None if client is None or bound or fs.version_aware else _SignedGcs(client, fs, root)
 
     return CloudTransport(general, lambda context: call_in_thread(find_fast, SETUP_SECONDS, context))
 
 
-class _Signed(SignedTransport):
+class _SignedGcs(SignedTransport):
     advice = "Check the token in storage_options or the Google credentials of every node"
     doubted = (400, 401)  # a zonal bucket, which speaks only gRPC, or an expired token
 

@@ -99,11 +99,11 @@ class _Fetched:
         self._fetch = fetch
         self._rest: memoryview | None = None
 
-    def read(self, most: int) -> memoryview:
+    def read(self, most: int) -> list[memoryview]:
         if self._rest is None:
             self._rest = memoryview(self._fetch())
         piece, self._rest = self._rest[:most], self._rest[most:]
-        return piece
+        return [piece] if piece else []
 
     def close(self) -> None:
         self._rest = None

@@ -88,7 +88,7 @@ class _ApiTransport(WebTransport):
 
 
 @dataclasses.dataclass
-class _Target:
+class _SignedUrl:
     """Where the hub last said that a file is. Of many readers, the one with the lock asks."""
 
     url: str | None = None
@@ -100,7 +100,7 @@ class _FileTransport(_ApiTransport):
 
     def __init__(self, url: str, client: WebClient, headers: Mapping[str, str]) -> None:
         super().__init__(url, client, headers)
-        self._targets: dict[str, _Target] = {}
+        self._targets: dict[str, _SignedUrl] = {}
 
     def get(self, path: str, headers: Mapping[str, str], context: TaskContext) -> Answer:
         if "Range" not in headers:
@@ -118,7 +118,7 @@ class _FileTransport(_ApiTransport):
     def _target(self, path: str, expired: str | None, context: TaskContext) -> str:
         if len(self._targets) > MOST_TARGETS:
             self._targets.clear()
-        target = self._targets.setdefault(path, _Target())
+        target = self._targets.setdefault(path, _SignedUrl())
         with holding(target.lock, context):
             if target.url is None or target.url is expired:
                 target.url = self._resolve(self.url_of(path), context)

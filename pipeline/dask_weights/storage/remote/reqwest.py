@@ -25,10 +25,11 @@ from dask_weights.progress import TaskContext
 from dask_weights.storage.remote.answers import Answer
 from dask_weights.storage.remote.transport import UnsupportedError
 from dask_weights.storage.remote.waiting import LEAST_PROGRESS, call_in_thread
-from dask_weights.storage.retries import CONNECTION, LONGEST_DEADLINE, TIMEOUT, TRUNCATED, Fault
+from dask_weights.storage.retries import CONNECTION, LONGEST_DEADLINE, PIECE, TIMEOUT, TRUNCATED, Fault
 
 NAME = "pyreqwest"
 MOST_IDLE = 64
+SMALL_BUFFER = 128 << 10
 IDLE_SECONDS = 15.0  # servers and address translators drop quiet connections, often without a word
 
 # It is stricter than OpenSSL and aiohttp about certificates, old ciphers and the form of an answer's head.
@@ -117,26 +118,50 @@ class _NativeAnswer:
     def __init__(self, request: Any, response: Any, waited: float, deadline: float, context: TaskContext):
         self.status = response.status
         self.headers = dict(response.headers.items())
-        self._request, self._read = request, response.body_reader.read
+        self._request, self._body = request, response.body_reader
         self._deadline, self._context = deadline, context
         self._received, self._waited = LEAST_PROGRESS, waited
+        self._rest = memoryview(b"")  # of the latest buffer
 
-    def read(self, most: int) -> memoryview:
+    def read(self, most: int) -> list[memoryview]:
         # A call shows no progress until it ends, so it asks for what should come well within the deadline.
         expected = int(self._received / self._waited * self._deadline / 8)
-        read = functools.partial(self._read, min(most, max(LEAST_PROGRESS, expected)))
-        # Closing would wait for a call that was left behind. The connection then goes with that call.
-        request, self._request, began = self._request, None, time.monotonic()
-        data = memoryview(_call(read, self._deadline, self._context) or b"")
-        self._request = request
-        self._received += len(data)
-        self._waited += time.monotonic() - began
-        return data
+        least = min(most, max(LEAST_PROGRESS, expected))
+        pieces = [self._rest] if self._rest else []
+        count = len(self._rest)
+        if count < least:
+            # Closing would wait for a call that was left behind. The connection then goes with that call.
+            request, self._request, began = self._request, None, time.monotonic()
+            more = _call(
+                functools.partial(self._collect, pieces, least - count), self._deadline, self._context
+            )
+            self._request, count = request, count + more
+            self._received += more
+            self._waited += time.monotonic() - began
+        if count > most:
+            pieces[-1], self._rest = pieces[-1][: most - count], pieces[-1][most - count :]
+        else:
+            self._rest = memoryview(b"")
+        return pieces
 
     def close(self) -> None:
         request, self._request = self._request, None
         if request is not None:
             request.__exit__(None, None, None)
+
+    def _collect(self, pieces: list[memoryview], least: int) -> int:
+        """Appends at least that many bytes, unless the body ends first."""
+        count, small = 0, False
+        while count < least:
+            # A large buffer is taken as it is. Small ones would each cost a turn at the GIL, so the library
+            # copies them together.
+            data = self._body.read(min(least - count, PIECE)) if small else self._body.read_chunk()
+            if data is None:
+                break
+            pieces.append(piece := memoryview(data))
+            count += len(piece)
+            small = len(piece) < SMALL_BUFFER
+        return count
 
 
 def _call(call: Callable[[], Any], deadline: float, context: TaskContext) -> Any:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Coroutine, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from dask_weights.errors import ConfigError
 from dask_weights.progress import TaskContext
@@ -16,6 +16,7 @@ from dask_weights.storage.base import Location
 from dask_weights.storage.remote.answers import Answer, AnsweredTransport
 from dask_weights.storage.remote.clouds import SETUP_SECONDS, CloudTransport, SignedTransport
 from dask_weights.storage.remote.general import Opener
+from dask_weights.storage.remote.redirects import is_redirect
 from dask_weights.storage.remote.reqwest import NativeClient
 from dask_weights.storage.remote.sessions import LoopAnswer
 from dask_weights.storage.remote.transport import Transport
@@ -26,6 +27,7 @@ from dask_weights.storage.secrets import remember
 T = TypeVar("T")
 
 _PROBE = "probe"
+_REGIONAL_HOST = re.compile(r"(?:^|\.)s3[.-]([a-z]{2}(?:-[a-z]+)+-\d+)\.amazonaws\.com$")
 _rehearsing = ContextVar("rehearsing", default=False)
 
 
@@ -43,13 +45,13 @@ class _S3Answers(AnsweredTransport):
         return f"s3-etag:{tag}" if re.fullmatch(r"(?!0{32})[0-9a-f]{32}(-\d+)?", tag) else None
 
 
-class _Signed(_S3Answers, SignedTransport):
+class _SignedS3(_S3Answers, SignedTransport):
     doubted = (400,)  # another region, or an expired token
 
-    def __init__(self, client: NativeClient, probe: Any, signer: Any) -> None:
+    def __init__(self, client: NativeClient, probe: Any, signer: Any, moved: Callable[[str], None]) -> None:
         """`probe` is botocore's request for an object named _PROBE in the folder."""
         super().__init__(client)
-        self._signer = signer
+        self._signer, self._moved = signer, moved
         self._folder, _, self._query = probe.url.rpartition(_PROBE)
         self._headers = {
             name: value.decode() if isinstance(value, bytes) else value
@@ -70,8 +72,19 @@ class _Signed(_S3Answers, SignedTransport):
         return self._signed[path]
 
     def follows(self, redirect: Answer) -> bool:
-        # A gateway's target carries its own signature. S3's is another endpoint, which needs a new one.
-        return redirect.status not in (301, 307) or "?" in redirect.headers["location"]
+        # A gateway's target carries its own signature. S3's is another region, which needs a new one.
+        return "?" in redirect.headers["location"] or _region_in(redirect) is None
+
+    def refusal(self, answer: Answer, probing: bool) -> Fault:
+        # Left to itself, botocore's HTTP client would follow this redirect unsigned.
+        if is_redirect(answer) and (region := _region_in(answer)):
+            self._moved(region)
+        return super().refusal(answer, probing)
+
+
+def _region_in(redirect: Answer) -> str | None:
+    host = _REGIONAL_HOST.search(urlsplit(redirect.headers["location"]).hostname or "")
+    return redirect.headers.get("x-amz-bucket-region") or (host[1] if host else None)
 
 
 class _Botocore(_S3Answers):
@@ -110,8 +123,7 @@ class _Botocore(_S3Answers):
     def refusal(self, answer: Answer, probing: bool) -> Fault:
         fault = super().refusal(answer, probing)
         if fault.cause == EXPIRED:
-            with self._lock:  # the credentials file may have been renewed
-                self._overrides, self._fs = {"skip_instance_cache": True}, None
+            self._start_over(skip_instance_cache=True)  # the credentials file may have been renewed
         return fault
 
     def find_fast(self, context: TaskContext) -> Transport | None:
@@ -136,7 +148,7 @@ class _Botocore(_S3Answers):
         if native is None or scheme not in (UNSIGNED, "s3v4"):  # S3 Express has sessions, for instance
             return None
         if scheme is UNSIGNED:
-            return _Signed(native, request, None)
+            return _SignedS3(native, request, None, self._move)
         signing = request.context.get("signing", {})
         signer = await event["request_signer"].get_auth_instance(
             signing.get("signing_name") or event["signing_name"],
@@ -148,7 +160,7 @@ class _Botocore(_S3Answers):
             raise NoCredentialsError
         for secret in signer.credentials[:3]:
             remember(secret)
-        return _Signed(native, request, signer)
+        return _SignedS3(native, request, signer, self._move)
 
     def _ask(self, operation: str, context: TaskContext, **arguments: Any) -> tuple[Answer, dict[str, Any]]:
         fs = self._filesystem(context)
@@ -183,6 +195,16 @@ class _Botocore(_S3Answers):
                 self._bucket, folder, _ = fs.split_path(root)  # an access point's ARN has a `/` in it
                 self._fs, self._prefix = fs, folder and f"{folder}/"
             return self._fs
+
+    def _move(self, region: str) -> None:
+        self._start_over(
+            client_kwargs={**(self._options().get("client_kwargs") or {}), "region_name": region}
+        )
+
+    def _start_over(self, **overrides: Any) -> None:
+        with self._lock:
+            self._overrides |= overrides
+            self._fs = None
 
     def _options(self) -> dict[str, Any]:
         import fsspec.config

@@ -32,8 +32,9 @@ class LoopAnswer:
         self.headers = {name.lower(): value for name, value in headers.items()}
         self._body, self._loop, self._deadline, self._context = body, loop, deadline, context
 
-    def read(self, most: int) -> memoryview:
-        return memoryview(call_on_loop(self._loop, self._read(most), self._deadline, self._context))
+    def read(self, most: int) -> list[memoryview]:
+        data = call_on_loop(self._loop, self._read(most), self._deadline, self._context)
+        return [memoryview(data)] if data else []
 
     def close(self) -> None:
         body, self._body = self._body, None

@@ -26,8 +26,8 @@ class UnsupportedError(Exception):
 
 
 class Stream(Protocol):
-    def read(self, most: int, /) -> memoryview:
-        """Some of the next bytes, in the client's own buffer; none at the end."""
+    def read(self, most: int, /) -> list[memoryview]:
+        """Some of the next bytes, in the client's own buffers, none of them empty. None at the end."""
 
     def close(self) -> None: ...
 
@@ -100,8 +100,8 @@ class RemoteStorage(Storage):
             if (found.size or 0) > limit:
                 raise too_long(limit)
             data = bytearray()
-            while piece := stream.read(min(PIECE, found.size or PIECE)):
-                data += piece
+            while pieces := stream.read(PIECE):
+                data += b"".join(pieces)
                 if len(data) > limit:
                     raise too_long(limit)
         if found.size is not None and len(data) != found.size:
@@ -132,11 +132,12 @@ class _RemoteBody(Body):
         first, end, began = self._at, self._at + nbytes, time.perf_counter()
         if end > self._stop:
             raise ValueError("The read reaches past the end of the range.")
-        pieces = []
+        pieces: list[memoryview] = []
         try:
             while self._at < end:
-                pieces.append(self._attempts.run(lambda: self._receive(end - self._at)))
-                self._at += len(pieces[-1])
+                more = self._attempts.run(lambda: self._receive(end - self._at))
+                pieces += more
+                self._at += sum(map(len, more))
                 # A server that lets a few bytes through each time must still run out of attempts.
                 if self._at - self._renewed_at >= PIECE:
                     self._renewed_at = self._at
@@ -150,7 +151,7 @@ class _RemoteBody(Body):
         if stream is not None:
             stream.close()
 
-    def _receive(self, most: int) -> memoryview:
+    def _receive(self, most: int) -> list[memoryview]:
         if self._failed_at is not None:
             # A failure takes the piece under way with it, so after one the pieces start small.
             most = min(most, max(LEAST_PROGRESS, (self._at - self._failed_at) // 4))
@@ -159,8 +160,8 @@ class _RemoteBody(Body):
                 self._context.add(REQUESTS)
                 self._stream, found = self._transport.open(self._obj, (self._at, self._stop), self._context)
                 self._accept(found)
-            if piece := self._stream.read(min(most, MOST_AT_ONCE)):
-                return piece
+            if pieces := self._stream.read(min(most, MOST_AT_ONCE)):
+                return pieces
             raise Fault(f"the answer ended {self._stop - self._at} bytes early", TRUNCATED)
         except BaseException:
             self._failed_at = self._at

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from dask_weights.progress import TaskContext
@@ -20,31 +20,71 @@ T = TypeVar("T")
 LEAST_PROGRESS = 64 << 10  # an answer that brings less within a deadline counts as stalled
 IDLE_SECONDS = 10.0
 
-# The queues of threads that have nothing to do. A ThreadPoolExecutor would hold the GIL several times as
-# long for each call, and would keep the process from exiting while a call hangs.
-_idle: list[SimpleQueue[Any]] = []
+
+class _Helper:
+    """A thread that makes one call at a time, and ends when it has been idle for a while.
+
+    A ThreadPoolExecutor would keep the process from exiting while a call hangs. It would also wake a thread
+    while holding the GIL, which a byte on a socket does not.
+    """
+
+    def __init__(self) -> None:
+        self._caller, self._own = socket.socketpair()
+        self._caller.settimeout(STOP_POLL)
+        self._own.settimeout(IDLE_SECONDS)
+        self._calls: list[Callable[[], Any]] = []
+        self._results: list[Any] = []
+        self._errors: list[BaseException] = []
+        threading.Thread(target=self._serve, name="weights-request", daemon=True).start()
+
+    def call(self, call: Callable[[], T], deadline: float, context: TaskContext) -> T:
+        until = time.monotonic() + deadline
+        self._calls.append(call)
+        try:
+            self._caller.send(b".")
+            while not _woken(self._caller):
+                _check(until, deadline, context)
+        except BaseException:
+            self._caller.shutdown(socket.SHUT_RDWR)  # so the thread ends with its call
+            self._caller.close()
+            raise
+        try:
+            if self._errors:
+                raise self._errors.pop()  # a name for it here would form a cycle with its traceback
+            return self._results.pop()
+        finally:
+            _idle.append(self)
+
+    def _serve(self) -> None:
+        with self._own, suppress(OSError):
+            while self._await_call():
+                try:
+                    self._results.append(self._calls.pop()())
+                except BaseException as error:
+                    self._errors.append(error)
+                self._own.send(b".")
+        self._errors.clear()
+
+    def _await_call(self) -> bool:
+        while not _woken(self._own):
+            with suppress(ValueError):  # a caller has just taken this thread
+                _idle.remove(self)
+                self._caller.close()
+                return False
+        return bool(self._calls)
+
+
+_idle: list[_Helper] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def call_in_thread(call: Callable[[], T], deadline: float, context: TaskContext) -> T:
     """The result of a blocking call. One that takes too long is left behind in its thread."""
     try:
-        calls = _idle.pop()
+        helper = _idle.pop()
     except IndexError:
-        calls = SimpleQueue()
-        threading.Thread(target=_serve, args=(calls,), name="weights-request", daemon=True).start()
-    outcomes: SimpleQueue[tuple[Any, list[BaseException]]] = SimpleQueue()
-    until = time.monotonic() + deadline
-    calls.put((call, outcomes))
-    while True:
-        try:
-            result, errors = outcomes.get(timeout=STOP_POLL)
-        except Empty:
-            _check(until, deadline, context)
-            continue
-        if errors:
-            raise errors.pop()  # a name for it here would form a cycle with its traceback
-        return result
+        helper = _Helper()
+    return helper.call(call, deadline, context)
 
 
 def call_on_loop(loop: Any, work: Coroutine[Any, Any, T], deadline: float, context: TaskContext) -> T:
@@ -75,21 +115,9 @@ def _check(until: float, deadline: float, context: TaskContext) -> None:
         raise Fault(f"the server stalled for {deadline:g} s", TIMEOUT)
 
 
-def _serve(calls: SimpleQueue[Any]) -> None:
-    while True:
-        try:
-            _run(calls, *calls.get(timeout=IDLE_SECONDS))
-        except Empty:
-            with suppress(ValueError):  # a caller has just taken this thread
-                _idle.remove(calls)
-                return
-
-
-def _run(calls: SimpleQueue[Any], call: Callable[[], Any], outcomes: SimpleQueue[Any]) -> None:
-    result, errors = None, []
+def _woken(end: socket.socket) -> bool:
     try:
-        result = call()
-    except BaseException as error:
-        errors.append(error)
-    _idle.append(calls)
-    outcomes.put((result, errors))
+        end.recv(1)
+    except TimeoutError:
+        return False
+    return True
