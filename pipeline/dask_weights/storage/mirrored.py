@@ -56,7 +56,7 @@ class Gauge:
                 self._rest = min(LONGEST_REST, self._rest * 2)
 
 
-class Copy(NamedTuple):
+class CheckpointCopy(NamedTuple):
     origin: str
     storage: Storage  # makes one attempt: retrying is done here, across the copies
     gauge: Gauge
@@ -69,17 +69,19 @@ class Copy(NamedTuple):
 class _Failover:
     """The failures of one request. It waits only once every copy that may still serve has failed."""
 
-    def __init__(self, copies: Sequence[Copy], policy: Policy, context: TaskContext, what: str) -> None:
+    def __init__(
+        self, copies: Sequence[CheckpointCopy], policy: Policy, context: TaskContext, what: str
+    ) -> None:
         self._copies, self._context = copies, context
         self.attempts = Attempts(policy, context, f"{what} or a mirror of it")
         self._lost: dict[str, StorageError] = {}
         self._tried: set[str] = set()
 
     @property
-    def candidates(self) -> list[Copy]:
+    def candidates(self) -> list[CheckpointCopy]:
         return [copy for copy in self._copies if copy.origin not in self._lost.keys() | self._tried]
 
-    def failed(self, copy: Copy, error: StorageError) -> None:
+    def failed(self, copy: CheckpointCopy, error: StorageError) -> None:
         fault = classify(error)
         if isinstance(error, TransientError):
             self._tried.add(copy.origin)
@@ -97,7 +99,7 @@ class _Failover:
 
 
 class MirroredStorage(Storage):
-    def __init__(self, copies: Sequence[Copy], policy: Policy) -> None:
+    def __init__(self, copies: Sequence[CheckpointCopy], policy: Policy) -> None:
         self.copies, self.policy = copies, policy
         self.location = copies[0].storage.location
 
@@ -109,7 +111,7 @@ class MirroredStorage(Storage):
         return self.copies[0].storage.is_local(path)
 
     def stat(self, path: str) -> StoredObject:
-        def stat(copy: Copy) -> StoredObject:
+        def stat(copy: CheckpointCopy) -> StoredObject:
             found = copy.storage.stat(path)
             return found if copy.objects is None else found._replace(version=None)
 
@@ -134,7 +136,7 @@ class MirroredStorage(Storage):
                 return self.copies[0].storage.gather(obj, start, run, stride, into, tally)
         return super().gather(obj, start, run, stride, into, tally)
 
-    def _first(self, path: str, context: TaskContext, action: Callable[[Copy], T]) -> T:
+    def _first(self, path: str, context: TaskContext, action: Callable[[CheckpointCopy], T]) -> T:
         """Whole objects have no planned version to check, so a mirror serves them only in need."""
         failover = _Failover(self.copies, self.policy, context, describe(self.location, path))
         while True:
@@ -161,7 +163,7 @@ class _MirroredBody(Body):
         self._obj, self._at, self._stop, self._context, self._avoid = obj, start, stop, context, avoid
         what = describe(storage.location, obj.path, (start, stop))
         self._failover = _Failover(storage.copies, storage.policy, context, what)
-        self._copy: Copy | None = None
+        self._copy: CheckpointCopy | None = None
         self._body: Body | None = None
         self._reviewed_at = start
 
@@ -202,7 +204,7 @@ class _MirroredBody(Body):
         if body is not None:
             body.close()
 
-    def _read_from(self, copy: Copy, nbytes: int, read: Callable[[Body], T]) -> T:
+    def _read_from(self, copy: CheckpointCopy, nbytes: int, read: Callable[[Body], T]) -> T:
         began = time.perf_counter()
         if self._body is None:
             self._copy = copy
@@ -214,12 +216,12 @@ class _MirroredBody(Body):
         self.origin = copy.origin
         return result
 
-    def _best(self) -> Copy:
+    def _best(self) -> CheckpointCopy:
         candidates, now = self._failover.candidates, time.monotonic()
         # A copy that was not measured yet is taken to be a little better than the best, so it gets its turn.
         hoped = 0.9 * min((pace for copy in candidates if (pace := copy.gauge.pace)), default=1.0)
 
-        def rank(copy: Copy) -> tuple[bool, bool, float]:
+        def rank(copy: CheckpointCopy) -> tuple[bool, bool, float]:
             load = copy.gauge.readers / SWITCH_GAIN if copy is self._copy else copy.gauge.readers + 1
             return (
                 copy.origin in self._avoid,

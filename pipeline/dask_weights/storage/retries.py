@@ -69,17 +69,23 @@ def classify(error: Exception) -> Fault:
         return Fault(str(error), error.cause, wait=error.wait)
     if isinstance(error, WeightsError):
         return Fault(str(error), kind=type(error))
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or _status(error) == 404:
         return Fault("it does not exist", kind=NotFoundError)
     if isinstance(error, IsADirectoryError):
         return Fault("it is a folder, not a file", kind=NotFoundError)
     return Fault(f"{type(error).__name__}: {error}".removesuffix(": "), _cause(error))
 
 
+def _status(error: Exception) -> int | None:
+    """The HTTP status in an error of Azure's library, the hub's, or gcsfs."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
+
+
 def _cause(error: Exception) -> str | None:
-    for name in ("status_code", "code"):  # the errors of Azure's library, and those of gcsfs
-        if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
-            return cause_of_status(status)
+    if status := _status(error):
+        return cause_of_status(status)
     # By name, as aiohttp, botocore and ssl need not be imported to be recognised.
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if "Certificate" in names or "CertVerification" in names or "CERTIFICATE_VERIFY" in str(error):

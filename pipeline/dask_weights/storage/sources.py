@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 from dask_weights.errors import ConfigError
 from dask_weights.storage.base import SOURCE, Location, Mirror, Policy, Storage
 from dask_weights.storage.local import LocalStorage
-from dask_weights.storage.mirrored import Copy, Gauge, MirroredStorage
+from dask_weights.storage.mirrored import CheckpointCopy, Gauge, MirroredStorage
 from dask_weights.storage.remote.general import FsspecTransport
 from dask_weights.storage.remote.transport import RemoteStorage, Transport
 from dask_weights.storage.retries import request_deadline
@@ -64,11 +64,11 @@ def connect(location: Location, policy: Policy, mirrors: Sequence[Mirror] = ()) 
     if not mirrors:
         return _connect(location, policy, SOURCE)
     once = dataclasses.replace(policy, retries=0)
-    copies = [Copy(SOURCE, _connect(location, once, SOURCE), _gauge(location.url, SOURCE), None)]
+    copies = [CheckpointCopy(SOURCE, _connect(location, once, SOURCE), _gauge(location.url, SOURCE), None)]
     for number, mirror in enumerate(mirrors, 1):
         origin = f"mirror-{number}"
         storage = _connect(mirror.location, once, origin)
-        copies.append(Copy(origin, storage, _gauge(mirror.location.url, origin), mirror.objects))
+        copies.append(CheckpointCopy(origin, storage, _gauge(mirror.location.url, origin), mirror.objects))
     return MirroredStorage(copies, policy)
 
 

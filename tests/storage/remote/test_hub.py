@@ -134,6 +134,7 @@ def test_a_bucket_is_read_by_the_hubs_own_filesystem(monkeypatch):
         return 200, {}, json.dumps([file] if "/tree" in path else bucket | {"totalFiles": 1}).encode()
 
     with canned_server(answer) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
         storage = storage_at("hf://buckets/org/name/m", {"endpoint": url, "token": TOKEN})
         obj = storage.stat("data")
         assert (storage.listdir(), fetch(storage, obj, 5, 99)) == (["data"], DATA[5:99])
