@@ -11,7 +11,7 @@ from workflows.campaign.trials import FAULTS, draw
 
 
 def test_a_short_campaign_has_no_violation():
-    command = [sys.executable, "-m", "workflows.campaign", "--loads=8", "--seed=7", "--no-s3"]
+    command = [sys.executable, "-m", "workflows.campaign", "--trials=8", "--seed=7", "--no-s3"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     assert "| All |  | 8 |" in done.stdout
@@ -19,6 +19,23 @@ def test_a_short_campaign_has_no_violation():
 
 def test_the_full_campaign_draws_every_fault():
     assert {draw(1, number).fault for number in range(300)} == set(FAULTS)
+
+
+def test_the_full_campaign_draws_every_operation_in_every_place_and_at_both_sizes():
+    trials = [draw(1, number) for number in range(300)]
+    assert len({(trial.operation, trial.in_process, trial.small_steps) for trial in trials}) == 12
+    assert any(trial.damaged for trial in trials)
+
+
+def test_its_check_of_a_convert_notices_a_store_with_one_wrong_bit(tmp_path):
+    tensors = corpus.tensors_of(0)
+    corpus.write(tmp_path, 0, tensors)
+    corpus.write_damaged(tmp_path)
+    [right] = corpus.expected(tensors, tp=1, pp=1, dp=1, dtype=None)
+
+    assert corpus.fingerprint(corpus.read_with_zarr(tmp_path / "0/store")) == right
+    found = corpus.fingerprint(corpus.read_with_zarr(tmp_path / corpus.DAMAGED))
+    assert [name for name in right if found[name] != right[name]] == [corpus.DAMAGED_TENSOR]
 
 
 def test_its_check_notices_one_wrong_bit():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 
 import numpy as np
 import zarr
@@ -12,6 +13,7 @@ import dask_weights as dw
 
 FORMATS = ("store", "safetensors", "zarr")
 VERSIONS = (0, 1)
+DAMAGED, DAMAGED_TENSOR = "0/damaged", "model.layers.1.mlp.down_proj.weight"
 LAYERS, HIDDEN, HEADS, KV_HEADS, INTERMEDIATE, VOCAB = 2, 128, 4, 2, 512, 4096
 CONFIG = {
     "model_type": "llama",
@@ -57,6 +59,19 @@ def write(root, version, tensors):
         group.create_array(name, data=array, chunks=(min(1024, len(array)), *array.shape[1:]))
     zarr.consolidate_metadata(folder / "zarr")
     (folder / "zarr/config.json").write_text(json.dumps(CONFIG))
+
+
+def write_damaged(root):
+    """A copy of version 0's store with one wrong bit among a tensor's values."""
+    shutil.copytree(root / "0/store", root / DAMAGED)
+    path = min((root / DAMAGED / DAMAGED_TENSOR).glob("c.*"))
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def read_with_zarr(store):
+    return {name: array[...] for name, array in zarr.open_group(store, mode="r").arrays()}
 
 
 def copy_over(folder, target):

@@ -1,4 +1,4 @@
-"""The faults, a method each. A method prepares its fault; what it returns is called in mid-load."""
+"""The faults, a method each. A method prepares its fault; what it returns is called in mid-work."""
 
 import random
 
@@ -14,12 +14,13 @@ class Faults:
     def __init__(self, trial, bed):
         self.trial, self.bed, self.dice = trial, bed, random.Random(trial.seed)
         self.proxy, self.mirror = bed.proxies.get(trial.source), bed.proxies["mirror"]
-        self.source, storage_options = bed.locate(trial.source, f"0/{trial.format}")
+        folder = corpus.DAMAGED if trial.damaged else f"0/{trial.format}"
+        self.source, storage_options = bed.locate(trial.source, folder)
         self.options = {"storage_options": storage_options, "timeout": 60}
         self.tuning = {}
-        self.versions = [0]  # those that a finished load may hold
+        self.versions = [0]  # those that a finished operation may have read
         self.workers = WORKERS
-        self.interrupt = None  # set by whoever runs the load
+        self.interrupt = None  # set by whoever runs the operation
 
     def prepare(self):
         if self.proxy and self.trial.noise:

@@ -5,37 +5,33 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import dask
 
 import dask_weights as dw
-from workflows.campaign import corpus
 from workflows.campaign.faults import Faults
+from workflows.campaign.operations import OPERATIONS, WrongResultError
 
 WATCHDOG_SECONDS = 150
-LINK_RATE = 15e6  # bytes a second until the fault comes, so that it finds the load under way
+LINK_RATE = 15e6  # bytes a second until the fault comes, so that it finds the work under way
 SMALL_STEPS = {"task-bytes": "512KiB", "block-bytes": "1MiB", "staging-bytes": "6MiB", "remote-readers": 3}
 
-FINISHED, REFUSED, INTERRUPTED = GOOD = ("right bytes", "clear error", "interrupted")
-WRONG, HUNG, GAVE_UP, UNCLEAR, LEAKED = BAD = ("wrong bytes", "hang", "gave up", "other error", "left-overs")
+FINISHED, REFUSED, INTERRUPTED = GOOD = ("right result", "clear error", "interrupted")
+WRONG, HUNG, GAVE_UP, UNCLEAR, LEAKED = BAD = ("wrong result", "hang", "gave up", "other error", "left-overs")
 
 
 class Outcome(NamedTuple):
     verdict: str
     detail: str = ""
     seconds: float = 0.0
-    late: bool = False  # the load was over before its fault came
+    late: bool = False  # the operation was over before its fault came
     retries: int = 0
     moves: int = 0
 
 
 class Hang(BaseException):
-    pass
-
-
-class WrongBytesError(Exception):
     pass
 
 
@@ -62,7 +58,7 @@ def run_trial(trial, bed, versions):
             if leftovers := bed.cluster.await_clean():
                 verdict, detail = LEAKED, str(leftovers)
     except (Hang, Exception) as error:
-        verdict = {Hang: HUNG, WrongBytesError: WRONG}.get(type(error), UNCLEAR)
+        verdict = {Hang: HUNG, WrongResultError: WRONG}.get(type(error), UNCLEAR)
         detail = traceback.format_exc()
     if verdict in BAD:
         detail += "\n" + bed.cluster.log.read_text(errors="replace")[-3000:]
@@ -74,7 +70,7 @@ def run_trial(trial, bed, versions):
 class _Attempt:
     def __init__(self, trial, bed, versions):
         self.trial, self.bed, self.versions = trial, bed, versions
-        self.model, self.stats, self.late = None, dw.DistributedStats(), False
+        self.stats, self.late = dw.DistributedStats(), False
         self._over = threading.Event()
 
     def run(self):
@@ -84,39 +80,25 @@ class _Attempt:
         faults.interrupt = lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         strike = faults.prepare()
         bed.staff(faults.workers)
-        with self._loader() as loader:
-            if trial.reload:
-                self.model = loader.load()
-            verdict, detail = self._load(loader, strike)
+        operation = OPERATIONS[trial.operation](trial, bed, faults, self.versions)
+        tuning = (SMALL_STEPS if trial.small_steps else {}) | {"fast-paths": trial.fast_paths} | faults.tuning
+        with dask.config.set({f"weights.{key}": tuning[key] for key in tuning}), ExitStack() as stack:
+            operation.prepare(stack)
+            verdict, detail = self._run_under(operation, strike)
             bed.calm()
             bed.thaw()
-            if self.model is not None:
-                self._check_model(verdict == FINISHED)
+            operation.check(verdict == FINISHED)
+            self.stats = operation.stats
         return (GAVE_UP if trial.fault.recoverable and verdict != FINISHED else verdict), detail
 
-    def _loader(self):
-        trial, faults = self.trial, self.faults
-        tuning = SMALL_STEPS | {"fast-paths": trial.fast_paths} | faults.tuning
-        source, options = faults.source, faults.options
-        if trial.reload:
-            source, options = self.bed.root / "1" / trial.format, {}
-        with dask.config.set({f"weights.{name}": value for name, value in tuning.items()}):
-            loading = dw.WeightLoadingConfig(source, dtype=trial.dtype, device="cpu", **options)
-        tp, pp, dp = trial.layout
-        distributed = dw.DistributedConfig(tp=tp, pp=pp, dp=dp, share=trial.share)
-        return dw.DistributedWeightLoader(loading, distributed, self.bed.cluster.client)
-
-    def _load(self, loader, strike):
+    def _run_under(self, operation, strike):
         if strike and self.faults.proxy:
             self.faults.proxy.configure(link_rate=LINK_RATE)
         with ThreadPoolExecutor(1) as thread:
-            striking = thread.submit(self._strike, loader, strike, loader.snapshot.get("load"))
+            striking = thread.submit(self._strike, operation, strike)
             try:
                 with raising(signal.SIGUSR1, KeyboardInterrupt):
-                    if self.trial.reload:
-                        self.model.reload(self.faults.source, **self.faults.options)
-                    else:
-                        self.model = loader.load()
+                    operation.run()
                 return FINISHED, ""
             except KeyboardInterrupt:
                 if self.trial.fault.name != "interruption":
@@ -129,43 +111,20 @@ class _Attempt:
             finally:
                 self._over.set()
                 striking.result()
-                self.stats = loader.get_stats()
 
-    def _strike(self, loader, strike, earlier):
-        """A local load is too quick to aim at, so its fault comes as soon as it has begun."""
-        share = 0.7 * self.trial.moment if self.faults.proxy else 0
-        while strike:
-            over, seen = self._over.is_set(), loader.snapshot
-            if seen.get("load", earlier) != earlier and (
-                over or seen["placed_bytes"] >= share * seen["bytes_kept"]
-            ):
-                self.late = over or seen["state"] != "loading"
-                strike([rank["node"] for rank in seen["ranks"]])
+    def _strike(self, operation, strike):
+        """Local work is too quick to aim at, so its fault comes as soon as it has begun."""
+        if not strike:
+            return
+        proxy = self.faults.proxy
+        due = 0.7 * self.trial.moment * sum(tensor.nbytes for tensor in self.versions[0].values())
+        while True:
+            self.late, workers = self._over.is_set(), operation.workers()
+            if workers is not None and (self.late or not proxy or proxy.bytes_sent >= due):
+                strike(workers)
                 break
-            if over:
+            if self.late:
                 break
-            self._over.wait(0.02 if share else 0.005)
-        if self.faults.proxy:
-            self.faults.proxy.configure(link_rate=None)
-
-    def _check_model(self, finished):
-        """It holds the new version; after a failed reload, the old one once it is repaired."""
-        if not finished and self.model.health().state == "unusable":
-            try:
-                self.model.run(len)
-            except dw.ModelStateError:
-                pass
-            else:
-                raise WrongBytesError("An unusable model ran a function.")
-        allowed = self.faults.versions if finished else [1]
-        if self.trial.fault.name == "interruption" and not finished:
-            allowed = [0, 1]  # it may have come when the reload was all but done
-        if not self.trial.fault.recoverable:
-            self.bed.staff(max(self.faults.workers, self.trial.ranks))
-        self.model.repair()  # the fault may have come after the end
-        found = self.model.run(corpus.fingerprint)
-        if not any(
-            found == corpus.expected(self.versions[version], *self.trial.layout, self.trial.dtype)
-            for version in allowed
-        ):
-            raise WrongBytesError(f"The ranks do not hold version {allowed}.")
+            self._over.wait(0.005)
+        if proxy:
+            proxy.configure(link_rate=None)

@@ -1,10 +1,11 @@
-"""Drawing a trial: what is loaded, from where, what goes wrong, and whether the load must finish."""
+"""Drawing a trial: what is done, from where, what goes wrong, and whether it must finish."""
 
 import random
 from dataclasses import dataclass
 
 LAYOUTS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (2, 2, 1), (2, 1, 2), (1, 2, 2), (4, 1, 1), (1, 1, 1)]
 ANY, REMOTE = ("local", "http", "s3"), ("http", "s3")
+OPERATION_WEIGHTS = {"load": 9, "reload": 3, "convert": 5, "verify": 3}
 ALL_FORMATS, VERSIONED = ("store", "safetensors", "zarr"), ("store", "safetensors")
 
 
@@ -15,6 +16,8 @@ class Fault:
     recoverable: bool  # otherwise a WeightsError is as good as the right bytes
     sources: tuple = REMOTE
     formats: tuple = ALL_FORMATS
+    needs_workers: bool = False
+    second_copy: bool = False  # a mirror or another version may be read in the source's place
 
 
 # A fault is drawn only where the product promises to notice it: a flipped bit needs a store's digests,
@@ -27,17 +30,17 @@ FAULTS = [
     Fault("lasting_refusal", 2, False),
     Fault("lasting_damage", 1, False, formats=("store",)),
     Fault("lasting_stall", 1, False),
-    Fault("slow_mirror", 1, True),
-    Fault("source_outage", 2, True),
-    Fault("corrupt_mirror", 1, True, formats=("store",)),
-    Fault("other_mirror", 1, True, sources=ANY, formats=VERSIONED),
-    Fault("replaced_checkpoint", 3, False, sources=("local", "http"), formats=VERSIONED),
-    Fault("killed_worker", 4, True, sources=ANY),
-    Fault("restarted_worker", 2, True, sources=ANY),
-    Fault("two_killed_workers", 1, True, sources=ANY),
-    Fault("frozen_worker", 2, True, sources=ANY),
-    Fault("retired_worker", 1, True, sources=ANY),
-    Fault("killed_without_spare", 1, False, sources=ANY),
+    Fault("slow_mirror", 1, True, second_copy=True),
+    Fault("source_outage", 2, True, second_copy=True),
+    Fault("corrupt_mirror", 1, True, formats=("store",), second_copy=True),
+    Fault("other_mirror", 1, True, sources=ANY, formats=VERSIONED, second_copy=True),
+    Fault("replaced_checkpoint", 3, False, sources=("local", "http"), formats=VERSIONED, second_copy=True),
+    Fault("killed_worker", 4, True, sources=ANY, needs_workers=True),
+    Fault("restarted_worker", 2, True, sources=ANY, needs_workers=True),
+    Fault("two_killed_workers", 1, True, sources=ANY, needs_workers=True),
+    Fault("frozen_worker", 2, True, sources=ANY, needs_workers=True),
+    Fault("retired_worker", 1, True, sources=ANY, needs_workers=True),
+    Fault("killed_without_spare", 1, False, sources=ANY, needs_workers=True),
     Fault("interruption", 3, False, sources=ANY),
 ]
 
@@ -46,15 +49,18 @@ FAULTS = [
 class Trial:
     number: int
     fault: Fault
+    operation: str
+    in_process: bool  # a convert or a verify without the cluster
+    damaged: bool  # the store that is verified has a flipped bit on disk
     source: str
     format: str
     layout: tuple  # tp, pp, dp
     dtype: str | None
     share: bool | None
     fast_paths: bool
-    reload: bool  # the fault meets a reload of the other version, not a first load
+    small_steps: bool  # tasks and blocks so small that there are many; otherwise the default sizes
     noise: bool  # on top of the fault, 5% of requests fail
-    moment: float  # how far into the load the fault comes, from 0 to 1
+    moment: float  # how far into the work the fault comes, from 0 to 1
     seed: int
 
     @property
@@ -62,25 +68,35 @@ class Trial:
         return self.layout[0] * self.layout[1] * self.layout[2]
 
     def __str__(self):
-        kind, layout = "reload" if self.reload else "load", "tp={} pp={} dp={}".format(*self.layout)
-        return f"#{self.number} {self.fault.name}: {kind} of {self.format} from {self.source}, {layout}"
+        where = "tp={} pp={} dp={}".format(*self.layout) if "load" in self.operation else "on the cluster"
+        return (
+            f"#{self.number} {self.fault.name}: {self.operation} of {'damaged ' * self.damaged}{self.format} "
+            f"from {self.source}, {'in process' if self.in_process else where}, "
+            f"{'small' if self.small_steps else 'default'} steps"
+        )
 
 
 def draw(seed, number, sources=ANY):
     """Depends on nothing but the arguments, so one trial can be run again by itself."""
     dice = random.Random(f"{seed}/{number}")
     [fault] = dice.choices(FAULTS, [fault.weight for fault in FAULTS])
+    [operation] = dice.choices(list(OPERATION_WEIGHTS), OPERATION_WEIGHTS.values())
+    damaged = operation == "verify" and not fault.second_copy and dice.random() < 0.5
     return Trial(
         number,
         fault,
+        operation,
+        in_process="load" not in operation and not fault.needs_workers and dice.random() < 0.5,
+        damaged=damaged,
         source=dice.choice([source for source in fault.sources if source in sources]),
-        format=dice.choice(fault.formats),
+        format="store" if damaged else dice.choice(fault.formats),
         layout=dice.choice(LAYOUTS),
         dtype=dice.choice([None, None, "float16"]),
         share=dice.choice([None, None, True, False]),
         fast_paths=dice.random() < 0.8,
-        reload=dice.random() < 0.2,
+        small_steps=dice.random() < 0.6,
         noise=dice.random() < 0.3,
-        moment=dice.random(),
+        # With default sizes all requests go out at once, so only a fault at the very start meets them.
+        moment=max(0.0, dice.uniform(-0.3, 1)),
         seed=dice.getrandbits(32),
     )
