@@ -81,6 +81,11 @@ def test_a_file_is_resolved_once_and_without_a_range(hub, fast):
     assert ["range" in request.headers for request in hub.proxy.requests] == [False]
 
 
+def test_one_request_gives_both_the_commit_and_the_listing(hub):
+    assert storage_at("hf://org/name/sub", hub.options).listdir() == ["data"]
+    assert len(hub.proxy.requests) == 1
+
+
 def rate_limited(seconds, times):
     refusals = iter(range(times))
 

@@ -29,6 +29,7 @@ from dask_weights.storage.secrets import label_of, remember
 OFFLINE = "offline"  # a storage option, which planning also sets when it cannot reach the hub
 METADATA_LIMIT = 64 << 20
 MOST_TARGETS = 1024
+MOST_RECORDS = 16
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", "zarr.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -38,6 +39,9 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<folder>.*))?",
     re.IGNORECASE | re.ASCII,
 )
+
+# A commit's record never changes, so the one that `pin` fetched also serves for the listing.
+_records: dict[tuple[str | None, str, str], dict[str, Any]] = {}
 
 
 class Repository(NamedTuple):
@@ -183,9 +187,13 @@ def _current_commit(
             # A hub that is only busy is worth waiting for, unless it has nothing to add.
             if error.cause in (CONNECTION, TIMEOUT) or _holds_weights(copy):
                 return None
-    commit = str(_describe(repository, location, policy).get("sha"))
+    record = _describe(repository, location, policy)
+    commit = str(record.get("sha"))
     if not _COMMIT.fullmatch(commit):
         raise StorageError(f"The hub names no commit for {location.label}. Check HF_ENDPOINT.")
+    if len(_records) >= MOST_RECORDS:
+        _records.clear()
+    _records[location.options.get("endpoint"), repository.web_name, commit] = record
     return commit
 
 
@@ -285,10 +293,12 @@ class HubStorage(Storage):
 
     def _hashes(self) -> dict[str, str | None]:
         if self._files is None:
-            prefix = f"{self._repository.folder}/".lstrip("/")
+            repository, prefix = self._repository, f"{self._repository.folder}/".lstrip("/")
+            key = self.location.options.get("endpoint"), repository.web_name, repository.revision
+            record = _records.get(key) or _describe(repository, self.location, self._policy)
             self._files = {
                 file["rfilename"].removeprefix(prefix): _sha256(file)
-                for file in _describe(self._repository, self.location, self._policy).get("siblings", ())
+                for file in record.get("siblings", ())
                 if file["rfilename"].startswith(prefix)
             }
         return self._files
