@@ -2,8 +2,5 @@
 
 import lazy_loader
 
-from dask_weights.interpreter import guard_frame_sampling as _guard_frame_sampling
-
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-_guard_frame_sampling()

@@ -16,7 +16,7 @@ from .api.verify import VerifyResult as VerifyResult, verify as verify
 from .checkpoint.folder import Folder as Folder
 from .checkpoint.formats import Format as Format
 from .checkpoint.index import CHUNK as CHUNK, Checkpoint as Checkpoint, StoredTensor as StoredTensor
-from .cluster.worker.tasks import ShardRef as ShardRef
+from .cluster.worker.shard_store import ShardRef as ShardRef
 from .config import (
     DistributedConfig as DistributedConfig,
     ModelParallelStrategy as ModelParallelStrategy,

@@ -14,6 +14,7 @@ PEER_BYTES = "peer_bytes"
 PLACED_BYTES = "placed_bytes"  # bytes of the shard that are done, those that a reload kept included
 REUSED_BYTES = "reused_bytes"  # the part of PLACED_BYTES that a reload found unchanged
 VERIFIED_BYTES = "verified_bytes"
+WRITTEN_BYTES = "written_bytes"  # what a convert or an export has handed to its destination
 CACHE_HITS = "cache_hits"
 CACHE_MISSES = "cache_misses"
 REQUESTS = "requests"
@@ -53,4 +54,4 @@ class TaskContext:
 
     def check(self) -> None:
         if self.stop.is_set():
-            raise CancelledError("The load was stopped.")
+            raise CancelledError("The work was stopped.")

@@ -4,10 +4,9 @@ import asyncio
 import time
 from concurrent.futures import CancelledError
 
-import dask
 import numpy as np
 import pytest
-from distributed import get_worker, span
+from distributed import get_worker
 
 from dask_weights.cluster import dask_private
 from tests.support.clusters import private_cluster, wait_until
@@ -41,19 +40,34 @@ def test_the_threshold_is_where_dask_pauses_and_none_without_a_limit(cluster):
         assert tuple(limited) == (2 << 30, 0.8) and unlimited is None
 
 
-def test_cancelling_an_inner_task_tells_the_client_that_waits_for_its_dependent(cluster):
-    with dask.annotate(workers=["nobody"]):
-        inner = dask.delayed(int)(dask_key_name="inner")
-    outer = cluster.client.compute(dask.delayed(str)(inner), optimize_graph=False)
-    wait_until(
-        lambda: cluster.client.run_on_scheduler(lambda dask_scheduler: "inner" in dask_scheduler.tasks)
-    )
-    cluster.client.run_on_scheduler(
-        lambda dask_scheduler: dask_private.cancel_on_scheduler(dask_scheduler, "inner", "It is gone.")
-    )
-    with pytest.raises(CancelledError, match="It is gone"):
-        outer.result(30)
-    assert not cluster.client.run_on_scheduler(lambda dask_scheduler: "inner" in dask_scheduler.tasks)
+def test_a_task_that_is_given_up_is_cancelled_and_what_depends_on_it_fails_as_after_any_error(cluster):
+    def on_scheduler(function):
+        return cluster.client.run_on_scheduler(lambda dask_scheduler: function(dask_scheduler))
+
+    inner = cluster.client.submit(int, key="inner", workers=["nobody"])
+    outer = cluster.client.submit(str, inner)
+    wait_until(lambda: on_scheduler(lambda scheduler: len(scheduler.tasks) == 2))
+    on_scheduler(lambda scheduler: dask_private.fail_on_scheduler(scheduler, "inner", "It is gone."))
+    for future in (inner, outer):
+        with pytest.raises(CancelledError, match="It is gone"):
+            future.result(30)
+    wait_until(inner.cancelled)
+    assert outer.status == "error"
+
+
+def test_a_running_task_can_tell_that_nobody_waits_for_it_any_more(cluster, tmp_path):
+    def linger():
+        worker = get_worker()
+        while dask_private.is_wanted(worker, worker.get_current_task()):
+            (tmp_path / "begun").touch()
+            time.sleep(0.01)
+        (tmp_path / "ended").touch()
+
+    future = cluster.client.submit(linger)
+    wait_until((tmp_path / "begun").exists)
+    assert not (tmp_path / "ended").exists()
+    future.release()
+    wait_until((tmp_path / "ended").exists)
 
 
 def test_silence_grows_while_a_worker_is_frozen_and_ends_when_it_thaws(cluster):
@@ -78,27 +92,3 @@ def test_the_time_to_fetch_a_dependency_is_found_only_where_one_was_fetched(clus
     data = cluster.client.submit(np.ones, 1 << 20, workers=[here])
     near, far = (cluster.client.submit(seconds, data, workers=[at], pure=False) for at in (here, there))
     assert near.result() == 0 and far.result() > 0
-
-
-def test_a_forgotten_span_is_gone_and_a_late_heartbeat_for_it_does_no_harm(cluster):
-    def forget(key, prefix, dask_scheduler):
-        spans, identity = dask_scheduler.extensions["spans"], dask_private.span_of(dask_scheduler, key)
-        forgotten = dask_private.forget_span(dask_scheduler, identity, prefix)
-        spans.heartbeat(None, {("execute", identity, "ours", "thread-cpu", "seconds"): 1.0})
-        listed = [span.id for span in spans.merge_all().children]
-        return forgotten, identity in listed, "old" in spans.spans_search_by_tag
-
-    def has_metrics(dask_worker):
-        return any(identity in key for key in [*dask_worker.digests_total, *dask_worker.digests_max])
-
-    client = cluster.client
-    client.submit(abs, 1).result()  # so that a span remains
-    with span("old") as identity:
-        future = client.submit(abs, -2, key="ours-1")
-    future.result()
-    assert tuple(client.run_on_scheduler(forget, future.key, "theirs-")) == (False, True, True)
-    assert tuple(client.run_on_scheduler(forget, future.key, "ours")) == (True, False, False)
-
-    assert any(client.run(has_metrics).values())
-    client.run(lambda dask_worker: dask_private.forget_span_metrics(dask_worker, identity))
-    assert not any(client.run(has_metrics).values())

@@ -18,13 +18,13 @@ VALUES = np.random.default_rng(0).integers(0, 256, (5 << 20) + 3, np.uint8)
 
 
 def filled():
-    parcel = new_shm_block(len(VALUES))
-    contents(parcel)[:] = VALUES
-    return parcel
+    block = new_shm_block(len(VALUES), "load")
+    contents(block)[:] = VALUES
+    return block
 
 
-def sent(parcel):
-    return serialize(parcel, context={"recipient": {}})
+def sent(block):
+    return serialize(block, context={"recipient": {}})
 
 
 def test_a_receiver_keeps_the_bytes_and_passes_them_on_when_the_sender_has_let_go():
@@ -35,7 +35,7 @@ def test_a_receiver_keeps_the_bytes_and_passes_them_on_when_the_sender_has_let_g
     assert (contents(deserialize(*sent(second))) == VALUES).all()
 
 
-def test_a_parcel_that_has_gone_is_not_mistaken_for_the_next_with_its_descriptor():
+def test_a_block_that_has_gone_is_not_mistaken_for_the_next_with_its_descriptor():
     message = sent(filled())
     successor = filled()
     assert successor.descriptor == message[0]["sub-header"]["at"][1]
@@ -63,12 +63,12 @@ def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, 
         return sum(log.pop()["compressed"] for _ in range(len(log)))
 
     def refuse_to_open():
-        from dask_weights.cluster.worker import shm_blocks as parcels
+        from dask_weights.cluster.worker import shm_blocks
 
         def refuse(*_):
             raise PermissionError
 
-        parcels.open_nameless = refuse
+        shm_blocks.open_nameless = refuse
 
     root, tensors = medium
     size = sum(tensor.nbytes for tensor in tensors.values())

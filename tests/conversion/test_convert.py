@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import dask_weights as dw
-from dask_weights.conversion import jobs, sources
+from dask_weights.conversion import budget, sources
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, force_grids, loaded, opened
 
@@ -126,10 +126,10 @@ def test_each_source_byte_is_read_once_in_bounded_pieces(tmp_path, monkeypatch, 
 
 
 def test_threads_together_stay_within_the_memory_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "MEMORY_BYTES", 2500)
-    monkeypatch.setattr(jobs, "_JOB_ITEMS", 1)
+    monkeypatch.setattr(budget, "MEMORY_BYTES", 2500)
+    monkeypatch.setattr(budget, "_TASK_ITEMS", 1)
     held, read = [], sources.StoredSource.read
-    monkeypatch.setattr(sources.StoredSource, "read", lambda *args: held.append(jobs._held) or read(*args))
+    monkeypatch.setattr(sources.StoredSource, "read", lambda *args: held.append(budget._held) or read(*args))
     dw.convert(save(tmp_path / "in", {f"w{n}": np.ones(125) for n in range(40)}), tmp_path / "store")
     assert len(held) == 40 and set(held) <= {1000, 2000}
 

@@ -18,7 +18,7 @@ import pytest
 
 import dask_weights as dw
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.conversion import claims, jobs, objects, outputs as targets
+from dask_weights.conversion import budget, claims, objects, outputs
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened, random_bits
 from tests.support.proxy import fault_proxy
@@ -149,7 +149,7 @@ def test_ctrl_c_stops_every_thread(source, tmp_path, monkeypatch):
         if done:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(jobs, "_JOB_ITEMS", 1)
+    monkeypatch.setattr(budget, "_TASK_ITEMS", 1)
     with pytest.raises(KeyboardInterrupt):
         dw.convert(source, tmp_path / "store", progress=progress)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("dask-weights-job")]
@@ -223,7 +223,7 @@ def test_a_finished_store_and_a_folder_in_use_are_left_alone(place, source):
 
 def race(place, sources, monkeypatch):
     """Both converts find the folder empty before either claims it."""
-    barrier, put = threading.Barrier(2, timeout=60), targets.Output.put
+    barrier, put = threading.Barrier(2, timeout=60), outputs.Output.put
 
     def together(self, path, data, **options):
         if path == claims.CLAIM:
@@ -232,7 +232,7 @@ def race(place, sources, monkeypatch):
         if path == claims.CLAIM:
             barrier.wait()
 
-    monkeypatch.setattr(targets.Output, "put", together)
+    monkeypatch.setattr(outputs.Output, "put", together)
     with ThreadPoolExecutor(2) as pool:
         return [pool.submit(place.convert, source) for source in sources]
 
@@ -252,8 +252,8 @@ def test_two_equal_converts_both_succeed(place, source, monkeypatch):
 
 
 def test_a_claim_is_never_overwritten(place):
-    loading = dw.WeightLoadingConfig("unused", **place.options)
-    target = targets.open_target(targets.locate_target(place.url, loading)[0], targets.Policy.of(loading))
+    loading = dw.WeightLoadingConfig(place.url, **place.options)
+    target, _ = outputs.locate_output(loading)
     for text in (b"first", b"second"):
         target.put("claim", text, exclusive=True)
     assert place.files() == {"claim": b"first"}
@@ -283,7 +283,7 @@ def test_every_file_is_on_disk_before_the_manifest_has_a_name(source, tmp_path, 
 
 
 def test_an_upload_in_parts_is_whole_or_absent(monkeypatch):
-    monkeypatch.setattr(targets, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(outputs, "PART_BYTES", 5 << 20)
     place, tensors = on_s3(), {"w": random_bits((11, 1 << 20), "uint8")}
     interrupt(place, tensors, after=0)
     assert sorted(place.files()) == ["dask-weights.claim", "w/zarr.json"]

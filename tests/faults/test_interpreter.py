@@ -1,4 +1,4 @@
-"""Dask's profiler samples every thread's frame while our readers start."""
+"""Dask's profiler samples every thread's frame while our readers start. `preload` makes that safe."""
 
 import gc
 import subprocess
@@ -6,11 +6,13 @@ import sys
 import threading
 import weakref
 
-import dask_weights  # noqa: F401
+from dask_weights import preload
 
 SCRIPT = """
 import gc, sys, threading, time
-import dask_weights
+from dask_weights import preload
+
+preload.dask_setup()
 
 def start_threads():
     while True:
@@ -34,7 +36,10 @@ def test_a_collection_during_a_sample_does_not_freeze_the_process():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True, timeout=60)
 
 
-def test_a_sample_keeps_no_local_variable_alive():
+def test_a_sample_keeps_no_local_variable_alive(monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", sys._current_frames)  # to undo what follows
+    preload.dask_setup()
+
     def sampled():
         local = threading.Event()
         assert sys._current_frames()

@@ -18,7 +18,7 @@ import pytest
 from distributed import Client
 
 import dask_weights as dw
-from dask_weights.cluster.worker.handshake import PLUGIN
+from dask_weights.cluster.names import WORKER_PLUGIN
 from dask_weights.cluster.worker.shm_blocks import new_shm_block
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster, small_steps, wait_until
@@ -80,8 +80,8 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
 
     def watch(dask_worker):
         gc.disable()
-        [holding] = dask_worker.plugins[PLUGIN].slots.values()
-        dask_worker.watched = holding.arena.freed, gc.get_stats()[2]["collections"]
+        [state] = dask_worker.plugins[WORKER_PLUGIN].slots.values()
+        dask_worker.watched = state.arena.freed, gc.get_stats()[2]["collections"]
 
     def look(dask_worker):
         freed, collections = dask_worker.watched
@@ -98,9 +98,9 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
 
 @pytest.mark.parametrize("logged", [False, True])
 def test_a_block_that_a_failed_transfer_holds_goes_with_the_model(medium, logged):
-    def fail_to_send():
+    def fail_to_send(load):
         gc.disable()
-        block = new_shm_block(MiB)
+        block = new_shm_block(MiB, load)
         try:
             raise OSError(f"The peer left before {len(block.array)} bytes")
         except OSError as error:
@@ -108,12 +108,15 @@ def test_a_block_that_a_failed_transfer_holds_goes_with_the_model(medium, logged
             if logged:
                 logging.getLogger("distributed.worker").exception("failed during get data")
 
+    def tracebacks(dask_worker):
+        return any(record.exc_info for record in dask_worker._deque_handler.deque)
+
     with private_cluster(1) as cluster:
-        with dw.load(medium[0] / "plain", client=cluster.client):
-            cluster.client.run(fail_to_send)
+        with dw.load(medium[0] / "plain", client=cluster.client) as model:
+            cluster.client.run(fail_to_send, model.snapshot["load"])
             assert any("shared files" in kind for kind in cluster.leftovers())
         assert cluster.await_clean(10) == {}
-        assert ("OSError: The peer left" in str(cluster.client.get_worker_logs())) == logged
+        assert list(cluster.client.run(tracebacks).values()) == [logged]  # Dask's records are as they were
 
 
 def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):
@@ -207,9 +210,9 @@ def test_the_command_takes_its_own_cluster_and_shared_memory_with_it(link, endin
 
 
 def test_fifty_loads_leak_nothing(tiny):
-    def census(dask_worker=None, dask_scheduler=None):
+    def census():
         gc.collect()
-        server, process = dask_worker or dask_scheduler, psutil.Process()
+        process = psutil.Process()
         kinds = Counter(type(it).__name__ for it in gc.get_objects() if "weights" in str(type(it).__module__))
         kinds |= Counter(type(it).__name__ for it in gc.get_objects() if type(it).__name__ in dasks)
         files = sum(
@@ -218,7 +221,6 @@ def test_fifty_loads_leak_nothing(tiny):
         return {
             "objects": dict(kinds),
             "files": files,
-            "metrics": len(server.digests_total),
             "threads": process.num_threads(),
         }
 
@@ -232,7 +234,7 @@ def test_fifty_loads_leak_nothing(tiny):
                 assert_shards(model.run(dict), tiny[1], tp=2)
                 model.unload()
 
-    dasks = {"Span", "TaskGroup", "TaskState"}
+    dasks = {"TaskState"}  # Dask itself keeps a span for every graph, with its groups and metrics
     # Dask's logs of its latest messages and graphs would look like leaks until they are full.
     short_logs = {
         "distributed.admin.low-level-log-length": 0,
@@ -246,7 +248,7 @@ def test_fifty_loads_leak_nothing(tiny):
             grown = Counter(now["objects"]) - Counter(then["objects"])
             assert max(grown.values(), default=0) <= 8, grown  # a connection may hold on to its last message
             assert now["files"] == then["files"]
-            assert now["metrics"] <= then["metrics"] + 20 and now["threads"] <= then["threads"] + 4
+            assert now["threads"] <= then["threads"] + 4
         assert len(dw.telemetry_of(client=cluster.client)["loads"]) == 4
         assert "Traceback" not in cluster.log.read_text()
 

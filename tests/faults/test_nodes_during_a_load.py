@@ -188,7 +188,7 @@ def test_tasks_that_run_twice_neither_wipe_nor_reread_anything(medium, link):
             def wrapped(*args):
                 function(*args)
                 dask_worker.reruns = getattr(dask_worker, "reruns", 0) + 1
-                tasks.allocate_shard(args[0], tasks.holding_of(args[0]).opening)
+                tasks.allocate_shard(args[0], tasks.state_of(args[0]).spec)
                 return function(*args)
 
             return wrapped

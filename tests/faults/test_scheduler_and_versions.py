@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import dask_weights as dw
-from dask_weights.cluster.client import model_state as lease
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import midway, private_cluster, wait_until
 
@@ -49,8 +48,7 @@ def test_a_model_whose_scheduler_was_replaced_says_so(tiny):
         assert_shards(dw.load(tiny[0], client=cluster.client).run(dict), tiny[1])
 
 
-def test_a_frozen_scheduler_ends_the_load_and_frees_it_when_it_thaws(link, monkeypatch):
-    monkeypatch.setattr(lease, "_LEAST_ANSWER_SECONDS", 0)
+def test_a_frozen_scheduler_ends_the_load_and_frees_it_when_it_thaws(link):
     with private_cluster(2) as cluster:
         froze = []
         progress = midway(link, lambda nodes: (cluster.scheduler.suspend(), froze.append(time.monotonic())))

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
+from dask_weights import plugins
 from dask_weights.checkpoint.open import open_checkpoint
-from dask_weights.cluster.seating import seat_model
 from dask_weights.config import split_options
+from dask_weights.transfer.job import plan_load
 from tests.support.servers import http_server
 
 
@@ -20,7 +21,7 @@ def url(medium):
 def job_of(source, tuning=None, **options):
     with dask.config.set(weights=dask.config.get("weights") | (tuning or {})):
         loading, distributed = split_options(source, options)
-    return seat_model(open_checkpoint(loading, dict), loading, distributed, None).job
+    return plan_load(open_checkpoint(loading, dict), loading, distributed, None, plugins.catalog()).job
 
 
 @given(

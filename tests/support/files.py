@@ -8,7 +8,7 @@ import numpy as np
 import dask_weights as dw
 from dask_weights import plugins
 from dask_weights.checkpoint.open import open_checkpoint
-from dask_weights.conversion import store_plan as blueprint
+from dask_weights.conversion import store_plan
 from dask_weights.planning.grid import Grid
 
 
@@ -57,7 +57,7 @@ def force_grids(monkeypatch, grids, object_bytes):
     def chosen(checkpoint, dtypes, catalog, tp_plan):
         return {name: Grid(*grids.get(name, [tensor.shape])) for name, tensor in checkpoint.tensors.items()}
 
-    monkeypatch.setattr(blueprint, "choose_grids", chosen)
+    monkeypatch.setattr(store_plan, "choose_grids", chosen)
     monkeypatch.setattr("dask_weights.checkpoint.store.tiling.OBJECT_BYTES", object_bytes)
 
 

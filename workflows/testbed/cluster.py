@@ -43,12 +43,13 @@ class Forks:
 
     def __init__(self):
         self._lock = threading.Lock()
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("forks.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
         )
 
@@ -147,10 +148,10 @@ class Cluster:
 
 def _on_scheduler(dask_scheduler):
     plugins = dask_scheduler.plugins
-    custody, telemetry = plugins.get("dask-weights-custody"), plugins.get("dask-weights-telemetry")
+    registry, telemetry = plugins.get("dask-weights-models"), plugins.get("dask-weights-telemetry")
     return {
         "tasks": len(dask_scheduler.tasks),
-        "models": custody and len(custody.models) + len(telemetry.models),
+        "models": registry and len(registry.models) + len(telemetry.models),
         "running loads": telemetry and sum(load.state == "loading" for load in telemetry.loads.values()),
     }
 

@@ -16,7 +16,8 @@ import zarr  # noqa: F401
 from distributed import Scheduler, Worker
 
 import dask_weights.checkpoint.codecs
-import dask_weights.cluster.scheduler.model_registry  # noqa: F401
+import dask_weights.cluster.scheduler.install
+import dask_weights.cluster.worker.tasks  # noqa: F401
 
 with suppress(ImportError):
     import s3fs  # noqa: F401

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
+
+from dask_weights.batch import ByteProgress, in_bytes
+from dask_weights.cluster.client.runner import Runner, open_runner
+from dask_weights.conversion import claims, mappings
+from dask_weights.conversion.options import loading_options, options_for, writing_options
+from dask_weights.conversion.outputs import locate_output
+from dask_weights.conversion.sources import StoredSource, TensorSource
+from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_store
+from dask_weights.conversion.stores import write_store
+from dask_weights.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ def convert(
     tp_plan: Mapping[str, str] | None = None,
     client: Any = None,
     scheduler: str | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    progress: ByteProgress | None = None,
     destination_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> ConvertResult:
@@ -52,50 +63,27 @@ def convert(
     The tasks run on `client`, `scheduler` or the current client, and otherwise on this process's threads;
     a mapping is always written by this process. `progress` is called with the bytes done and their total.
     `options` are those of `WeightLoadingConfig`; `destination_options` replace its `storage_options` for
-    the destination and `like`.
+    the destination. `like` and `config` get the options that were given for their service.
     """
-    # Imported here because `import dask_weights` imports this module.
-    from dask_weights.conversion import (
-        claims,
-        jobs,
-        mappings,
-        outputs as targets,
-        sources,
-        store_plan as blueprint,
-        stores,
-    )
-    from dask_weights.conversion.options import loading_options
-    from dask_weights.errors import ConfigError
-    from dask_weights.storage.base import Policy
-
     began, in_memory = time.perf_counter(), isinstance(source, Mapping)
     if hasattr(source, "state_dict"):
         raise ConfigError("Pass the model's state_dict(), and its config as config=.")
     loading = loading_options("convert", mappings.LABEL if in_memory else source, {**options, "dtype": dtype})
-    writing = (
-        loading if destination_options is None else replace(loading, storage_options=destination_options)
-    )
-    location, file = targets.locate_target(destination, writing)
-    if file is not None:
-        raise ConfigError(
-            f"{location.label}/{file} names a file, and a store is a folder, such as model.zarr. "
-            "To write safetensors, use `export`."
-        )
-    target = targets.open_target(location, Policy.of(writing))
-    claims.check_available(target)
+    writing = writing_options(loading, destination, destination_options)
+    target, file = locate_output(writing)
+    claims.check_destination(target, file)
 
-    earlier = None if like is None else blueprint.Earlier.open(replace(writing, source=like))
-    origin: sources.TensorSource
+    earlier = None if like is None else EarlierStore.open(options_for(loading, writing, like))
+    origin: TensorSource
     if isinstance(source, Mapping):
         origin = mappings.MappingSource(source, earlier.checkpoint.tensors if earlier else None)
     else:
-        origin = sources.StoredSource.open(loading)
-    given = None if config is None else blueprint.given_config(config, loading)
-    planned = blueprint.draw_up(origin, loading.dtype, given, earlier, tp_plan)
-    with jobs.chosen_client(client, scheduler) as cluster:
-        outcome = stores.write_store(
-            origin, planned, target, loading.dtype, None if in_memory else cluster, progress
-        )
+        origin = StoredSource.open(loading)
+    given = None if config is None else given_config(config, partial(options_for, loading, writing))
+    planned = plan_store(origin, loading.dtype, given, earlier, tp_plan)
+    with open_runner(client, scheduler) as runner:
+        runner = Runner() if in_memory else runner
+        outcome = write_store(origin, planned, target, loading, runner, in_bytes(progress))
     return ConvertResult(
         source=origin.checkpoint.location.label,
         destination=target.label,

@@ -8,28 +8,30 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from dask_weights import plugins
+from dask_weights.batch import Progress
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.cluster.client.connection import Connection, in_own_thread
-from dask_weights.cluster.client.local_cluster import LocalWorkers
-from dask_weights.cluster.seating import Seating, seat_model
+from dask_weights.cluster.client.local_cluster import start_local_cluster
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
 from dask_weights.errors import ClusterError, ConfigError, ModelStateError
 from dask_weights.memory.devices import visible_gpus
-from dask_weights.planning.assignment import choose_layout
+from dask_weights.planning.assignment import assign, choose_layout
 from dask_weights.planning.placement import Node
 from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
+from dask_weights.transfer.job import PlannedLoad, plan_load
 
 if TYPE_CHECKING:  # these import `distributed`, which waits until our own workers are on their way
     from dask_weights.api.model import DistributedModel
     from dask_weights.cluster.client.controller import ModelController
+    from dask_weights.cluster.client.scheduler_client import SchedulerClient
 
 logger = logging.getLogger(__name__)
 
-Progress = Callable[[dict[str, Any]], object]
+T = TypeVar("T")
 
 
 class DistributedWeightLoader:
@@ -52,7 +54,7 @@ class DistributedWeightLoader:
         self._connection = None if scheduler and client is None else Connection.existing(client, scheduler)
         self._connecting = threading.Lock()
         self._opened: Checkpoint | None = None  # to size a local cluster, and then for the next plan
-        self._tenant: ModelController | None = None
+        self._controller: ModelController | None = None
         self._graphed: ModelController | None = None
         self._models: list[DistributedModel] = []
         self._closed = False
@@ -65,36 +67,30 @@ class DistributedWeightLoader:
     @property
     def dashboard_link(self) -> str | None:
         """The address of the Weights page; None where the scheduler serves no dashboard."""
-        from dask_weights.cluster.client.probe import dashboard_link
-
-        connection = self._connect()
-        return connection.call(dashboard_link(connection.client, self.config))  # type: ignore[no-any-return]
+        return self._connect().call(self._dashboard_link())  # type: ignore[no-any-return]
 
     @property
     def snapshot(self) -> dict[str, Any]:
         """Telemetry's whole record of the latest load or reload; empty before any."""
-        if self._tenant is None or self._connection is None:
+        if self._controller is None or self._connection is None:
             return {}
-        operation, connection = self._tenant.latest, self._connection
+        operation, connection = self._controller.latest, self._connection
         running = operation.snapshot is None or operation.snapshot["state"] == "loading"
         if running and connection.usable and not connection.client.asynchronous:
-            for snapshot in connection.call(self._tenant.lease.ask("stats", load=operation.load))["loads"]:
+            for snapshot in connection.call(self._controller.scheduler.request("stats", load=operation.load))[
+                "loads"
+            ]:
                 operation.snapshot = snapshot
         return operation.snapshot or {}
 
     async def initialize(self) -> None:
         """Reach every node, and check its version, device and memory."""
         connection = await asyncio.to_thread(self._connect)
-        await connection.awaited(self._seat())
+        await connection.awaited(self._plan(PlannedLoad.plan))
 
     def plan(self) -> Any:
         """The LoadDistributionPlan for the cluster as it is now. Reads metadata only."""
-
-        async def planned() -> Any:
-            job, seats, notes = await self._seat()
-            return job.plan(seats, notes)
-
-        return self._connect().call(planned())
+        return self._connect().call(self._plan(PlannedLoad.plan))
 
     def load(self, name: str | None = None, progress: Progress | None = None) -> Any:
         """The DistributedModel. `progress` gets telemetry's snapshot a few times a second."""
@@ -156,71 +152,88 @@ class DistributedWeightLoader:
         return self._connection
 
     def _start_cluster(self) -> Connection:
-        processes = LocalWorkers()
-        try:
-            self._opened = open_checkpoint(self.config, plugins.formats)
-            gpus = 0 if self.config.device == "cpu" else len(visible_gpus())
-            places = gpus * self.distributed.ranks_per_device
-            ranks = choose_layout(self.distributed, places or None, self._opened, plugins.catalog())[
-                1
-            ].world_size
-        except BaseException:
-            processes.close()
-            raise
-        return Connection.local(processes, max(ranks, gpus), gpus, self.config.tuning)
+        """Only for a layout that the model can be cut to."""
+        config, distributed, catalog = self.config, self.distributed, plugins.catalog()
+        self._opened = open_checkpoint(config, plugins.formats)
+        gpus = 0 if config.device == "cpu" else len(visible_gpus())
+        places = gpus * distributed.ranks_per_device
+        strategy, layout = choose_layout(distributed, places or None, self._opened, catalog)
+        assign(self._opened, distributed, strategy, layout, config.dtype, catalog, only=0)
+        return start_local_cluster(max(layout.world_size, gpus), gpus, config.tuning.dashboard)
 
-    async def _seat(self) -> Seating:
-        from dask_weights.cluster.client.probe import survey
+    def _scheduler(self) -> SchedulerClient:
+        from dask_weights.cluster.client.scheduler_client import SchedulerClient
+
+        return SchedulerClient(self.client, self.config)
+
+    async def _dashboard_link(self) -> str | None:
+        prefix = (await self._scheduler().install()).dashboard_prefix
+        if prefix is None:
+            return None
+        # Dask's link knows of proxies, if they are configured, but not of the prefix.
+        root = str(self.client.dashboard_link).removesuffix("/status")
+        return f"{root.removesuffix(prefix)}{prefix}/weights"
+
+    async def _plan(self, then: Callable[[PlannedLoad], T]) -> T:
+        """`then` of the plan for the cluster as it is now. Both are worked out off the client's loop."""
+        from dask_weights.cluster.client.probe import probe_cluster
 
         opened, self._opened = self._opened, None
-        opening = in_own_thread(lambda: opened or open_checkpoint(self.config, plugins.formats))
-        checkpoint, found = await asyncio.gather(opening, survey(self.client, self.config))
+        found, checkpoint = await asyncio.gather(
+            probe_cluster(self._scheduler(), gpus=self.config.device != "cpu"),
+            in_own_thread(lambda: opened or open_checkpoint(self.config, plugins.formats)),
+        )
         self.nodes = found.nodes
-        try:
-            seating = await asyncio.to_thread(
-                seat_model, checkpoint, self.config, self.distributed, found.nodes
-            )
-        except ClusterError as error:
-            raise ClusterError(" ".join([str(error), *found.notes])) from None
-        return seating._replace(notes=seating.notes + found.notes)
 
-    async def _new_tenant(self, name: str | None) -> ModelController:
+        def plan() -> T:
+            try:
+                planned = plan_load(checkpoint, self.config, self.distributed, found.nodes, plugins.catalog())
+            except ClusterError as error:
+                raise ClusterError(" ".join([str(error), *found.notes])) from None
+            return then(planned._replace(notes=planned.notes + found.notes))
+
+        return await asyncio.to_thread(plan)
+
+    async def _new_controller(self, name: str | None) -> ModelController:
         from dask_weights.cluster.client.controller import ModelController
 
-        began = perf_counter()
-        seating = await self._seat()
-        for note in seating.notes:
-            logger.warning(note)
-        self._tenant = ModelController(self.client, seating, self.distributed, name, perf_counter() - began)
-        return self._tenant
+        began, scheduler = perf_counter(), self._scheduler()
+
+        def control(planned: PlannedLoad) -> ModelController:
+            for note in planned.notes:
+                logger.warning(note)
+            return ModelController(scheduler, planned, self.distributed, name, perf_counter() - began)
+
+        self._controller = await self._plan(control)
+        return self._controller
 
     async def _load(self, name: str | None, progress: Progress | None) -> DistributedModel:
         from dask_weights.api.model import DistributedModel
 
         if self._graphed is not None and name is None:
-            tenant, self._graphed = self._graphed, None
+            controller, self._graphed = self._graphed, None
         else:
-            tenant = await self._new_tenant(name)
-        await tenant.load(progress)
+            controller = await self._new_controller(name)
+        await controller.load(progress)
         self._models = [model for model in self._models if not model.closed]
-        self._models.append(DistributedModel(self._connect(), tenant))
+        self._models.append(DistributedModel(self._connect(), controller))
         return self._models[-1]
 
     async def _graph(self) -> list[Any]:
         from dask.delayed import Delayed
 
         if self._graphed is None:
-            self._graphed = await self._new_tenant(None)
-            await self._graphed.latest.begin(supervised=False)
+            self._graphed = await self._new_controller(None)
+            await self._graphed.latest.register(supervised=False)
         graph = self._graphed.latest.graph(self._graphed.latest.ranks, together=True)
         tasks = graph.high_level()
         return [Delayed(key, tasks, layer=graph.layer) for key in graph.outputs.values()]
 
     async def _close(self) -> None:
         await asyncio.gather(*[model.close() for model in self._models])
-        for tenant in (self._graphed, self._tenant):
-            if tenant is not None and tenant.residence.state == "loading":
-                await tenant.release()
+        for controller in (self._graphed, self._controller):
+            if controller is not None and controller.state.state == "loading":
+                await controller.release()
 
 
 def plan(source: Any, *, client: Any = None, **options: Any) -> Any:
@@ -228,8 +241,8 @@ def plan(source: Any, *, client: Any = None, **options: Any) -> Any:
     loading, distributed = split_options(source, options)
     connection = Connection.existing(client, distributed.scheduler)
     if connection is None:
-        job, seats, notes = seat_model(open_checkpoint(loading, plugins.formats), loading, distributed, None)
-        return job.plan(seats, notes)
+        checkpoint = open_checkpoint(loading, plugins.formats)
+        return plan_load(checkpoint, loading, distributed, None, plugins.catalog()).plan()
     try:
         return DistributedWeightLoader(
             loading, replace(distributed, scheduler=None), connection.client

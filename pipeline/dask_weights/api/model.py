@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
+from dask_weights.batch import Progress
+from dask_weights.cluster.client.calls import pack_call
 from dask_weights.cluster.client.connection import Connection
 from dask_weights.cluster.client.controller import ModelController
-from dask_weights.cluster.client.model_state import describe
-from dask_weights.cluster.client.runner import Progress
-from dask_weights.cluster.running import pack_call
-from dask_weights.config import DistributedConfig
+from dask_weights.config import DistributedConfig, switch
 from dask_weights.errors import ConfigError
 from dask_weights.models.slices import Layout
 from dask_weights.planning.plan import LoadDistributionPlan
@@ -58,8 +57,8 @@ class ModelHealth:
 class DistributedModel:
     """With an asynchronous Client, every method that talks to the cluster returns an awaitable."""
 
-    def __init__(self, connection: Connection, tenant: ModelController) -> None:
-        self._connection, self._tenant = connection, tenant
+    def __init__(self, connection: Connection, controller: ModelController) -> None:
+        self._connection, self._controller = connection, controller
         self.closes_connection = False  # whether no loader is left to do that
 
     @property
@@ -68,29 +67,29 @@ class DistributedModel:
 
     @property
     def name(self) -> str | None:
-        return self._tenant.lease.name
+        return self._controller.registry.name
 
     @property
     def closed(self) -> bool:
-        return self._tenant.closed
+        return self._controller.closed
 
     @property
     def plan(self) -> LoadDistributionPlan:
-        return self._tenant.plan
+        return self._controller.plan
 
     @property
     def layout(self) -> Layout:
-        return self._tenant.residence.job.assignment.layout
+        return self._controller.state.job.assignment.layout
 
     @property
     def config(self) -> Mapping[str, Any]:
         """The checkpoint's `config.json`."""
-        return self._tenant.residence.job.checkpoint.config
+        return self._controller.state.job.checkpoint.config
 
     @property
     def snapshot(self) -> dict[str, Any]:
         """All that telemetry recorded of the latest load, reload, repair or scale-out."""
-        return self._tenant.latest.snapshot or {}
+        return self._controller.latest.snapshot or {}
 
     @property
     def stats(self) -> DistributedStats:
@@ -99,7 +98,7 @@ class DistributedModel:
     def tensor_parallel_stats(self, rank: int = 0) -> TensorParallelismStatistics:
         if not 0 <= rank < self.layout.world_size:
             raise ConfigError(f"The model has ranks 0 to {self.layout.world_size - 1}, not {rank}.")
-        return tensor_parallel_stats(self._tenant.whole.snapshot or {}, rank)
+        return tensor_parallel_stats(self._controller.whole.snapshot or {}, rank)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, process_group: bool = False, **kwargs: Any) -> Any:
         """`fn(shard, *args, **kwargs)` on each rank's worker; the results in rank order.
@@ -107,14 +106,16 @@ class DistributedModel:
         With `process_group`, `torch.distributed` spans the ranks meanwhile: see `shard.groups`.
         """
         call = pack_call(fn, args, kwargs)
-        return self._connection.call(self._tenant.run(call, process_group))
+        return self._connection.call(
+            self._controller.run(call, switch("process_group", process_group, if_none=False))
+        )
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As `run`, but gives a future for each rank at once."""
         call = pack_call(fn, args, kwargs)
         if self.client.asynchronous:
-            return self._tenant.submit_now(call)
-        return self._connection.call(self._tenant.submit(call))
+            return self._controller.submit_now(call)
+        return self._connection.call(self._controller.submit(call))
 
     def reload(
         self, source: Any, *, full: bool = False, progress: Progress | None = None, **options: Any
@@ -122,14 +123,17 @@ class DistributedModel:
         """Put another version of the weights at the same addresses.
 
         Between stores only changed chunks are read, which assumes that nobody wrote to the weights;
-        `full` reads everything. `options` say how to read the new source; `mirrors` are not carried over.
+        `full` reads everything. `options` say how to read the new source. `mirrors` are not carried
+        over, and `storage_options` only to a service that they were given for.
         """
         for option in options.keys() - _RELOAD_OPTIONS:
             raise ConfigError(
                 f"A reload cannot change {option!r}. Its options: {', '.join(_RELOAD_OPTIONS)}."
             )
-        loading = replace(self._tenant.loading, **{"source": source, "mirrors": (), **options})
-        return self._connection.call(self._tenant.reload(loading, full, progress))
+        loading = self._controller.reload_options(source, options)
+        return self._connection.call(
+            self._controller.reload(loading, switch("full", full, if_none=False), progress)
+        )
 
     def health(self) -> Any:
         """A ModelHealth: which ranks are gone, and whether the model can be used."""
@@ -140,11 +144,11 @@ class DistributedModel:
 
         Gives the ranks that were loaded.
         """
-        return self._connection.call(self._tenant.repair(progress))
+        return self._connection.call(self._controller.repair(progress))
 
     def scale(self, dp: int, *, progress: Progress | None = None) -> Any:
         """Add replicas on free workers, copied from their peers' memory, or drop the last ones."""
-        return self._connection.call(self._tenant.scale(DistributedConfig(dp=dp).dp or 1, progress))
+        return self._connection.call(self._controller.scale(DistributedConfig(dp=dp).dp or 1, progress))
 
     def close(self) -> Any:
         """Free the memory. A named model stays resident, unless its cluster was started for it."""
@@ -157,8 +161,8 @@ class DistributedModel:
     def _end(self, unload: bool) -> Any:
         async def end() -> None:
             if unload:
-                await self._tenant.release()
-            self._tenant.closed = True
+                await self._controller.release()
+            self._controller.closed = True
 
         try:
             return (
@@ -169,9 +173,9 @@ class DistributedModel:
                 self._connection.close()
 
     async def _health(self) -> ModelHealth:
-        lost, residence = await self._tenant.lost(), self._tenant.residence
-        state = "degraded" if lost and residence.state == "ready" else residence.state
-        return ModelHealth(state, lost, tuple(seat.node for seat in residence.seats))
+        lost, held = await self._controller.lost(), self._controller.state
+        state = "degraded" if lost and held.state == "ready" else held.state
+        return ModelHealth(state, lost, tuple(placement.node for placement in held.placements))
 
     def __enter__(self) -> Self:
         return self
@@ -186,12 +190,12 @@ class DistributedModel:
         await (self.close() if self.client.asynchronous else asyncio.to_thread(self.close))
 
     def __repr__(self) -> str:
-        state = "closed" if self._tenant.closed else self._tenant.residence.state
+        state = "closed" if self._controller.closed else self._controller.state.state
         size = f"{counted(self.layout.world_size, 'rank')}, {byte_size(self.plan.bytes_kept)}"
         return f"<DistributedModel {printable(self.name or self.plan.source)}: {size}, {state}>"
 
     def _repr_html_(self) -> str:
         from dask_weights.telemetry.views.notebook import model_html
 
-        info = {"model": self._tenant.lease.model, "name": self.name, **describe(self._tenant.residence)}
-        return model_html(info | ({"state": "closed"} if self._tenant.closed else {}), self.snapshot)
+        info = self._controller.registry.info(self._controller.state)
+        return model_html(info | ({"state": "closed"} if self._controller.closed else {}), self.snapshot)

@@ -5,16 +5,13 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import time
-import uuid
-from dataclasses import replace
 from typing import Any
 
 from dask_weights import plugins
+from dask_weights.batch import BatchTask, TaskBatch, run_here
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.open import open_checkpoint
-from dask_weights.cluster.seating import seat_model
-from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
+from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options, switch
 from dask_weights.errors import ConfigError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.cuda.driver import has_context
@@ -22,14 +19,14 @@ from dask_weights.memory.destination import Destination
 from dask_weights.memory.devices import current_gpu
 from dask_weights.memory.shard import Shard
 from dask_weights.models.slices import Layout, Slices
-from dask_weights.planning.assignment import Assignment
-from dask_weights.planning.fit import Need, check_fit
-from dask_weights.planning.placement import Node, NodeGpu, Placement, choose_device
+from dask_weights.planning.assignment import Assignment, assign
+from dask_weights.planning.fit import Need
+from dask_weights.planning.place import Placer
+from dask_weights.planning.placement import Node, NodeGpu, Placement
 from dask_weights.progress import TaskContext
-from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
 from dask_weights.transfer.arrays import fill
-from dask_weights.transfer.job import describe_rank
+from dask_weights.transfer.job import describe_rank, describe_source
 from dask_weights.transfer.this_node import this_node
 
 logger = logging.getLogger(__name__)
@@ -53,8 +50,10 @@ def load_rank(
 
     @functools.cache
     def assigned() -> tuple[Assignment, int]:
-        assignment = seat_model(checkpoint, loading, distributed, None, ranks=()).job.assignment
-        return assignment, _rank_in(assignment.layout, own, given=rank is not None)
+        catalog = plugins.catalog()
+        strategy, layout = Placer(distributed).layout(checkpoint, catalog)
+        number = _rank_in(layout, own, given=rank is not None)
+        return assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog, only=number), number
 
     def planned() -> Slices:
         assignment, number = assigned()
@@ -62,8 +61,8 @@ def load_rank(
 
     if into is None:
         assignment, number = assigned()
-        seat = _seat_here(assignment, number, loading, distributed)
-        arena = allocate(planned(), seat.device, loading.tuning, gpu=seat.gpu.ordinal if seat.gpu else 0)
+        place = _place_here(number, planned(), loading, distributed)
+        arena = allocate(planned(), place.device, loading.tuning, gpu=place.gpu.ordinal if place.gpu else 0)
         try:
             stats = _fill(checkpoint, arena, loading, number)
         except BaseException:
@@ -73,7 +72,7 @@ def load_rank(
 
     from dask_weights.binding.bind import bind
 
-    binding = bind(into, checkpoint, planned, own or 0, loading, strict)
+    binding = bind(into, checkpoint, planned, own or 0, loading, switch("strict", strict, if_none=False))
     if assigned.cache_info().currsize:
         layout, number = assigned()[0].layout, assigned()[1]
     elif any((distributed.tp, distributed.pp, distributed.ep, distributed.strategy)):
@@ -105,51 +104,32 @@ def _rank_in(layout: Layout, rank: int | None, given: bool) -> int:
     return rank
 
 
-def _seat_here(
-    assignment: Assignment, rank: int, loading: WeightLoadingConfig, distributed: DistributedConfig
+def _place_here(
+    rank: int, slices: Slices, loading: WeightLoadingConfig, distributed: DistributedConfig
 ) -> Placement:
-    """This process's place, checked for room. Under torchrun the local rank picks the GPU."""
-    node = this_node(f"rank-{rank}", gpus=loading.device != "cpu")
-    per_device, local_rank = distributed.ranks_per_device, _environment("LOCAL_RANK")
-    neighbours = _neighbours()
-    peers = [replace(node, address=str(number)) for number in range(neighbours)]
-    device, notes = choose_device(peers, loading.device, neighbours, per_device)
+    placer = Placer(distributed, [this_node(f"rank-{rank}", gpus=loading.device != "cpu")])
+    placement, notes = placer.own_rank(rank, Need(slices.nbytes, 0), loading.device, _neighbours(), _gpu)
     for note in notes:
         logger.warning(note)
-    seat = Placement(
-        node.address, host=node.host, device=device, gpu=_gpu(node, local_rank) if device == "cuda" else None
-    )
-    if assignment.layout.capacities is not None:
-        seat = replace(seat, capacity=assignment.layout.capacities[rank])
-    check_fit({rank: seat}, {rank: Need(assignment.slices[rank].nbytes, 0)}, [node])
-    return seat
+    return placement
 
 
-def _gpu(node: Node, local_rank: int | None) -> NodeGpu:
-    """The process's current GPU if it has chosen one, and else its local rank's."""
-    current = current_gpu()
+def _gpu(node: Node) -> NodeGpu:
+    """The process's current GPU if it has chosen one, and else that of torchrun's local rank."""
+    current, local_rank = current_gpu(), _environment("LOCAL_RANK")
     return node.gpus[current if current or has_context(0) else (local_rank or 0) % len(node.gpus)]
 
 
 def _fill(
     checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int
 ) -> DistributedStats:
-    seat, load, context = (
-        Placement(f"rank-{rank}", device=destination.device),
-        uuid.uuid4().hex[:12],
-        TaskContext(),
-    )
-    verified = loading.verify and checkpoint.has_digests
-    record = LoadRecord(
-        {"load": load, "verified": verified, "ranks": [describe_rank(rank, seat, destination.slices, {})]}
-    )
-    start = time.time()
-    fill(checkpoint, destination, loading, context, _neighbours())
-    destination.finish()
-    task = {"ok": True, "start": start, "stop": time.time()}
-    record.apply({"load": load, "rank": rank, "node": seat.node, "counts": context.drain(), "task": task})
-    record.end()
-    return distributed_stats(record.snapshot())
+    def run(context: TaskContext) -> None:
+        fill(checkpoint, destination, loading, context, _neighbours())
+        destination.finish()
+
+    placement, slices = Placement(f"rank-{rank}", device=destination.device), destination.slices
+    facts = describe_source(checkpoint, loading) | {"ranks": [describe_rank(rank, placement, slices, {})]}
+    return distributed_stats(run_here(TaskBatch("load", [BatchTask(run, slices.nbytes)], loading, facts))[1])
 
 
 def _neighbours() -> int:

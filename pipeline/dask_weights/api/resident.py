@@ -12,12 +12,10 @@ from typing import Any
 import dask.config
 
 from dask_weights.api.rank import own_rank
-from dask_weights.cluster.client.connection import Connection, ask, unreachable
+from dask_weights.cluster.client.connection import Connection, unreachable
 from dask_weights.errors import ConfigError, ModelStateError
 from dask_weights.memory.shard import Shard
 from dask_weights.memory.shared.attachment import attach as attach_by_handle
-
-_ANSWER_SECONDS = 30.0
 
 
 def attach(name: str, rank: int | None = None, *, scheduler: str | None = None, client: Any = None) -> Shard:
@@ -54,30 +52,12 @@ def _unknown(name: str) -> Any:
 
 
 def _query(client: Any, scheduler: str | None, op: str, **fields: Any) -> Any:
-    """One request on a connection of its own, which is far quicker than starting a Client.
-
-    None if no load has put our plugins on that scheduler.
-    """
-    from distributed.core import rpc
-    from distributed.security import Security
+    from dask_weights.cluster.client.scheduler_client import query
 
     address, security = _address(client, scheduler)
-
-    async def query() -> Any:
-        try:
-            arguments = (security or Security()).get_connection_args("client")
-            async with rpc(address, connection_args=arguments, timeout=5) as remote:
-                if await asyncio.wait_for(
-                    remote.get_metadata(keys=["dask-weights"], default=None), _ANSWER_SECONDS
-                ):
-                    return await ask(remote, op, _ANSWER_SECONDS, **fields)
-        except (OSError, ValueError, TypeError, RuntimeError) as error:
-            raise unreachable(address, error) from None
-        return None
-
     # In a thread, as the caller's may have a running loop already.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, query()).result()
+        return thread.submit(asyncio.run, query(address, security, op, **fields)).result()
 
 
 def _address(client: Any, scheduler: str | None) -> tuple[str, Any]:

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-import logging
-from collections import defaultdict
+import pickle
+import sys
+from collections.abc import Awaitable
+from concurrent.futures import CancelledError
 from typing import Any
 
 NODE_LOST = "node lost"
 
 
-async def finished(future: Any) -> None:
-    """Wait without a fetch, which hangs on a frozen worker. `distributed.wait` needs a default client."""
-    await future._state.wait()
+def finished(future: Any) -> Awaitable[None]:
+    """Wait without a fetch, which hangs on a frozen worker. `distributed.wait` needs a default client.
+
+    What is awaited does not keep the future alive.
+    """
+    return future._state.wait()  # type: ignore[no-any-return]
+
+
+def is_inherited(client: Any) -> bool:
+    """Whether the thread that ran this client stayed behind in the parent of a forked process."""
+    _, runner = client._loop_runner._all_loops.get(client.loop, (0, None))
+    thread = runner and runner._loop_thread
+    return bool(thread) and not thread._thread.is_alive()
+
+
+def revive_offload_thread() -> None:
+    """A forked process inherits Dask's one helper thread as dead, and work handed to it would never run."""
+    executor = getattr(sys.modules.get("distributed.utils"), "_offload_executor", None)
+    if executor is not None and not all(thread.is_alive() for thread in executor._threads):
+        executor.__init__(executor._max_workers, executor._thread_name_prefix)
 
 
 def open_client(*args: Any, **options: Any) -> Any:
@@ -50,23 +69,26 @@ def worker_threshold(worker: Any) -> tuple[int, float] | None:
     return (manager.memory_limit, min(fractions)) if manager.memory_limit and fractions else None
 
 
-def cancel_on_scheduler(scheduler: Any, key: Any, message: str) -> None:
-    """Cancel a task, and all that depend on it, for every client that waits for them."""
-    # `stimulus_cancel` fails on a task that only other tasks wait for.
-    wanted, seen = defaultdict(list), set()
-    pending = [scheduler.tasks[key]] if key in scheduler.tasks else []
-    while pending:
-        task = pending.pop()
-        if task not in seen:
-            seen.add(task)
-            pending += task.dependents
-            for client in task.who_wants or ():
-                wanted[client.client_key].append(task.key)
-    for client, keys in wanted.items():
-        scheduler.client_send(
-            client, {"op": "cancelled-keys", "keys": keys, "reason": NODE_LOST, "msg": message}
-        )
-        scheduler.client_releases_keys(keys=keys, client=client, stimulus_id="dask-weights-node-lost")
+def fail_on_scheduler(scheduler: Any, key: Any, message: str) -> None:
+    """Give up a task that waits for its worker. Dask then fails what depends on it, as after any error."""
+    task = scheduler.tasks.get(key)
+    if task is None or task.state not in ("no-worker", "processing"):
+        return
+    stimulus, worker = "dask-weights-node-lost", task.processing_on
+    error = {"exception": pickle.dumps(CancelledError(message)), "exception_text": message, "cause": key}
+    scheduler.transitions(scheduler.transition(key, "erred", stimulus, **error), stimulus)
+    if worker is not None:
+        scheduler.worker_send(worker.address, {"op": "free-keys", "keys": [key], "stimulus_id": stimulus})
+    for client in task.who_wants or ():
+        notice = {"op": "cancelled-keys", "keys": [key], "reason": NODE_LOST, "msg": message}
+        scheduler.client_send(client.client_key, notice)
+
+
+def is_wanted(worker: Any, key: Any) -> bool:
+    """Whether anybody still waits for a task that the worker is running."""
+    task = worker.state.tasks.get(key)
+    closing = worker.status.name in ("closing", "closed", "failed")
+    return task is not None and task.state != "cancelled" and not closing
 
 
 def silence(scheduler: Any, ws: Any) -> float:
@@ -78,50 +100,8 @@ def silence(scheduler: Any, ws: Any) -> float:
     return float(max(0.0, time() - ws.last_seen - slower))
 
 
-def span_of(scheduler: Any, key: Any) -> str | None:
-    return scheduler.tasks[key].group.span_id  # type: ignore[no-any-return]
-
-
-def forget_span(scheduler: Any, identity: str, prefix: str) -> bool:
-    """Drop a span that has ended, stands alone and holds only tasks whose keys begin with `prefix`."""
-    spans = scheduler.extensions["spans"]
-    span = spans.spans[identity]
-    if span.id != identity or span.parent or span.children or not span.done:
-        return False
-    if not all(group.name.startswith(prefix) for group in span.groups):
-        return False
-    spans.root_spans.remove(span)
-    for index, name in ((spans.spans_search_by_name, span.name), (spans.spans_search_by_tag, span.name[0])):
-        index[name].remove(span)
-        if not index[name]:
-            del index[name]
-    # A late heartbeat may name the span, and fails if it is unknown. So its id stays, leading to a sink.
-    if prefix not in spans.spans:
-        spans.spans[prefix] = type(span)((prefix,), prefix, None, scheduler.total_nthreads_history)
-    spans.spans[identity] = spans.spans[prefix]
-    return True
-
-
-def forget_span_metrics(worker: Any, span: str) -> None:
-    for metrics in (worker.digests_total, worker.digests_max, worker.digests or {}):
-        for key in [key for key in metrics if isinstance(key, tuple) and key[1:2] == (span,)]:
-            del metrics[key]
-
-
 def dependency_transfer_seconds(worker: Any) -> float:
     """How long the worker spent fetching the running task's inputs from other workers."""
     task = worker.state.tasks.get(worker.get_current_task())
     spans = list(task.startstops) if task else []  # Dask books a transfer on the task that it was for
     return max((span["stop"] - span["start"] for span in spans if span["action"] == "transfer"), default=0.0)
-
-
-def flatten_logged_errors(worker: Any) -> bool:
-    """Turn the tracebacks in a worker's log into text. True if there were any.
-
-    The log keeps its records, and the frames of a transfer that failed hold the blocks that it carried.
-    """
-    records = [record for record in list(worker._deque_handler.deque) if record.exc_info]
-    for record in records:
-        record.exc_text = record.exc_text or logging.Formatter().formatException(record.exc_info)
-        record.exc_info = None
-    return bool(records)

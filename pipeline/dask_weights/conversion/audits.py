@@ -15,12 +15,12 @@ from dask_weights.checkpoint.store.manifest import Manifest, SideFile
 from dask_weights.checkpoint.store.metadata import array_metadata, group_metadata
 from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.trailer import trailer, trailer_span
-from dask_weights.conversion.jobs import holding
+from dask_weights.conversion.budget import reserved
 from dask_weights.conversion.objects import Item
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
-from dask_weights.progress import TaskContext
+from dask_weights.progress import VERIFIED_BYTES, TaskContext
 from dask_weights.storage.base import Location, Policy, Storage
 from dask_weights.storage.sources import connect
 
@@ -42,6 +42,7 @@ def audit_objects(
     """Each item comes with its rows of the chunk table."""
     storage, problems = connect(location, policy), []
     for item, rows in items:
+        context.check()
         name, path = item.entry.name, f"{item.entry.path}/{METADATA}"
         if item.is_first:
             problems += _problems(name, path, _document_fault, storage, path, [array_metadata(item.entry)])
@@ -50,7 +51,8 @@ def audit_objects(
     return problems
 
 
-def audit_files(manifest: Manifest, storage: Storage) -> list[Damage]:
+def audit_files(manifest: Manifest, location: Location, policy: Policy, context: TaskContext) -> list[Damage]:
+    storage = connect(location, policy)
     groups = (group_metadata(manifest.entries, consolidated) for consolidated in (False, True))
     problems = _problems(None, METADATA, _document_fault, storage, METADATA, groups)
     for name, expected in manifest.side_files.items():
@@ -64,10 +66,13 @@ def audit_tensors(source: TensorSource, context: TaskContext) -> list[Damage]:
     for name, tensor in checkpoint.tensors.items():
         limit = piece_limit(checkpoint, name, tensor.dtype)
         try:
-            with holding(min(limit, tensor.nbytes)):
+            with reserved(min(limit, tensor.nbytes)):
                 for box in runs(checkpoint.tensors, name, tensor.dtype, limit):
                     context.check()
-                    source.read(name, box, tensor.dtype, TaskContext())  # a failed read stops its context
+                    own = TaskContext()  # a failed read stops its context
+                    source.read(name, box, tensor.dtype, own)
+                    for counter, amount in own.drain().items():
+                        context.add(counter, amount)
         except CheckpointError as error:
             problems.append(Damage(name, checkpoint.location.label, f"cannot be read: {error}"))
     return problems
@@ -110,12 +115,14 @@ def _object_fault(
     for first in range(0, len(rows), step):
         last = min(first + step, len(rows))
         stop = size if last == len(rows) else last * chunk.nbytes
+        context.check()
         with storage.open_range(obj, first * chunk.nbytes, stop, context) as body:
             for number in range(first, last):
                 body.readinto(chunk.reshape(-1).data)
                 bad += not _matches(chunk, extent(next(boxes)), digests[16 * number : 16 * number + 16])
             if stop > end:
                 body.readinto(memoryview(tail))
+    context.add(VERIFIED_BYTES, (len(rows) - bad) * chunk.nbytes)
     if bad:
         return f"has {bad:,} of {len(rows):,} chunks that do not match their digests"
     return None if tail == trailer(tiling, cell, digests) else "has a damaged shard index"

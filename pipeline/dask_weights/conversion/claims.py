@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
 from dask_weights.conversion.outputs import Output
-from dask_weights.errors import CheckpointError, StorageError
+from dask_weights.errors import CheckpointError, ConfigError, StorageError
 
 _LIMIT = 1 << 20
 _UNKNOWN = "unknown-"
@@ -28,6 +28,15 @@ def claim_of(source: str, version: str | None, dtype: str | None, layout: str) -
     """`source` is a label, which holds no secret; `version` and `layout` are digests."""
     version = version or f"{_UNKNOWN}{uuid.uuid4().hex}"  # equal to no other, so it never resumes
     return json.dumps({"source": source, "version": version, "dtype": dtype, "layout": layout}).encode()
+
+
+def check_destination(target: Output, file: str | None) -> None:
+    if file is not None:
+        raise ConfigError(
+            f"{target.label}/{file} names a file, and a store is a folder, such as model.zarr. "
+            "To write safetensors, use `export`."
+        )
+    check_available(target)
 
 
 def check_available(target: Output) -> bool:

@@ -15,14 +15,14 @@ from dask_weights.checkpoint.store.metadata import array_metadata, encoded
 from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.tiling import Tiling, object_key
 from dask_weights.checkpoint.store.trailer import digests_in, trailer, trailer_span
+from dask_weights.conversion.budget import reserved
 from dask_weights.conversion.claims import check_held
-from dask_weights.conversion.jobs import holding
-from dask_weights.conversion.outputs import Output, Write, open_target
+from dask_weights.conversion.outputs import Output, Write, open_output
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values
-from dask_weights.progress import TaskContext
+from dask_weights.progress import WRITTEN_BYTES, TaskContext
 from dask_weights.storage.base import Location, Policy
 
 _CHECK_CLAIM_BYTES = 8 << 20
@@ -67,7 +67,7 @@ def write_objects(
     resumed: bool,
     context: TaskContext,
 ) -> list[Written]:
-    target = open_target(location, policy)
+    target = open_output(location, policy)
     check_held(target, claim)
     results = []
     for item in items:
@@ -120,7 +120,7 @@ def _write(
     bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
     memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
     digests = b""
-    with holding(memory), target.writing(item.path) as write:
+    with reserved(memory), target.writing(item.path) as write:
         for band in bands:
             context.check()
             digests += _write_chunks(source.read(name, band, tiling.dtype, context), tiling, write, context)
@@ -161,4 +161,5 @@ def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, context: Tas
             stored = chunk = buffer
         digests.append(digest(as_bytes(chunk)))
         write(as_bytes(stored))
+        context.add(WRITTEN_BYTES, stored.nbytes)
     return b"".join(digests)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options
 from dask_weights.errors import ConfigError
+from dask_weights.storage.scoped_options import ScopedOptions
 
 
 def loading_options(command: str, source: Any, options: Mapping[str, Any]) -> WeightLoadingConfig:
@@ -17,3 +19,23 @@ def loading_options(command: str, source: Any, options: Mapping[str, Any]) -> We
                 f"{command} takes no {spec.name!r}: it handles whole tensors, for every layout."
             )
     return split_options(source, options)[0]
+
+
+def writing_options(
+    loading: WeightLoadingConfig, destination: Any, given: Mapping[str, Any] | None
+) -> WeightLoadingConfig:
+    """With the destination as `source`. `given` replace the storage options, which else serve both."""
+    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
+        raise ConfigError("The destination must be a path or a URL.")
+    alone = loading.without_mirrors()
+    return replace(
+        alone, source=destination, storage_options=alone.storage_options if given is None else given
+    )
+
+
+def options_for(
+    loading: WeightLoadingConfig, writing: WeightLoadingConfig, source: Any
+) -> WeightLoadingConfig:
+    """For `like=` and `config=`, which get credentials only if those were given for their service."""
+    scoped = ScopedOptions().with_those_of(loading).with_those_of(writing)
+    return scoped.applied_to(replace(writing, source=source))

@@ -84,16 +84,16 @@ class Output(ABC):
         raise StorageError(redact(f"Cannot write {self.label}/{path}: {str(reason).rstrip('.')}.{advice}"))
 
 
-def locate_target(destination: Any, loading: WeightLoadingConfig) -> tuple[Location, str | None]:
-    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
-        raise ConfigError("The destination must be a path or a URL.")
-    url = os.fspath(destination)
+def locate_output(writing: WeightLoadingConfig) -> tuple[Output, str | None]:
+    """The folder that `writing.source` names or lies in, and the file's name if it names a file."""
+    url, policy = str(writing.source), Policy.of(writing)
     if scheme_of(url) in ("http", "https", "hf"):
         raise ConfigError(f"Cannot write to {label_of(url)}: it is read-only. Write to a path or a bucket.")
-    return locate(url, loading.storage_options, Policy.of(loading))
+    location, file = locate(url, writing.storage_options, policy)
+    return open_output(location, policy), file
 
 
-def open_target(location: Location, policy: Policy) -> Output:
+def open_output(location: Location, policy: Policy) -> Output:
     return (_FsspecOutput if scheme_of(location.url) else _LocalOutput)(location, policy)
 
 

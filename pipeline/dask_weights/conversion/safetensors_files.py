@@ -12,7 +12,7 @@ import numpy as np
 from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.safetensors import DTYPE_NAMES
-from dask_weights.conversion.jobs import holding
+from dask_weights.conversion.budget import reserved
 from dask_weights.conversion.outputs import Output
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE, as_bytes
@@ -65,7 +65,7 @@ def write_file(
     members = sorted(members, key=lambda member: -ITEMSIZE[member.dtype])
     limit_of = {member.name: piece_limit(source.checkpoint, member.name, member.dtype) for member in members}
     memory = max(min(limit_of[member.name], member.nbytes) for member in members) + target.buffer_bytes
-    with holding(memory), target.writing(path) as write:
+    with reserved(memory), target.writing(path) as write:
         write(_header(members, f"{target.label}/{path}"))
         for name, dtype, _ in members:
             for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):

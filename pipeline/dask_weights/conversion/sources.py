@@ -19,6 +19,7 @@ from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice
 from dask_weights.progress import TaskContext
 from dask_weights.transfer.arrays import read_arrays
+from dask_weights.transfer.job import describe_source
 
 PIECE_BYTES = 32 << 20
 _STAGING_BYTES = 64 << 20
@@ -79,6 +80,13 @@ class StoredSource:
 
     def side_files(self) -> dict[str, bytes]:
         return read_side_files(self.checkpoint, self.loading)
+
+
+def facts_of(
+    checkpoint: Checkpoint, loading: WeightLoadingConfig, target: str | None = None
+) -> dict[str, Any]:
+    """What telemetry's record says of work on this checkpoint."""
+    return describe_source(checkpoint, loading) | ({} if target is None else {"target": target})
 
 
 def piece_limit(checkpoint: Checkpoint, name: str, dtype: str) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from dask_weights.text import counted
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierStore:
     """What `like=` lends to a new version."""
 
     checkpoint: Checkpoint
@@ -36,7 +36,7 @@ class Earlier:
     tilings: dict[str, Tiling]
 
     @classmethod
-    def open(cls, loading: WeightLoadingConfig) -> Earlier:
+    def open(cls, loading: WeightLoadingConfig) -> EarlierStore:
         checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
         manifest = read_manifest(checkpoint, loading)
         tilings = {entry.name: entry.tiling for entry in manifest.entries} if manifest else {}
@@ -51,11 +51,11 @@ class StorePlan:
     notes: list[str]
 
 
-def draw_up(
+def plan_store(
     source: TensorSource,
     dtype: str | None,
     config: dict[str, Any] | None,
-    earlier: Earlier | None,
+    earlier: EarlierStore | None,
     tp_plan: Mapping[str, str] | None,
 ) -> StorePlan:
     checkpoint, files = source.checkpoint, source.side_files()
@@ -82,10 +82,10 @@ def draw_up(
     return StorePlan(entries, files, header, [*checkpoint.notes, *notes])
 
 
-def given_config(config: Any, loading: WeightLoadingConfig) -> dict[str, Any]:
+def given_config(config: Any, options_for: Callable[[Any], WeightLoadingConfig]) -> dict[str, Any]:
     """`config=` as plain JSON: from a mapping, a transformers config, or a config.json or its folder."""
     if isinstance(config, str | os.PathLike):
-        folder = Folder(replace(loading, source=config))
+        folder = Folder(options_for(config))
         path = folder.file or CONFIG
         document = parse_object(folder.storage.read(path, limits.CONFIG_BYTES), folder.label(path))
     elif hasattr(config, "to_json_string"):
@@ -124,7 +124,7 @@ def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def _tilings(
-    checkpoint: Checkpoint, dtypes: Mapping[str, str], earlier: Earlier | None, tp_plan: Any
+    checkpoint: Checkpoint, dtypes: Mapping[str, str], earlier: EarlierStore | None, tp_plan: Any
 ) -> tuple[dict[str, Tiling], list[str]]:
     reused = {}
     for name, old in earlier.tilings.items() if earlier else ():

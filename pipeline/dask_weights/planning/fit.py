@@ -18,22 +18,24 @@ class Need(NamedTuple):
     staging: int  # bytes of host memory, while it loads
 
 
-def check_fit(seats: Mapping[int, Placement], needs: Mapping[int, Need], nodes: Sequence[Node] = ()) -> None:
+def check_fit(
+    placements: Mapping[int, Placement], needs: Mapping[int, Need], nodes: Sequence[Node] = ()
+) -> None:
     """Check each rank against its capacity, and ranks together against what they share."""
     by_address = {node.address: node for node in nodes}
     on_gpu: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
     on_node: dict[str, dict[int, int]] = defaultdict(dict)
     on_machine: dict[str, dict[int, int]] = defaultdict(dict)
     for rank, need in needs.items():
-        seat = seats[rank]
-        if seat.gpu is not None:
-            on_gpu[seat.host, seat.gpu.uuid][rank] = need.shard
-        if seat.node in by_address:
-            in_host = need.staging + (need.shard if seat.gpu is None else 0)
-            on_node[seat.node][rank] = on_machine[by_address[seat.node].machine][rank] = in_host
+        placement = placements[rank]
+        if placement.gpu is not None:
+            on_gpu[placement.host, placement.gpu.uuid][rank] = need.shard
+        if placement.node in by_address:
+            in_host = need.staging + (need.shard if placement.gpu is None else 0)
+            on_node[placement.node][rank] = on_machine[by_address[placement.node].machine][rank] = in_host
 
     for (host, uuid), sizes in on_gpu.items():
-        free = min(gpu.free for rank in sizes if (gpu := seats[rank].gpu))
+        free = min(gpu.free for rank in sizes if (gpu := placements[rank].gpu))
         _check(sizes, free, f"GPU {uuid} of {host} has {byte_size(free)} free")
     for address, sizes in on_node.items():
         check_room(sizes, by_address[address])
@@ -41,9 +43,11 @@ def check_fit(seats: Mapping[int, Placement], needs: Mapping[int, Need], nodes: 
         node = min((node for node in nodes if node.machine == machine), key=lambda node: node.available)
         _check(sizes, node.available, f"host {node.host} has {byte_size(node.available)} of memory available")
     for rank, need in needs.items():
-        if (capacity := seats[rank].capacity) is not None:
+        if (capacity := placements[rank].capacity) is not None:
             _check(
-                {rank: need.shard}, capacity, f"the capacity of {seats[rank].node} is {byte_size(capacity)}"
+                {rank: need.shard},
+                capacity,
+                f"the capacity of {placements[rank].node} is {byte_size(capacity)}",
             )
 
 

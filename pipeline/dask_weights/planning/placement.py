@@ -1,13 +1,13 @@
-"""Which node, and which of its GPUs, each rank gets."""
+"""Nodes, the places that they offer a rank, and how those are shared out. `place.py` puts this to use."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dask_weights.errors import ClusterError, ConfigError, DeviceError
+from dask_weights.errors import ClusterError, DeviceError
 from dask_weights.models.slices import Layout
 from dask_weights.text import counted
 
@@ -50,8 +50,8 @@ class Placement:
     process_space: str = ""
 
 
-def share_memory(seats: Iterable[Placement]) -> bool:
-    spaces = {(seat.host, seat.process_space) for seat in seats}
+def share_memory(placements: Iterable[Placement]) -> bool:
+    spaces = {(place.host, place.process_space) for place in placements}
     return len(spaces) == 1 and all(spaces.pop())
 
 
@@ -60,7 +60,7 @@ def choose_device(
 ) -> tuple[str, list[str]]:
     """ "cuda" or "cpu", and what a person should know about the choice. `ranks` is None if still open."""
     gpus = len({(node.host, gpu.uuid) for node in nodes for gpu in node.gpus})
-    places = sum(map(len, free_seats(nodes, "cuda", per_device)))
+    places = sum(map(len, free_places(nodes, "cuda", per_device)))
     if device == "cpu" or (device == "auto" and not gpus):
         return "cpu", []
     if places >= (ranks or 1):
@@ -75,31 +75,31 @@ def choose_device(
     )
 
 
-def free_seats(
+def free_places(
     nodes: Sequence[Node], device: str, per_device: int, taken: Iterable[Placement] = ()
 ) -> list[list[Placement]]:
-    """Seats beside those `taken`, in tiers: ranks share a GPU, and then a worker, only when they must."""
+    """Places beside those `taken`, in tiers: ranks share a GPU, and then a worker, only when they must."""
     nodes = sorted(nodes, key=lambda node: (node.held, len(node.name), node.name))
-    seated = {seat.node: seat for seat in taken}
-    use = Counter(_device_of(seat) for seat in taken)
+    occupied = {place.node: place for place in taken}
+    use = Counter(_device_of(place) for place in taken)
     tiers: list[list[Placement]] = []
     for again in (False, True):
         for most in range(1, per_device + 1):
             tiers.append([])
             for node in nodes:
-                if (node.address in seated) != again:
+                if (node.address in occupied) != again:
                     continue
-                offered = [seated[node.address]] if again else _seats_of(node, device)
-                seat = next((seat for seat in offered if use[_device_of(seat)] < most), None)
-                if seat is not None:
-                    seated[node.address] = seat
-                    use[_device_of(seat)] += 1
-                    tiers[-1].append(seat)
+                offered = [occupied[node.address]] if again else _places_of(node, device)
+                place = next((place for place in offered if use[_device_of(place)] < most), None)
+                if place is not None:
+                    occupied[node.address] = place
+                    use[_device_of(place)] += 1
+                    tiers[-1].append(place)
     return [tier for tier in tiers if tier]
 
 
-def seat_ranks(tiers: Sequence[Sequence[Placement]], layout: Layout, workers: int) -> list[Placement]:
-    """A seat for each rank. A tensor group stays on one host where it can, and among equal seats."""
+def in_rank_order(tiers: Sequence[Sequence[Placement]], layout: Layout, workers: int) -> list[Placement]:
+    """A place for each rank. A tensor group stays on one host where it can, and among equal places."""
     pool: list[Placement] = []
     for tier in tiers:
         if len(pool) < layout.world_size:
@@ -112,16 +112,16 @@ def seat_ranks(tiers: Sequence[Sequence[Placement]], layout: Layout, workers: in
         )
     level = _levels(pool)
     by_host: dict[str, list[Placement]] = defaultdict(list)
-    for seat in sorted(pool, key=lambda seat: -level[seat.capacity]):
-        by_host[seat.host].append(seat)
+    for place in sorted(pool, key=lambda place: -level[place.capacity]):
+        by_host[place.host].append(place)
 
-    order = {id(seat): position for position, seat in reversed(list(enumerate(pool)))}
+    order = {id(place): position for position, place in reversed(list(enumerate(pool)))}
     groups: list[list[Placement]] = []
     spare: list[Placement] = []
-    for seats in by_host.values():
-        whole = len(seats) - len(seats) % layout.tp
-        groups += _groups(seats[:whole], layout.tp)
-        spare += seats[whole:]
+    for placements in by_host.values():
+        whole = len(placements) - len(placements) % layout.tp
+        groups += _groups(placements[:whole], layout.tp)
+        spare += placements[whole:]
     groups.sort(key=lambda group: (-level[group[-1].capacity], order[id(group[0])]))
     groups = (groups + _groups(spare, layout.tp))[: layout.pp * layout.dp]
     if len(set(level.values())) > 1:
@@ -129,66 +129,44 @@ def seat_ranks(tiers: Sequence[Sequence[Placement]], layout: Layout, workers: in
         groups = [
             groups[stage * layout.dp + replica] for replica in range(layout.dp) for stage in range(layout.pp)
         ]
-    return [seat for group in groups for seat in group]
+    return [place for group in groups for place in group]
 
 
-def with_capacities(seats: Sequence[Placement], given: Any, nodes: Sequence[Node] = ()) -> list[Placement]:
-    """The user's capacities, by rank or by node, in place of the measured ones."""
-    if given is None:
-        return list(seats)
-    if isinstance(given, Mapping):
-        known = {name for seat in seats for name in (seat.node, seat.worker)}
-        known |= {name for node in nodes for name in (node.address, node.name)}
-        if unknown := [name for name in given if name not in known]:
-            raise ConfigError(
-                f"capacities names {unknown[0]!r}, which is no node here. "
-                f"Nodes: {', '.join(sorted(known - {''}))}."
-            )
-        return [
-            replace(seat, capacity=given.get(seat.node, given.get(seat.worker, seat.capacity)))
-            for seat in seats
-        ]
-    sizes = given if isinstance(given, tuple) else (given,) * len(seats)
-    if len(sizes) != len(seats):
-        raise ConfigError(
-            f"capacities has {len(sizes)} entries for {counted(len(seats), 'rank')}. Give one per rank."
-        )
-    return [replace(seat, capacity=size) for seat, size in zip(seats, sizes, strict=True)]
-
-
-def balancing_capacities(seats: Sequence[Placement], measured: bool) -> tuple[int, ...] | None:
+def balancing_capacities(placements: Sequence[Placement], measured: bool) -> tuple[int, ...] | None:
     """What pipeline stages are balanced against; None where all ranks are alike."""
-    sharers = Counter(_device_of(seat) for seat in seats)
-    if any(seat.capacity is None for seat in seats):
+    sharers = Counter(_device_of(place) for place in placements)
+    if any(place.capacity is None for place in placements):
         return None
     if not measured:
-        return tuple(seat.capacity or 0 for seat in seats)
-    shares = [replace(seat, capacity=(seat.capacity or 0) // sharers[_device_of(seat)]) for seat in seats]
+        return tuple(place.capacity or 0 for place in placements)
+    shares = [
+        replace(place, capacity=(place.capacity or 0) // sharers[_device_of(place)]) for place in placements
+    ]
     level = _levels(shares)
-    return tuple(max(1, level[seat.capacity]) for seat in shares) if len(set(level.values())) > 1 else None
+    return tuple(max(1, level[place.capacity]) for place in shares) if len(set(level.values())) > 1 else None
 
 
-def _seats_of(node: Node, device: str) -> list[Placement]:
-    seat = Placement(node.address, node.name, node.host, device, process_space=node.process_space)
+def _places_of(node: Node, device: str) -> list[Placement]:
+    place = Placement(node.address, node.name, node.host, device, process_space=node.process_space)
     if device == "cuda":
-        return [replace(seat, gpu=gpu, capacity=gpu.free) for gpu in node.gpus]
+        return [replace(place, gpu=gpu, capacity=gpu.free) for gpu in node.gpus]
     room = node.available if node.room is None else min(node.room, node.available)
-    return [replace(seat, capacity=max(0, room))]
+    return [replace(place, capacity=max(0, room))]
 
 
-def _device_of(seat: Placement) -> tuple[str, str]:
-    return seat.host, seat.node if seat.gpu is None else seat.gpu.uuid
+def _device_of(place: Placement) -> tuple[str, str]:
+    return place.host, place.node if place.gpu is None else place.gpu.uuid
 
 
-def _groups(seats: list[Placement], size: int) -> list[list[Placement]]:
-    return [seats[start : start + size] for start in range(0, len(seats) - size + 1, size)]
+def _groups(placements: list[Placement], size: int) -> list[list[Placement]]:
+    return [placements[start : start + size] for start in range(0, len(placements) - size + 1, size)]
 
 
-def _levels(seats: Sequence[Placement]) -> dict[int | None, int]:
+def _levels(placements: Sequence[Placement]) -> dict[int | None, int]:
     """For each capacity, the least of those that count as equal to it."""
-    levels: dict[int | None, int] = {None: 0} if any(seat.capacity is None for seat in seats) else {}
+    levels: dict[int | None, int] = {None: 0} if any(place.capacity is None for place in placements) else {}
     floor = -1
-    for capacity in sorted({seat.capacity for seat in seats if seat.capacity is not None}):
+    for capacity in sorted({place.capacity for place in placements if place.capacity is not None}):
         if capacity > floor * (1 + _EQUAL_WITHIN):
             floor = capacity
         levels[capacity] = floor

@@ -233,7 +233,13 @@ class LoadRecord:
         }
 
 
-_ARRIVALS = (progress.PLACED_BYTES, progress.SOURCE_BYTES, progress.CACHE_BYTES, progress.PEER_BYTES)
+_ARRIVALS = (
+    progress.PLACED_BYTES,
+    progress.SOURCE_BYTES,
+    progress.CACHE_BYTES,
+    progress.PEER_BYTES,
+    progress.WRITTEN_BYTES,
+)
 
 
 def _is_amount(value: object) -> bool:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
-from dask_weights.config import WeightLoadingConfig
+from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.models.slices import Slices
-from dask_weights.planning.assignment import Assignment
+from dask_weights.planning.assignment import Assignment, assign
+from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.fit import Need
-from dask_weights.planning.placement import Placement
+from dask_weights.planning.place import Placer
+from dask_weights.planning.placement import Node, Placement
 from dask_weights.planning.plan import LoadDistributionPlan, RankPlan
 from dask_weights.planning.schedule import Schedule, schedule_reads
 from dask_weights.progress import layer_label
@@ -65,12 +67,12 @@ class LoadJob:
         each = max(2 * CHUNK_BYTES, self.source.piece_bytes)
         return Need(kept, min(tuning.staging_bytes, kept, each * self.source.readers))
 
-    def plan(self, seats: Sequence[Placement], notes: Sequence[str] = ()) -> LoadDistributionPlan:
+    def plan(self, placements: Sequence[Placement], notes: Sequence[str] = ()) -> LoadDistributionPlan:
         assignment, schedule, tasks = self.assignment, self.schedule, self.schedule.task_counts()
         ranks = [
             RankPlan(
                 rank,
-                seat.node,
+                placement.node,
                 len(slices),
                 slices.nbytes,
                 schedule.bytes_to_read.get(rank, 0),
@@ -84,15 +86,18 @@ class LoadJob:
                         }
                     )
                 ),
-                seat.device,
-                seat.gpu.uuid if seat.gpu else None,
-                seat.capacity,
+                placement.device,
+                placement.gpu.uuid if placement.gpu else None,
+                placement.capacity,
                 tasks[rank],
             )
-            for rank, (seat, slices) in enumerate(zip(seats, assignment.slices, strict=True))
+            for rank, (placement, slices) in enumerate(zip(placements, assignment.slices, strict=True))
         ]
         return LoadDistributionPlan(
-            [(seat.node, slices) for seat, slices in zip(seats, assignment.slices, strict=True)],
+            [
+                (placement.node, slices)
+                for placement, slices in zip(placements, assignment.slices, strict=True)
+            ],
             assignment.total_layers,
             ranks=tuple(ranks),
             source=self.checkpoint.location.label,
@@ -105,41 +110,69 @@ class LoadJob:
             notes=(*self.checkpoint.notes, *assignment.notes, *notes),
         )
 
-    def description(self, seats: Mapping[int, Placement]) -> dict[str, Any]:
+    def description(self, placements: Mapping[int, Placement]) -> dict[str, Any]:
         """What telemetry needs to know about the loading of these ranks."""
         assignment, tasks = self.assignment, self.schedule.task_counts()
-        mirrors = {
-            f"mirror-{n}": mirror.location.label for n, mirror in enumerate(self.checkpoint.mirrors, 1)
-        }
-        return {
-            "source": self.checkpoint.location.label,
-            "origins": {"source": self.checkpoint.location.label, **mirrors},
-            "format": self.checkpoint.format,
+        return describe_source(self.checkpoint, self.loading) | {
             "strategy": assignment.strategy,
             "layout": assignment.layout.sizes,
-            "verified": self.verified,
             "total_layers": assignment.total_layers,
             "ranks": [
-                describe_rank(rank, seat, assignment.slices[rank], assignment.layers)
+                describe_rank(rank, placement, assignment.slices[rank], assignment.layers)
                 | {"bytes_to_read": self.schedule.bytes_to_read.get(rank, 0), "tasks": tasks[rank]}
-                for rank, seat in seats.items()
+                for rank, placement in placements.items()
             ],
         }
 
 
+class PlannedLoad(NamedTuple):
+    job: LoadJob
+    placements: list[Placement]
+    notes: list[str]
+
+    def plan(self) -> LoadDistributionPlan:
+        return self.job.plan(self.placements, self.notes)
+
+
+def plan_load(
+    checkpoint: Checkpoint,
+    loading: WeightLoadingConfig,
+    distributed: DistributedConfig,
+    nodes: Sequence[Node] | None,
+    catalog: Catalog,
+) -> PlannedLoad:
+    """Place the model, cut it and schedule its reads, or refuse. Without a cluster, `nodes` is None."""
+    placer = Placer(distributed, nodes)
+    strategy, layout, placements, notes = placer.model(checkpoint, loading.device, catalog)
+    assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog)
+    job = LoadJob.of(checkpoint, loading, assignment, distributed.share)
+    placer.check(dict(enumerate(placements)), {rank: job.need(rank) for rank in range(len(placements))})
+    return PlannedLoad(job, placements, notes)
+
+
+def describe_source(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, Any]:
+    mirrors = {f"mirror-{n}": mirror.location.label for n, mirror in enumerate(checkpoint.mirrors, 1)}
+    return {
+        "source": checkpoint.location.label,
+        "origins": {"source": checkpoint.location.label, **mirrors},
+        "format": checkpoint.format,
+        "verified": loading.verify and checkpoint.has_digests,
+    }
+
+
 def describe_rank(
-    rank: int, seat: Placement, slices: Slices, layers: Mapping[str, int | None]
+    rank: int, placement: Placement, slices: Slices, layers: Mapping[str, int | None]
 ) -> dict[str, Any]:
     by_layer: Counter[int | None] = Counter()
     for piece in slices:
         by_layer[layers.get(piece.name)] += piece.nbytes
     return {
         "rank": rank,
-        "node": seat.node,
-        "worker": seat.worker,
-        "host": seat.host,
-        "device": seat.device,
-        "capacity": seat.capacity,
+        "node": placement.node,
+        "worker": placement.worker,
+        "host": placement.host,
+        "device": placement.device,
+        "capacity": placement.capacity,
         "bytes_kept": slices.nbytes,
         "partitions": sum(piece.is_cut for piece in slices),
         "layers": {layer_label(layer): size for layer, size in by_layer.items()},

@@ -1,94 +1,208 @@
-"""One pass over some of a model's ranks: a load, reload, repair or scale-out. Builds its graphs."""
+"""One pass over some of a model's ranks: a load, reload, repair or scale-out. A lost rank moves."""
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import uuid
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from distributed import span
 
-from dask_weights.cluster.client.graph import Graph, LoadGraph
-from dask_weights.cluster.client.model_state import Lease, ModelState
+from dask_weights.cluster.client.connection import background
+from dask_weights.cluster.client.graph import LoadGraph, first_failure
+from dask_weights.cluster.client.model_state import ModelState, RegistryClient
+from dask_weights.cluster.client.spares import SpareSearch
+from dask_weights.cluster.client.supervisor import Losses, Operation, Status
 from dask_weights.cluster.worker.shard_state import ShardSpec
+from dask_weights.cluster.worker.shm_blocks import ShmBlockError
 from dask_weights.config import DistributedConfig
+from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
+from dask_weights.storage.secrets import redact
 from dask_weights.transfer.batch import pack_slices
 
+logger = logging.getLogger(__name__)
 
-@dataclass(eq=False, repr=False)
-class Operation:
-    kind: str
-    lease: Lease
-    distributed: DistributedConfig
-    residence: ModelState  # changes when a rank moves
-    ranks: Collection[int]
-    orphaned: ModelState | None = None  # what a named model becomes if the client goes meanwhile
-    base: int | None = None  # the generation that a reload keeps bytes of
-    donors: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # new rank -> ranks to copy from
-    planning_seconds: float = 0.0
-    summary: str = ""
-    load: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    snapshot: dict[str, Any] | None = None  # telemetry's, as last seen
+MAX_MOVES = 3  # of one rank in one operation; more, and it is the rank that kills its workers
 
-    def __post_init__(self) -> None:
-        seats = {rank: self.residence.places[rank].seat for rank in self.ranks}
-        self.description: dict[str, Any] = self.residence.job.description(seats) | {
-            "load": self.load,
-            "model": self.lease.model,
-            "name": self.lease.name,
-            "kind": self.kind,
-            "planning_seconds": self.planning_seconds,
-        }
-        self._ranks_by_host = Counter(seat.host for seat in seats.values())
+
+class LoadOperation(Operation):
+    """`facts` go into its record. It leaves the model ready, or the caller to say what became of it."""
+
+    def __init__(
+        self,
+        registry: RegistryClient,
+        distributed: DistributedConfig,
+        state: ModelState,
+        ranks: Collection[int],
+        facts: Mapping[str, Any],
+    ) -> None:
+        super().__init__(state.job.loading)
+        self.registry, self.ranks = registry, ranks
+        self.state = state  # changes when a rank moves
+        self.orphaned: ModelState | None = None  # what a named model becomes if the client goes meanwhile
+        self.base: int | None = None  # the generation that a reload keeps bytes of
+        self.donors: Mapping[int, tuple[int, ...]] = {}  # new rank -> ranks to copy from
+        self.load = uuid.uuid4().hex[:12]
+        placements = {rank: state.placements[rank] for rank in ranks}
+        own = {"load": self.load, "model": registry.model, "name": registry.name}
+        self.description: dict[str, Any] = state.job.description(placements) | own | dict(facts)
+        self._ranks_by_host = Counter(placement.host for placement in placements.values())
         self._planned = {rank["rank"]: rank for rank in self.description["ranks"]}
+        self._spares = SpareSearch(registry.scheduler, distributed)
+        self._moves: Counter[int] = Counter()
+        self._futures: dict[int, Any] = {}  # by rank, of the latest attempt
+        self._sealed: set[int] = set()
+        self._first_graph: asyncio.Future[LoadGraph] | None = None
 
-    async def begin(self, supervised: bool = True) -> None:
-        begin = self.description | {"summary": self.summary}
-        await self.lease.hold(self.residence, self.orphaned, begin=begin, supervised=supervised)
+    async def begin(self) -> None:
+        self._first_graph = background(asyncio.to_thread(self.graph, self.ranks, together=True))
+        await self.register(supervised=True)
+
+    async def register(self, supervised: bool) -> None:
+        await self.registry.hold(self.state, self.orphaned, begin=self.description, supervised=supervised)
+
+    async def attempt(self) -> None:
+        scheduler, slots = self.registry.scheduler, [self.state.slots[rank] for rank in self.ranks]
+        waits = []
+        try:
+            await self._submit()
+            # The scheduler hears of the last seal a few messages before the futures would.
+            fields = {"model": self.registry.model, "load": self.load, "slots": slots}
+            waits.append(sealed := background(scheduler.wait_for("wait_sealed", **fields)))
+            while True:
+                waits.append(failure := background(first_failure(self._futures.values())))
+                await asyncio.wait([sealed, failure], return_when=asyncio.FIRST_COMPLETED)
+                if sealed.done() or not failure.result():
+                    await sealed
+                    return
+                await self._raise_failure()
+                await self._submit()
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    async def status(self, snapshot: bool) -> Status:
+        return await self.registry.poll(self.load, snapshot)
+
+    def lost(self, status: Status, frozen_after: float) -> Losses:
+        lost = self.state.lost_ranks(status, frozen_after)
+        watched = set(self.ranks).union(*self.donors.values()) if lost else ()
+        return {rank: why for rank, why in lost.items() if rank in watched}
+
+    async def recover(self, lost: Losses, waited: float) -> bool:
+        """The other ranks load on meanwhile. One whose worker thaws first keeps its place and its bytes."""
+        loss = self.state.describe_loss(lost)
+        if not lost.keys() <= set(self.ranks):
+            raise NodeLostError(f"{loss} Call model.repair(), then try again.")
+        if any(self._moves[rank] == MAX_MOVES for rank in lost):
+            raise NodeLostError(
+                f"{loss} That happened {MAX_MOVES + 1} times, so the load may be what kills them: look for "
+                "out-of-memory errors in the workers' logs."
+            )
+        placements = await self._spares.place(self.state, lost, waited, self.seconds_to_recover(lost))
+        if not placements:
+            return False
+        self._spares.reset()
+        self._moves.update(placements.keys())
+        self.state = self.state.placed(placements)
+        await self.registry.hold(self.state, self.orphaned)
+        for rank, placement in placements.items():
+            fields = {"node": placement.node, "host": placement.host, "reason": f"its worker {lost[rank]}"}
+            await self.registry.scheduler.change("move", load=self.load, rank=rank, **fields)
+        self._release()
+        self._sealed -= placements.keys()
+        return True
+
+    def waiting_for(self, status: Status) -> str:
+        conditions = [status["slots"][slot][0] for slot in self.state.slots]
+        waiting = [
+            f"rank {rank} on {self.state.placements[rank].node} ({conditions[rank]})"
+            for rank, future in self._futures.items()
+            if future.status != "finished"
+        ]
+        return (
+            f"while reading {self.description['source']}. Waiting for {', '.join(waiting[:8])}"
+            f"{', ...' * (len(waiting) > 8)}. The storage may have stalled, or the workers be busy with "
+            "other tasks or paused for memory. Mend that, or raise `timeout`."
+        )
+
+    async def end(self, error: str | None) -> None:
+        self._spares.reset()
+        self._release()
+        if error is None:
+            self.state = replace(self.state, state="ready")
+            answer = await self.registry.hold(self.state, self.state, end=self.load)
+        else:
+            fields = {"model": self.registry.model, "load": self.load, "error": error}
+            answer = await self.registry.scheduler.change("end", **fields)
+        self.snapshot = answer["snapshot"] or self.snapshot
 
     def graph(self, ranks: Collection[int], together: bool) -> LoadGraph:
         """Only a first attempt at all of the ranks is `together`: later, each fetches what it lacks."""
-        job = self.residence.job
-        refs = {rank: self.residence.ref(rank, self.load) for rank in ranks}
-        graph = LoadGraph(refs, {rank: self._opening(rank) for rank in ranks}, job.loading.tuning)
+        job = self.state.job
+        refs = {rank: self.state.ref(rank, self.load) for rank in ranks}
+        graph = LoadGraph(refs, {rank: self._spec(rank) for rank in ranks}, job.loading.tuning)
         if not self.donors:
-            return graph.read(job, self.residence.seats, together).seal()
+            return graph.read(job, self.state.placements, together).seal()
         alike = defaultdict(list)
         for rank in ranks:
             alike[self.donors[rank]].append(rank)
         for donors, takers in alike.items():
-            graph.clone(job, [self.residence.ref(donor) for donor in donors], takers)
+            graph.clone(job, [self.state.ref(donor) for donor in donors], takers)
         return graph.seal()
 
-    def submit(self, graph: Graph) -> dict[int, Any]:
-        with span(f"weights {self.kind} {self.load}"):
-            return submit(self.lease.client, graph)
+    async def _submit(self) -> None:
+        self._release()
+        first, self._first_graph = self._first_graph, None
+        pending = [rank for rank in self.ranks if rank not in self._sealed]
+        state = self.state
+        graph = await (first or asyncio.to_thread(self.graph, pending, together=False))
+        if state is self.state:  # or else a rank has moved, and this attempt is about to be replaced
+            with span(f"weights {self.description['kind']} {self.load}"):
+                self._futures = graph.submit(self.registry.scheduler)
 
-    def _opening(self, rank: int) -> ShardSpec:
-        job, seat = self.residence.job, self.residence.places[rank].seat
+    def _release(self) -> None:
+        """Tasks that are running go on, and the ledgers let their successors skip what they did."""
+        for rank, future in self._futures.items():
+            if future.status == "finished":
+                self._sealed.add(rank)
+            future.release()
+        self._futures = {}
+
+    async def _raise_failure(self) -> None:
+        """Returns only where trying again will do."""
+        futures = self._futures
+        errors = {rank: await f.exception() for rank, f in futures.items() if f.status == "error"}
+        if errors and all(isinstance(error, ShmBlockError) for error in errors.values()):
+            logger.warning("%s Each rank now reads what it lacks itself.", next(iter(errors.values())))
+            return
+        if errors:
+            rank, error = min(errors.items(), key=lambda entry: isinstance(entry[1], CancelledError))
+            if isinstance(error, WeightsError):
+                raise error
+            message = f"Rank {rank} failed: {type(error).__name__}: {error}"
+            raise ClusterError(redact(message)) from (error if redact(message) == message else None)
+        raise ClusterError("The load's tasks were cancelled, or the scheduler was restarted.")
+
+    def _spec(self, rank: int) -> ShardSpec:
+        job, placement = self.state.job, self.state.placements[rank]
         slices, layers = job.assignment.slices[rank], job.assignment.layers
+        planned = self._planned[rank] | {"node": placement.node}
         return ShardSpec(
             slices=pack_slices(slices),
-            device=seat.device,
-            gpu=seat.gpu.ordinal if seat.gpu else 0,
-            shared=self.lease.name is not None,
+            device=placement.device,
+            gpu=placement.gpu.ordinal if placement.gpu else 0,
+            shared=self.registry.name is not None,
             need=job.need(rank),
-            source=replace(job.source, neighbours=self._ranks_by_host[seat.host] or 1),
+            source=replace(job.source, neighbours=self._ranks_by_host[placement.host] or 1),
             layout=job.assignment.layout,
             config=job.checkpoint.config,
             layers={piece.name: layers.get(piece.name) for piece in slices},
-            description=self.description | {"ranks": [self._planned[rank] | {"node": seat.node}]},
+            description=self.description | {"ranks": [planned], "summary": ""},
             base=self.base,
+            reads=None if self.donors else sum(map(len, job.schedule.alone(rank))),
         )
-
-
-def submit(client: Any, graph: Graph) -> dict[int, Any]:
-    """Futures by rank. `client.get` leaves a graph as it is, where optimising could drop the pins."""
-    with warnings.catch_warnings():
-        # A large model's chunk table makes a large graph, and Dask's advice does not apply to it.
-        warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.get(graph.high_level(), list(graph.outputs.values()), sync=False)
-    return dict(zip(graph.outputs, futures, strict=True))

@@ -1,4 +1,4 @@
-"""The worker processes of a cluster that we start ourselves.
+"""A cluster that we start ourselves, on loopback.
 
 One process imports Dask while the caller does the same, then forks the workers and forks again for any
 that dies. Unlike nannies, this costs one import for any number of workers, never runs the caller's
@@ -8,23 +8,101 @@ that dies. Unlike nannies, this costs one import for any number of workers, neve
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import pickle
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import dask.config
+
+from dask_weights.cluster.client.connection import Connection
+from dask_weights.cluster.dask_private import close_client, open_client, revive_offload_thread
+from dask_weights.errors import ClusterError
+from dask_weights.memory.devices import host_memory_available
+from dask_weights.text import byte_size
+
+MAX_WORKERS = 256
+_WORKER_BYTES = 64 << 20  # what an idle one takes
+_START_SECONDS = 120.0
+# Under Python 3.11 Dask's profiler can deadlock a process that starts threads, and the scheduler would
+# run it in the caller's. It also takes a tenth of a core from each worker.
+_SETTINGS = {"distributed.worker.profile.enabled": False}
 _NEVER_STARTED = 78  # a worker's exit status
 _RESTART_TRIES = 10  # the scheduler refuses a worker's name until it has seen the last one of that name go
 # As a nanny sets them: no thread pools sized for the whole host in every worker.
 _DEFAULT_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class LocalWorkers:
+def start_local_cluster(workers: int, gpus: int, dashboard: bool) -> Connection:
+    """Worker n has GPU n as its first."""
+    _check_size(workers)
+    with contextlib.ExitStack() as owned:
+        processes = _WorkerProcesses()
+        owned.callback(processes.close)
+        from distributed import LocalCluster, Security
+
+        revive_offload_thread()
+        security, no_dashboard = Security(), {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+        with dask.config.set(_SETTINGS):
+            cluster = LocalCluster(
+                n_workers=0,
+                host="127.0.0.1",
+                protocol="tls://" if security.require_encryption else "tcp://",
+                security=security,
+                dashboard_address=f"127.0.0.1:{_dashboard_port()}" if dashboard else None,
+                scheduler_kwargs={} if dashboard else no_dashboard,
+                silence_logs=logging.ERROR,
+            )
+        owned.callback(cluster.close)
+        owned.callback(processes.close)  # before the scheduler goes, which they would complain of
+        environments = [_gpu_order(number, gpus) for number in range(workers)]
+        processes.start(cluster.scheduler_address, environments, dask.config.config)
+        client = open_client(cluster)
+        owned.callback(close_client, client)
+        deadline = time.monotonic() + _START_SECONDS
+        while len(cluster.scheduler.running) < workers:
+            if not processes.alive or time.monotonic() > deadline:
+                raise ClusterError("The local workers did not start; their own error, if any, is above.")
+            time.sleep(0.005)
+        return Connection(client, owned.pop_all(), owns_cluster=True)
+
+
+def _check_size(workers: int) -> None:
+    available = host_memory_available()
+    if workers > (most := min(MAX_WORKERS, available // _WORKER_BYTES)):
+        raise ClusterError(
+            f"Without a cluster, each of these {workers:,} ranks would be a process on this host, which can "
+            f"take {most} (the limit is {MAX_WORKERS}, and {byte_size(available)} of memory is available). "
+            "Choose smaller sizes, or name a cluster with scheduler=."
+        )
+
+
+def _gpu_order(worker: int, gpus: int) -> dict[str, str]:
+    if not gpus:
+        return {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",")[:gpus] if listed else [str(number) for number in range(gpus)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[worker % gpus :] + names[: worker % gpus])}
+
+
+def _dashboard_port() -> int:
+    """Dask's usual port, or any if that is taken."""
+    try:
+        socket.create_server(("127.0.0.1", 8787)).close()
+    except OSError:
+        return 0
+    return 8787
+
+
+class _WorkerProcesses:
     def __init__(self) -> None:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._process = subprocess.Popen(
@@ -60,8 +138,6 @@ class LocalWorkers:
 
 def serve() -> NoReturn:
     caller = os.getppid()
-    import dask.config
-
     import dask_weights.cluster.worker.tasks  # noqa: F401
 
     try:
@@ -69,6 +145,7 @@ def serve() -> NoReturn:
     except EOFError:
         os._exit(0)
     dask.config.update(dask.config.config, config)
+    dask.config.set(_SETTINGS)
     # From here only the pipe ends this process, so that it outlives its workers and tidies up.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with tempfile.TemporaryDirectory(prefix="dask-weights-", ignore_cleanup_errors=True) as scratch:
@@ -105,7 +182,6 @@ def _work(
     scheduler: str, number: int, threads: int, environment: Mapping[str, str], scratch: str
 ) -> NoReturn:
     import asyncio
-    import logging
     import traceback
 
     from distributed import Worker

@@ -1,26 +1,25 @@
-"""Reaching the scheduler and every worker, and learning what each can hold."""
+"""Reaching every worker, and learning what each can hold."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Collection
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask_weights import __version__
-from dask_weights.cluster.client.connection import ask, background, unreachable
-from dask_weights.cluster.scheduler.model_registry import install
-from dask_weights.cluster.worker.handshake import introduce
-from dask_weights.config import WeightLoadingConfig
+from dask_weights.cluster.client.connection import background
+from dask_weights.cluster.client.scheduler_client import INSTALL_ADVICE, SchedulerClient
+from dask_weights.cluster.client.supervisor import frozen_after
+from dask_weights.cluster.worker.handshake import handshake
 from dask_weights.errors import ClusterError
 from dask_weights.planning.placement import Node
 from dask_weights.storage.secrets import redact
 
-_INSTALL = f"Install dask-weights {__version__} on the scheduler and on every worker."
 _PULSE_SECONDS = 1.0
 
 
-class Survey(NamedTuple):
+class ProbeResult(NamedTuple):
     nodes: list[Node]
     silent: list[str]  # workers that did not answer, each with the reason
 
@@ -29,80 +28,38 @@ class Survey(NamedTuple):
         return [f"Left out, as they do not answer: {', '.join(self.silent)}."] if self.silent else []
 
 
-def frozen_after(loading: WeightLoadingConfig) -> float:
-    """Seconds of silence after which a worker counts as frozen; early enough to act within `timeout`."""
-    return max(1.5, min(loading.tuning.frozen_after, loading.patience / 2))
-
-
-async def survey(client: Any, loading: WeightLoadingConfig) -> Survey:
+async def probe_cluster(scheduler: SchedulerClient, gpus: bool, skip: Collection[str] = ()) -> ProbeResult:
     """Install our plugins where they are missing, and check every node's version."""
-    workers, _ = await _install(client, loading)
-    return await _visit_all(client, loading, workers)
-
-
-async def dashboard_link(client: Any, loading: WeightLoadingConfig) -> str | None:
-    _, prefix = await _install(client, loading)
-    if prefix is None:
-        return None
-    # Dask's link knows of proxies, if they are configured, but not of the prefix.
-    root = str(client.dashboard_link).removesuffix("/status")
-    return f"{root.removesuffix(prefix)}{prefix}/weights"
-
-
-async def _install(client: Any, loading: WeightLoadingConfig) -> tuple[dict[str, float], str | None]:
-    if client.status != "running":
-        raise ClusterError("The Dask client is closed, or has lost its scheduler.")
-    try:
-        installing = client.run_on_scheduler(install, loading.tuning.history)
-        version, *found = await asyncio.wait_for(
-            installing, max(loading.patience, loading.tuning.frozen_after)
-        )
-    except OSError as error:
-        raise unreachable(client.scheduler.address, error) from None
-    except (ImportError, AttributeError, TypeError) as error:
-        raise ClusterError(f"The scheduler cannot run dask-weights: {error}. {_INSTALL}") from None
-    if version != __version__:
-        raise ClusterError(f"The scheduler has dask-weights {version}. {_INSTALL}")
-    return found[0], found[1]
-
-
-async def survey_again(client: Any, loading: WeightLoadingConfig, skip: Collection[str]) -> Survey:
-    workers = await ask(client.scheduler, "workers", loading.patience)
-    return await _visit_all(client, loading, [address for address in workers if address not in skip])
-
-
-async def _visit_all(client: Any, loading: WeightLoadingConfig, addresses: Collection[str]) -> Survey:
     # Silent ones too: after a stall of the scheduler's own, every worker looks so for a moment.
-    found = await asyncio.gather(*[visit(client, address, loading) for address in addresses])
+    addresses = [address for address in (await scheduler.install()).workers if address not in skip]
+    found = await asyncio.gather(*[probe_worker(scheduler, address, gpus) for address in addresses])
     silent = [f"{at} ({why})" for at, why in zip(addresses, found, strict=True) if isinstance(why, str)]
-    return Survey([node for node in found if isinstance(node, Node)], sorted(silent))
+    return ProbeResult([node for node in found if isinstance(node, Node)], sorted(silent))
 
 
-async def visit(client: Any, address: str, loading: WeightLoadingConfig) -> Node | str:
+async def probe_worker(scheduler: SchedulerClient, address: str, gpus: bool) -> Node | str:
     """What a worker can hold, or else why it gave no answer."""
-    gpus = loading.device != "cpu"
-    asking = background(client.run(introduce, __version__, gpus, workers=[address], on_error="return"))
+    loading = scheduler.loading
+    asking = background(scheduler.on_worker(address, handshake, __version__, gpus))
     try:
-        # A first visit imports the package and may load a GPU driver. It is waited for while its heart beats.
+        # A first probe imports the package and may load a GPU driver. It is waited for while its heart beats.
         deadline = monotonic() + loading.patience
         while not (await asyncio.wait([asking], timeout=_PULSE_SECONDS))[0]:
-            silence = (await ask(client.scheduler, "workers", loading.patience)).get(address)
+            silence = (await scheduler.request("workers")).get(address)
             if silence is None:
                 return "it left or paused"
             if silence > frozen_after(loading):
                 return f"silent for {silence:.0f} s"
             if monotonic() > deadline:
                 return f"busy for {loading.patience:g} s"
-        answer = asking.result()[address]
-    except (OSError, ImportError, AttributeError) as error:
-        answer = error
     finally:
         asking.cancel()
-    if isinstance(answer, OSError):
-        return redact(f"{type(answer).__name__}: {answer}")
-    if isinstance(answer, BaseException):
-        raise ClusterError(f"Worker {address} cannot run dask-weights: {answer}. {_INSTALL}")
-    version, node = answer
+    error = asking.exception()
+    if isinstance(error, OSError):
+        return redact(f"{type(error).__name__}: {error}")
+    if error is not None:
+        raise ClusterError(f"Worker {address} cannot run dask-weights: {error}. {INSTALL_ADVICE}")
+    version, node = asking.result()
     if version != __version__:
-        raise ClusterError(f"Worker {address} has dask-weights {version}. {_INSTALL}")
+        raise ClusterError(f"Worker {address} has dask-weights {version}. {INSTALL_ADVICE}")
     return node  # type: ignore[no-any-return]

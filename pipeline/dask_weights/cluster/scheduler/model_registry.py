@@ -13,14 +13,14 @@ from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_weights import __version__
+from dask_weights.cluster.names import INSTALLED_KEY, SEALED_TOPIC
+from dask_weights.cluster.scheduler.operation_registry import CLIENT_LEFT, OperationRegistry
 from dask_weights.cluster.scheduler.worker_monitor import WorkerMonitor
-from dask_weights.cluster.worker.tasks import SEALED_TOPIC
 from dask_weights.telemetry.plugin import Telemetry
-from dask_weights.telemetry.views.scheduler_http import dashboard_prefix
 
 logger = logging.getLogger(__name__)
 
-Info = dict[str, Any]  # a model as `lease.describe` gives it, or one of its ranks
+Info = dict[str, Any]  # a model as `ModelState.describe` gives it, or one of its ranks
 
 _UNLOADED = {"error": "The model was unloaded, or freed when its client lost the scheduler. Load it again."}
 
@@ -32,7 +32,9 @@ class _Model:
     owner: str | None = None  # a client's id
     orphaned: Info | None = None  # what the model becomes if its owner goes; None frees it
     load: str | None = None  # the one under way
-    unsealed: set[int] | None = None  # of a load that no client supervises
+    supervised: bool = True  # whether a client will end that load
+    sealed: set[str] = field(default_factory=set)  # the slots that it has filled
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # `load` or `sealed` has
     # Slots that were lost or freed. Their address proves nothing: a worker may return to it, empty.
     gone: set[str] = field(default_factory=set)
 
@@ -40,7 +42,7 @@ class _Model:
 class ModelRegistry(SchedulerPlugin):
     """Handlers answer with `{"error": ...}` rather than raise, which would log a traceback here."""
 
-    name = "dask-weights-custody"
+    name = "dask-weights-models"
     idempotent = True
 
     def __init__(self) -> None:
@@ -50,14 +52,16 @@ class ModelRegistry(SchedulerPlugin):
     def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.telemetry: Telemetry = scheduler.plugins[Telemetry.name]
-        self.roster: WorkerMonitor = scheduler.plugins[WorkerMonitor.name]
-        for handler in (self.hold, self.poll, self.move, self.end, self.release, self.resident, self.locate):
+        self.monitor: WorkerMonitor = scheduler.plugins[WorkerMonitor.name]
+        self.operations: OperationRegistry = scheduler.plugins[OperationRegistry.name]
+        changes = (self.hold, self.end, self.release)
+        for handler in (*changes, self.poll, self.wait_sealed, self.resident, self.locate):
             scheduler.handlers[f"weights_{handler.__name__}"] = handler
         self.restart(scheduler)
 
     def restart(self, scheduler: Any) -> None:
         """Tell any client that the handlers exist; again after `Client.restart`, which clears metadata."""
-        scheduler.set_metadata(["dask-weights"], __version__)
+        scheduler.set_metadata([INSTALLED_KEY], __version__)
 
     async def hold(
         self,
@@ -68,8 +72,9 @@ class ModelRegistry(SchedulerPlugin):
         frozen_after: float,
         begin: Info | None = None,
         supervised: bool = True,
+        end: str | None = None,
     ) -> Info:
-        """Record a model's present ranks and state, and the load that `begin` describes."""
+        """Record a model's present ranks and state. It may `begin` a load, or `end` one that went well."""
         model = self.models.get(info["model"])
         if (model is None and not new) or owner not in self.scheduler.clients:
             return _UNLOADED
@@ -78,33 +83,37 @@ class ModelRegistry(SchedulerPlugin):
         model = self.models.setdefault(info["model"], _Model(info, frozen_after))
         model.owner, model.orphaned, model.frozen_after = owner, orphaned, frozen_after
         if begin is not None:
-            self.telemetry.begin(begin)
-            model.load = begin["load"]
-        model.unsealed = None if supervised else {rank["rank"] for rank in info["ranks"]}
+            self.operations.begin(begin, owner)
+            model.load, model.supervised, model.sealed = begin["load"], supervised, set()
+        answer = {} if end is None else self.end(info["model"], end, None)
         await self._become(model, info)
-        return {}
+        return answer
 
     def poll(self, model: str, load: str | None = None, snapshot: bool = False) -> Info:
         """By slot, its worker's condition and seconds of silence; and the load's progress."""
         held = self.models.get(model)
         if held is None:
             return _UNLOADED
-        answer: Info = {"slots": {rank["slot"]: self._condition(held, rank) for rank in held.info["ranks"]}}
-        if record := self.telemetry.loads.get(load or ""):
-            answer |= {"activity": record.activity, "snapshot": record.snapshot() if snapshot else None}
-        return answer
+        slots = {rank["slot"]: self._condition(held, rank) for rank in held.info["ranks"]}
+        return {"slots": slots} | self.operations.progress(load, snapshot)
 
-    def move(self, load: str, rank: int, node: str, host: str, reason: str) -> Info:
-        if record := self.telemetry.loads.get(load):
-            record.move(rank, node, host, reason)
-        return {}
+    async def wait_sealed(self, model: str, load: str, slots: list[str]) -> Info:
+        """Answers the moment that `load` has sealed all of the slots, unless one of them is lost by then."""
+        held = self.models.get(model)
+        while held is not None and held.load == load:
+            if held.sealed.issuperset(slots) and held.gone.isdisjoint(slots):
+                return {}
+            held.changed.clear()
+            await held.changed.wait()
+        return _UNLOADED
 
     def end(self, model: str, load: str, error: str | None) -> Info:
         if held := self.models.get(model):
             held.load = None
+            held.changed.set()
             if error is not None:
                 self._tell(held, "stop")
-        return {"snapshot": self.telemetry.end(load, error) if load in self.telemetry.loads else None}
+        return self.operations.finish(load, error)
 
     async def release(self, model: str | None = None, name: str | None = None) -> Info:
         held = self.models.get(model) if model else self._named(name)
@@ -128,7 +137,7 @@ class ModelRegistry(SchedulerPlugin):
         if self._condition(model, info["ranks"][rank])[0] == "dead":
             return {"error": f"Rank {rank} of {name!r} was lost with {node}. Repair or load it again."}
         ready = info["state"] == "ready"
-        handle = ready and await self.roster.ask(node, "handle", model.frozen_after, slot=slot)
+        handle = ready and await self.monitor.ask(node, "handle", model.frozen_after, slot=slot)
         if not handle:
             state = "not answering or about to be reloaded" if ready else info["state"]
             return {"error": f"Rank {rank} of {name!r} cannot be attached now: it is {state}."}
@@ -139,7 +148,7 @@ class ModelRegistry(SchedulerPlugin):
             model.owner = None
             if model.orphaned is not None and model.orphaned["state"] == "ready":
                 self._tell(model, "publish")  # it may have been withdrawn for a reload that never began
-            self._later(self._abandon(model, model.orphaned, "Its client went away."))
+            self._later(self._abandon(model, model.orphaned, CLIENT_LEFT))
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         for model in self.models.values():
@@ -161,13 +170,15 @@ class ModelRegistry(SchedulerPlugin):
         return [ws for ws in workers if ws.address not in held]
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == SEALED_TOPIC:
-            for model in self.models.values():
-                if model.unsealed and model.load == msg["load"]:
-                    model.unsealed.discard(msg["rank"])
-                    if not model.unsealed:
-                        self.end(model.info["model"], msg["load"], None)
-                        self._later(self._become(model, model.info | {"state": "ready"}))
+        if topic != SEALED_TOPIC:
+            return
+        for model in self.models.values():
+            if model.load == msg["load"]:
+                model.sealed.add(msg["slot"])
+                model.changed.set()
+                if not model.supervised and len(model.sealed) == len(model.info["ranks"]):
+                    self.end(model.info["model"], msg["load"], None)
+                    self._later(self._become(model, model.info | {"state": "ready"}))
 
     async def _abandon(self, model: _Model, becomes: Info | None, reason: str) -> None:
         if model.load is not None:
@@ -191,15 +202,15 @@ class ModelRegistry(SchedulerPlugin):
         await asyncio.gather(*[self._free(model, node, slots) for node, slots in _by_node(dropped).items()])
 
     async def _free(self, model: _Model, node: str, slots: list[str]) -> None:
-        if not await self.roster.ask(node, "release", model.frozen_after, slots=slots):
-            self.roster.tell(node, "release", slots=slots)
+        if not await self.monitor.ask(node, "release", model.frozen_after, slots=slots):
+            self.monitor.tell(node, "release", slots=slots)
 
     def _tell(self, model: _Model, op: str) -> None:
         for node, slots in _by_node(_kept(model)).items():
-            self.roster.tell(node, op, slots=slots)
+            self.monitor.tell(node, op, slots=slots)
 
     def _condition(self, model: _Model, rank: Info) -> tuple[str, float]:
-        return ("dead", 0.0) if rank["slot"] in model.gone else self.roster.condition(rank["node"])
+        return ("dead", 0.0) if rank["slot"] in model.gone else self.monitor.condition(rank["node"])
 
     def _shown(self, model: _Model) -> Info:
         info = model.info
@@ -229,10 +240,3 @@ def _by_node(ranks: Iterable[Info]) -> dict[str, list[str]]:
     for rank in ranks:
         slots[rank["node"]].append(rank["slot"])
     return slots
-
-
-async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
-    """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
-    for plugin in (Telemetry(history), WorkerMonitor(history), ModelRegistry()):
-        await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)
-    return __version__, dask_scheduler.plugins[WorkerMonitor.name].workers(), dashboard_prefix(dask_scheduler)

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from distributed.core import Status
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from dask_weights.cluster import dask_private
-from dask_weights.cluster.client.graph import KEY_PREFIX
-from dask_weights.cluster.worker.shard_store import EQUIPPED_TOPIC
+from dask_weights.cluster.names import KEY_PREFIX, PLUGIN_ADDED_TOPIC
 
 _ANSWER_SECONDS = 3.0  # for a worker that seems alive
+_SUSPECT_SECONDS = 1.0  # of silence
 
 
 class WorkerMonitor(SchedulerPlugin):
-    """It also clears away what our graphs would leave: tasks that can never run, and old spans."""
+    """It also ends those of our tasks that can never run."""
 
-    name = "dask-weights-roster"
+    name = "dask-weights-workers"
     idempotent = True
 
-    def __init__(self, history: int) -> None:
-        self._history = history
-        self._equipped: set[str] = set()
-        # Kept apart, so that a stream of calls does not push the loads off Dask's dashboard.
-        self._load_spans: OrderedDict[str, None] = OrderedDict()
-        self._call_spans: OrderedDict[str, None] = OrderedDict()
+    def __init__(self) -> None:
+        self._with_plugin: set[str] = set()
 
     def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -49,6 +45,18 @@ class WorkerMonitor(SchedulerPlugin):
         # A task that has begun goes on through a pause.
         return "paused" if ws.status == Status.paused and not ws.executing else "running", silence
 
+    def suspects(self, group: str) -> dict[str, tuple[str, float]]:
+        """The condition of each worker that may be in trouble, and has tasks or results of `group`."""
+        found = {}
+        for node, ws in self.scheduler.workers.items():
+            condition, silence = self.condition(node)
+            tasks = chain(ws.processing, ws.has_what)
+            if (condition != "running" or silence > _SUSPECT_SECONDS) and any(
+                task.group.name == group for task in tasks
+            ):
+                found[node] = condition, silence
+        return found
+
     async def ask(self, node: str, op: str, frozen_after: float, **fields: Any) -> Any:
         """The worker's answer, or None. One that counts as frozen is not waited for."""
         condition, silence = self.condition(node)
@@ -61,19 +69,20 @@ class WorkerMonitor(SchedulerPlugin):
     def tell(self, node: str, op: str, **fields: Any) -> None:
         """Through the worker's stream, which keeps the message for as long as the worker is frozen."""
         # A worker dies of a message that it has no handler for.
-        if node in self._equipped:
+        if node in self._with_plugin:
             self.scheduler.worker_send(node, {"op": f"weights-{op}", **fields})
 
     def cancel(self, key: Any, message: str) -> dict[str, Any]:
-        dask_private.cancel_on_scheduler(self.scheduler, tuple(key), message)
+        if _is_ours(tuple(key)):
+            dask_private.fail_on_scheduler(self.scheduler, tuple(key), message)
         return {}
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == EQUIPPED_TOPIC and msg["node"] in self.scheduler.workers:
-            self._equipped.add(msg["node"])
+        if topic == PLUGIN_ADDED_TOPIC and msg["node"] in self.scheduler.workers:
+            self._with_plugin.add(msg["node"])
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        self._equipped.discard(worker)
+        self._with_plugin.discard(worker)
         # These had no worker already, while theirs was paused or retiring.
         for task in list(scheduler.unrunnable):
             self._cancel_if_stranded(task.key)
@@ -81,17 +90,6 @@ class WorkerMonitor(SchedulerPlugin):
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if finish == "no-worker":
             self._cancel_if_stranded(key)
-
-    def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
-        """Dask keeps a span for every graph, and metrics for it on every worker, for as long as it runs."""
-        if tasks and _is_ours(tasks[0]) and (span := dask_private.span_of(scheduler, tasks[0])):
-            spans = self._call_spans if tasks[0][0].startswith(f"{KEY_PREFIX}run") else self._load_spans
-            spans[span] = None
-            while len(spans) > self._history:
-                oldest, _ = spans.popitem(last=False)
-                if dask_private.forget_span(scheduler, oldest, KEY_PREFIX):
-                    for node in self._equipped:
-                        self.tell(node, "forget", span=oldest)
 
     def _cancel_if_stranded(self, key: Any) -> None:
         """A task pinned to a dead worker would wait for ever."""

@@ -7,20 +7,20 @@ import importlib
 from typing import Any
 
 import dask_weights
+from dask_weights.cluster.names import WORKER_PLUGIN
 
-PLUGIN = "dask-weights"
 
-
-async def introduce(version: str, gpus: bool, dask_worker: Any) -> tuple[str, Any]:
+async def handshake(version: str, gpus: bool, dask_worker: Any) -> tuple[str, Any]:
     """The worker's version of the package and, if that is `version`, the Node that it is."""
     if dask_weights.__version__ != version:
         return dask_weights.__version__, None
-    if PLUGIN not in dask_worker.plugins:
+    if WORKER_PLUGIN not in dask_worker.plugins:
         await asyncio.to_thread(importlib.import_module, "dask_weights.cluster.worker.tasks")
         from dask_weights.cluster.worker.shard_store import ShardStore
 
         # On this worker alone: `register_plugin` would wait for every worker, frozen ones too.
-        if PLUGIN not in dask_worker.plugins:  # another load may have been quicker
-            await dask_worker.plugin_add(ShardStore(), name=PLUGIN, catch_errors=False)
+        if WORKER_PLUGIN not in dask_worker.plugins:  # another load may have been quicker
+            await dask_worker.plugin_add(ShardStore(), name=WORKER_PLUGIN, catch_errors=False)
+    describe = dask_worker.plugins[WORKER_PLUGIN].describe
     # The first look at the GPUs loads a driver, for longer than a heartbeat should wait.
-    return version, await asyncio.to_thread(dask_worker.plugins[PLUGIN].describe, gpus)
+    return version, await asyncio.to_thread(describe, True) if gpus else describe(False)

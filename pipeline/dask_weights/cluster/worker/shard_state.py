@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from dask_weights.boxes import volume
+from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import Arena
@@ -18,7 +19,7 @@ from dask_weights.planning.fit import Need
 from dask_weights.progress import TaskContext
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.statistics import distributed_stats
-from dask_weights.transfer.ledger import Ledger
+from dask_weights.transfer.ledger import Ledger, Work
 from dask_weights.transfer.source import Source
 
 
@@ -37,6 +38,7 @@ class ShardSpec:
     layers: Mapping[str, int | None]
     description: Mapping[str, Any]
     base: int | None  # the generation whose bytes the reads marked as kept rely on
+    reads: int | None  # how many fill the shard; None if it is copied from a peer
 
 
 class ShardState:
@@ -54,25 +56,38 @@ class ShardState:
         self._released = False
         self._stopped = -1  # the generation that takes no more writers
         self._shard: Shard | None = None
+        self._reads_done = 0
+        self.load = ""  # the one that wrote the generation
 
     @property
     def busy(self) -> bool:
         return bool(self._writers)
 
-    def begin(self, generation: int, opening: ShardSpec) -> None:
+    @property
+    def filled(self) -> bool:
+        """Whether every read is in place, and its task has reported."""
+        return self._reads_done == self.spec.reads and not self._writers
+
+    def wait_for_writers(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._writers, seconds)
+
+    def begin(self, generation: int, spec: ShardSpec) -> None:
         """Start on a new generation, once nobody works with the one before."""
         with self._changed:
             if generation > self.generation:
                 self.stop()
-                self._wait_for_quiet(opening.source.policy.timeout)
+                self._wait_for_quiet(spec.source.policy.timeout)
             if self._released:
                 raise CancelledError(f"The load of rank {self.rank} was stopped.")
             if generation <= self.generation:
                 return
             self.withdraw()
-            self.keeps_base = self.sealed and self.generation == opening.base
+            close_blocks(self.load)
+            self.load, self._reads_done = spec.description["load"], 0
+            self.keeps_base = self.sealed and self.generation == spec.base
             self.generation, self.sealed, self._shard = generation, False, None
-            self.opening, self.ledger, self.record = opening, Ledger(), LoadRecord(opening.description)
+            self.spec, self.ledger, self.record = spec, Ledger(), LoadRecord(spec.description)
 
     @contextmanager
     def writing(self, generation: int) -> Iterator[TaskContext]:
@@ -91,6 +106,14 @@ class ShardState:
                 self._writers.remove(context)
                 self._changed.notify_all()
                 self._free_if_due()
+
+    @contextmanager
+    def claim(self, work: Work) -> Iterator[Collection[int]]:
+        """The numbers of `work` that are still to do. See `Ledger.claim`."""
+        with self.ledger.claim(work) as numbers:
+            yield numbers
+        with self._changed:
+            self._reads_done += len(numbers)
 
     def note(self, event: Mapping[str, Any]) -> None:
         with self._changed:
@@ -124,7 +147,7 @@ class ShardState:
                 )
             if self._shard is None:
                 stats = distributed_stats(self.record.snapshot())
-                self._shard = Shard(self.arena, self.rank, self.opening.layout, self.opening.config, stats)
+                self._shard = Shard(self.arena, self.rank, self.spec.layout, self.spec.config, stats)
             self._shard.layout = layout or self._shard.layout
             return self._shard
 
@@ -151,7 +174,7 @@ class ShardState:
     def publish(self) -> None:
         with self._changed:
             if self.sealed and self.handle is None and not self._released:
-                self.handle = self.arena.publish(self.rank, self.opening.layout, self.opening.config)
+                self.handle = self.arena.publish(self.rank, self.spec.layout, self.spec.config)
 
     def stop(self) -> None:
         """End this generation's writers, and turn away those that Dask has yet to start."""

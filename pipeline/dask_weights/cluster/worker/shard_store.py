@@ -6,32 +6,46 @@ import asyncio
 import gc
 import threading
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import psutil
+from distributed import get_worker
 from distributed.diagnostics.plugin import WorkerPlugin
 
-from dask_weights.cluster.dask_private import flatten_logged_errors, forget_span_metrics, worker_threshold
-from dask_weights.cluster.worker.handshake import PLUGIN
+from dask_weights.cluster.dask_private import worker_threshold
+from dask_weights.cluster.names import PLUGIN_ADDED_TOPIC, WORKER_PLUGIN
 from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
-from dask_weights.cluster.worker.shm_blocks import any_parcel_mapped
+from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
+from dask_weights.memory.shard import Shard
 from dask_weights.planning.fit import check_room
 from dask_weights.planning.placement import Node
 from dask_weights.transfer.batch import unpack_slices
 from dask_weights.transfer.this_node import this_node
 
-EQUIPPED_TOPIC = "dask-weights-equipped"
 _RELEASE_WAIT_SECONDS = 2.5
 
 
-class ShardStore(WorkerPlugin):
-    """ShardStore by slot. A slot names one rank of one model on one worker, and is never used again."""
+class ShardRef(NamedTuple):
+    """Names one version of a rank's shard. It is what a Delayed of `loader.graph()` computes to."""
 
-    name = PLUGIN
+    load: str
+    rank: int
+    node: str
+    slot: str
+    generation: int
+
+    def shard(self) -> Shard:
+        """The shard itself, in a task on `node`."""
+        return state_of(self).shard(self.generation)
+
+
+class ShardStore(WorkerPlugin):
+    """Shards by slot. A slot names one rank of one model on one worker, and is never used again."""
+
+    name = WORKER_PLUGIN
     idempotent = True
 
     def __init__(self) -> None:
@@ -48,8 +62,7 @@ class ShardStore(WorkerPlugin):
         worker.stream_handlers["weights-release"] = self.release_unheard
         worker.stream_handlers["weights-stop"] = self.stop
         worker.stream_handlers["weights-publish"] = self.publish
-        worker.stream_handlers["weights-forget"] = partial(forget_span_metrics, worker)
-        worker.log_event(EQUIPPED_TOPIC, {"node": worker.address})
+        worker.log_event(PLUGIN_ADDED_TOPIC, {"node": worker.address})
 
     async def teardown(self, worker: Any) -> None:
         # A worker whose scheduler died may take half a minute more to exit.
@@ -57,7 +70,7 @@ class ShardStore(WorkerPlugin):
 
     def describe(self, gpus: bool) -> Node:
         worker = self.worker
-        untouched = sum(holding.arena.untouched for holding in list(self.slots.values()))
+        untouched = sum(state.arena.untouched for state in list(self.slots.values()))
         limit = room = None
         if threshold := worker_threshold(worker):
             limit, fraction = threshold
@@ -71,90 +84,108 @@ class ShardStore(WorkerPlugin):
         }
         return this_node(worker.address, gpus=gpus, reserved=untouched, **fields)
 
-    def open(self, slot: str, rank: int, generation: int, opening: ShardSpec) -> None:
+    def open(self, slot: str, rank: int, generation: int, spec: ShardSpec) -> None:
         """Allocate once, however often Dask runs the task."""
         with self._lock:
             if slot in self._released:
                 raise CancelledError(f"The load of rank {rank} was stopped.")
             if slot not in self.slots:
                 # Another load may have taken the room since this one was planned.
-                in_host = opening.need.staging + (opening.need.shard if opening.device == "cpu" else 0)
+                in_host = spec.need.staging + (spec.need.shard if spec.device == "cpu" else 0)
                 if worker_threshold(self.worker):
                     check_room({rank: in_host}, self.describe(gpus=False))
-                slices, tuning = unpack_slices(opening.slices), opening.source.tuning
-                arena = allocate(slices, opening.device, tuning, gpu=opening.gpu, shared=opening.shared)
+                slices, tuning = unpack_slices(spec.slices), spec.source.tuning
+                arena = allocate(slices, spec.device, tuning, gpu=spec.gpu, shared=spec.shared)
                 self.slots[slot] = ShardState(arena, rank)
-            holding = self.slots[slot]
-        holding.begin(generation, opening)
+            state = self.slots[slot]
+        state.begin(generation, spec)
 
     def get(self, slot: str) -> ShardState:
-        holding = self.slots.get(slot)
-        if holding is None:
+        state = self.slots.get(slot)
+        if state is None:
             raise ModelStateError(
                 f"Worker {self.worker.address} does not hold this shard: its model was closed or unloaded."
             )
-        return holding
+        return state
 
     def handle(self, slot: str) -> dict[str, Any] | None:
-        holding = self.slots.get(slot)
-        return holding.handle if holding else None
+        state = self.slots.get(slot)
+        return state.handle if state else None
 
     def stop(self, slots: Sequence[str]) -> None:
         for slot in slots:
-            if holding := self.slots.get(slot):
-                holding.stop()
+            if state := self.slots.get(slot):
+                state.stop()
 
     def publish(self, slots: Sequence[str]) -> None:
         for slot in slots:
-            if holding := self.slots.get(slot):
-                holding.publish()
+            if state := self.slots.get(slot):
+                state.publish()
 
     def release(self, slots: Sequence[str]) -> list[ShardState]:
         with self._lock:
             self._released.extend(slots)
-            holdings = [holding for slot in slots if (holding := self.slots.pop(slot, None))]
-        for holding in holdings:
-            holding.release()
-        return holdings
+            states = [state for slot in slots if (state := self.slots.pop(slot, None))]
+        for state in states:
+            state.release()
+        return states
 
     async def release_and_wait(self, slots: Sequence[str]) -> bool:
-        await _let_go(self.worker, self.release(slots))
+        await self._free(self.release(slots))
         return True
 
     def release_unheard(self, slots: Sequence[str]) -> None:
-        task = asyncio.ensure_future(_let_go(self.worker, self.release(slots)))
+        self._later(self._free(self.release(slots)))
+
+    async def _free(self, states: Sequence[ShardState]) -> None:
+        """Wait a little for released shards' writers, and see to it that their memory goes."""
+        busy = [state for state in states if state.busy]
+        await asyncio.gather(*[asyncio.to_thread(it.wait_for_writers, _RELEASE_WAIT_SECONDS) for it in busy])
+        loads, freed = {state.load for state in states}, [state.arena.freed for state in states]
+        failed = any(state.saw_error for state in states)
+        await _sweep(loads, freed, failed)
+        # By then Dask has dropped the errors and blocks that it still had in hand.
+        self.worker.loop.call_later(_RELEASE_WAIT_SECONDS, lambda: self._later(_sweep(loads, freed, failed)))
+
+    def _later(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
 
-async def _let_go(worker: Any, holdings: Sequence[ShardState]) -> None:
-    """Wait a little for released holdings' writers, and see to it that their memory goes."""
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + _RELEASE_WAIT_SECONDS
-    while any(holding.busy for holding in holdings) and loop.time() < deadline:
-        await asyncio.sleep(0.01)
-    freed = [holding.arena.freed for holding in holdings]
-    failed = any(holding.saw_error for holding in holdings)
+async def _sweep(loads: Iterable[str], freed: Iterable[threading.Event], failed: bool) -> None:
+    """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
+    for load in loads:
+        close_blocks(load)
+    if failed or not all(event.is_set() for event in freed):
+        await asyncio.to_thread(gc.collect)
 
-    def sweep(due: bool) -> None:
-        """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
-        if flatten_logged_errors(worker) or due or not all(event.is_set() for event in freed):
-            gc.collect()
 
-    sweep(failed)
-    # By then Dask has dropped the errors and blocks that it still had in hand.
-    loop.call_later(_RELEASE_WAIT_SECONDS, lambda: sweep(failed or any_parcel_mapped()))
+def store_of(ref: ShardRef) -> ShardStore:
+    try:
+        worker = get_worker()
+    except ValueError:
+        worker = None
+    if worker is None or worker.address != ref.node or WORKER_PLUGIN not in worker.plugins:
+        raise ModelStateError(
+            f"Rank {ref.rank} belongs to worker {ref.node}, and this code is running elsewhere."
+        )
+    return worker.plugins[WORKER_PLUGIN]  # type: ignore[no-any-return]
+
+
+def state_of(ref: ShardRef) -> ShardState:
+    return store_of(ref).get(ref.slot)
 
 
 def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:
     """Keep attachers out ahead of a reload. Gives the reason if one is attached already."""
     try:
         for slot in slots:
-            dask_worker.plugins[PLUGIN].get(slot).withdraw()
+            dask_worker.plugins[WORKER_PLUGIN].get(slot).withdraw()
     except ModelStateError as error:
         return str(error)
     return None
 
 
 def publish(slots: Sequence[str], dask_worker: Any) -> None:
-    dask_worker.plugins[PLUGIN].publish(slots)
+    dask_worker.plugins[WORKER_PLUGIN].publish(slots)

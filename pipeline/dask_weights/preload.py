@@ -1,4 +1,7 @@
-"""A way round a deadlock of Python 3.11 (CPython's gh-106883), which Dask's profiler and our readers meet.
+"""For `dask worker --preload dask_weights.preload`, to keep Dask's profiler on under Python 3.11.
+
+It is a way round a deadlock (CPython's gh-106883) that the profiler and our readers meet. Nothing in the
+package imports it, as it patches the interpreter: that is for a process's owner to choose.
 
 `sys._current_frames` holds the lock on the list of threads while it makes objects. If that starts a garbage
 collection, another thread may take the GIL, start a thread, and wait for that lock for ever.
@@ -12,7 +15,7 @@ import sys
 from typing import Any
 
 
-def guard_frame_sampling() -> None:
+def dask_setup(server: object = None) -> None:
     """Have no collection start inside `sys._current_frames`. From Python 3.12 on, none does."""
     if sys.version_info >= (3, 12):
         return

@@ -1,0 +1,141 @@
+"""Independent tasks that are free of Dask, and running them in this process.
+
+`cluster.client.runner` runs the same tasks on a cluster, with the same record and the same progress.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import CancelledError
+from dask_weights.progress import PLACED_BYTES, TaskContext
+from dask_weights.telemetry.record import LoadRecord, Snapshot
+
+# Every operation reports this way: its record as it stands, a few times a second and once at the end.
+Progress = Callable[[Snapshot], object]
+ByteProgress = Callable[[int, int], object]
+
+THREADS = 8
+_TICK_SECONDS = 0.2
+
+
+def in_bytes(progress: ByteProgress | None) -> Progress | None:
+    """For a callback that takes the bytes done and their total."""
+    if progress is None:
+        return None
+    return lambda snapshot: progress(snapshot["placed_bytes"], snapshot["bytes_kept"])
+
+
+class BatchTask(NamedTuple):
+    run: Callable[[TaskContext], Any]  # it may be run twice
+    nbytes: int  # its share of the progress
+
+
+@dataclass(frozen=True, repr=False)
+class TaskBatch:
+    kind: str
+    tasks: Sequence[BatchTask]
+    loading: WeightLoadingConfig
+    facts: Mapping[str, Any]  # for the record: the source, its format and the like
+    load: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """To the record it is one rank, which every node works on."""
+        nbytes = sum(task.nbytes for task in self.tasks)
+        sizes = {"bytes_kept": nbytes, "bytes_to_read": nbytes, "tasks": len(self.tasks)}
+        ranks = [{"rank": 0, "node": None, **sizes}]
+        return {"load": self.load, "kind": self.kind, "ranks": ranks, **self.facts}
+
+
+class BatchContext(TaskContext):
+    """Whatever the task counts as placed, it comes to its `nbytes`, and only once it has ended well."""
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__()
+        self._unreported, self._done = nbytes, False
+
+    def run(self, task: BatchTask) -> Any:
+        self.check()
+        result = task.run(self)
+        self._done = True
+        return result
+
+    def drain(self) -> dict[str, float]:
+        counts = super().drain()
+        with self._lock:
+            placed = min(int(counts.pop(PLACED_BYTES, 0)), max(0, self._unreported - 1))
+            placed = self._unreported if self._done else placed
+            self._unreported -= placed
+        return counts | {PLACED_BYTES: placed} if placed else counts
+
+
+def run_here(batch: TaskBatch, progress: Progress | None = None) -> tuple[list[Any], Snapshot]:
+    """The results in order, and the record. On return, with or without an error, no task is at work."""
+    record = LoadRecord(batch.description)
+    contexts = [BatchContext(task.nbytes) for task in batch.tasks]
+    [rank] = batch.description["ranks"]
+    spans: dict[int, dict[str, Any]] = {}
+
+    def run(number: int) -> Any:
+        start = time.time()
+        result = contexts[number].run(batch.tasks[number])
+        spans[number] = {"task": {"ok": True, "start": start, "stop": time.time()}}
+        return result
+
+    def account(number: int) -> None:
+        event = {
+            "load": batch.load,
+            "rank": rank["rank"],
+            "node": rank["node"] or "this process",
+            **spans.pop(number, {}),
+        }
+        record.apply(event | {"counts": contexts[number].drain()})
+
+    def show() -> None:
+        if progress is not None:
+            progress(record.snapshot())
+
+    show()
+    if len(contexts) == 1 and progress is None:  # in the caller's thread, whose current GPU it may need
+        results = [run(0)]
+        account(0)
+    else:
+        results = _on_threads(contexts, run, account, show)
+    record.end()
+    show()
+    return results, record.snapshot()
+
+
+def _on_threads(
+    contexts: Sequence[TaskContext],
+    run: Callable[[int], Any],
+    account: Callable[[int], None],
+    show: Callable[[], None],
+) -> list[Any]:
+    results: list[Any] = [None] * len(contexts)
+    waiting = list(reversed(range(len(contexts))))
+    running: dict[Any, int] = {}
+    with ThreadPoolExecutor(THREADS, thread_name_prefix="dask-weights-job") as pool:
+        try:
+            while waiting or running:
+                while waiting and len(running) < THREADS:
+                    number = waiting.pop()
+                    running[pool.submit(run, number)] = number
+                ended = wait(running, _TICK_SECONDS, FIRST_COMPLETED).done
+                for number in running.values():
+                    account(number)
+                for future in sorted(ended, key=lambda each: isinstance(each.exception(), CancelledError)):
+                    results[running.pop(future)] = future.result()
+                if waiting or running:
+                    show()
+        finally:
+            for number in running.values():
+                contexts[number].stop.set()
+    return results

@@ -1,0 +1,150 @@
+"""The one way to talk to the scheduler, and through it to the workers. No request waits for ever."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple
+
+from distributed.core import rpc
+from distributed.security import Security
+
+from dask_weights import __version__
+from dask_weights.cluster.client.connection import CLIENT_CLOSED, background, unreachable
+from dask_weights.cluster.names import INSTALLED_KEY
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import ClusterError, ModelStateError
+
+POLL_SECONDS = 0.2
+INSTALL_ADVICE = f"Install dask-weights {__version__} on the scheduler and on every worker."
+
+_LEAST_ANSWER_SECONDS = 3.0
+_SECONDS_PER_TASK = 0.005  # a large graph stalls the scheduler's event loop, so it gets that much longer
+_QUERY_SECONDS = 30.0
+
+
+class SchedulerFacts(NamedTuple):
+    workers: dict[str, float]  # the running ones, with the seconds that each has been silent
+    dashboard_prefix: str | None
+
+
+class SchedulerClient:
+    """Runs on the loop of `client`. `request` and `change` call the handlers of our scheduler plugins."""
+
+    def __init__(self, client: Any, loading: WeightLoadingConfig) -> None:
+        self.client, self.loading = client, loading
+        self._seconds = max(loading.patience, _LEAST_ANSWER_SECONDS)
+        self._change: asyncio.Future[Any] | None = None  # the latest
+        self._unanswered_until = 0.0
+
+    def expect_graph(self, tasks: int) -> None:
+        self._seconds = max(self._seconds, tasks * _SECONDS_PER_TASK)
+
+    async def install(self) -> SchedulerFacts:
+        """Add our plugins where they are missing, and check the scheduler's version."""
+        from dask_weights.cluster.scheduler.install import install
+
+        if self.client.status != "running":
+            raise ClusterError(CLIENT_CLOSED)
+        installing = background(self.client.run_on_scheduler(install, self.loading.tuning.history))
+        try:
+            # The first time, the scheduler imports the package.
+            version, *facts = await self._answer(installing, self.loading.tuning.frozen_after)
+        except OSError as error:
+            raise unreachable(self.client.scheduler.address, error) from None
+        except (ImportError, AttributeError, TypeError) as error:
+            raise ClusterError(f"The scheduler cannot run dask-weights: {error}. {INSTALL_ADVICE}") from None
+        finally:
+            installing.cancel()
+        if version != __version__:
+            raise ClusterError(f"The scheduler has dask-weights {version}. {INSTALL_ADVICE}")
+        return SchedulerFacts(*facts)
+
+    async def request(self, op: str, **fields: Any) -> Any:
+        asking = background(self.wait_for(op, **fields))
+        try:
+            return await self._answer(asking)
+        finally:
+            asking.cancel()
+
+    async def change(self, op: str, **fields: Any) -> Any:
+        """Changes reach the scheduler in order, and also if the caller is interrupted or stops waiting."""
+        earlier = self._change
+
+        async def in_turn() -> Any:
+            if earlier is not None and not earlier.done():
+                await asyncio.wait([earlier])
+            return await self.wait_for(op, **fields)
+
+        self._change = background(in_turn())
+        return await self._answer(self._change)
+
+    async def wait_for(self, op: str, **fields: Any) -> Any:
+        """With no deadline, for a handler that answers when something has happened. It needs a supervisor."""
+        return await _call(self.client.scheduler, op, fields)
+
+    async def on_worker(self, node: str, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)` on a worker, outside its task threads. The caller sets the deadline."""
+        return (await self.client.run(function, *args, workers=[node]))[node]
+
+    async def on_workers(
+        self, arguments: Mapping[str, Any], function: Callable[..., Any], seconds: float
+    ) -> dict[str, Any]:
+        """`function(argument)` on each worker. Those that do not answer in time are left out."""
+        results: dict[str, Any] = {}
+
+        async def ask(node: str) -> None:
+            with suppress(OSError, KeyError):
+                results[node] = await asyncio.wait_for(
+                    self.on_worker(node, function, arguments[node]), seconds
+                )
+
+        await asyncio.gather(*map(ask, arguments))
+        return results
+
+    async def _answer(self, asking: asyncio.Future[Any], at_least: float = 0.0) -> Any:
+        """Dask would go on dialling a dead scheduler for half a minute, and wait on a frozen one for ever."""
+        # The clean-up after one question went unanswered does not wait all over again.
+        seconds = POLL_SECONDS if monotonic() < self._unanswered_until else max(self._seconds, at_least)
+        deadline = monotonic() + seconds
+        while self.client.status == "running":
+            if (await asyncio.wait([asking], timeout=POLL_SECONDS))[0]:
+                return asking.result()
+            if monotonic() > deadline:
+                self._unanswered_until = monotonic() + 5 * POLL_SECONDS
+                raise unreachable(self.client.scheduler.address, TimeoutError())
+        asking.cancel()
+        raise ClusterError(CLIENT_CLOSED)
+
+
+async def query(address: str, security: Any, op: str, **fields: Any) -> Any:
+    """One request on a connection of its own, which is far quicker than starting a Client.
+
+    None if no operation has put our plugins on that scheduler.
+    """
+    try:
+        arguments = (security or Security()).get_connection_args("client")
+        async with (
+            asyncio.timeout(_QUERY_SECONDS),
+            rpc(address, connection_args=arguments, timeout=5) as remote,
+        ):
+            installed = await remote.get_metadata(keys=[INSTALLED_KEY], default=None)
+            return await _call(remote, op, fields) if installed else None
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise unreachable(address, error) from None
+
+
+async def _call(scheduler: Any, op: str, fields: Mapping[str, Any]) -> Any:
+    if scheduler is None:
+        raise ClusterError(CLIENT_CLOSED)
+    try:
+        answer = await getattr(scheduler, f"weights_{op}")(**fields)
+    except (OSError, RuntimeError) as error:  # RuntimeError: the client's connections were closed
+        raise unreachable(scheduler.address, error) from None
+    if answer is None:  # Dask's reply where it has no such handler
+        raise ClusterError("The Dask scheduler was replaced, and its models went with it. Load again.")
+    if isinstance(answer, dict) and "error" in answer:
+        raise ModelStateError(answer["error"])
+    return answer

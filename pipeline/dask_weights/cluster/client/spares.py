@@ -1,0 +1,71 @@
+"""Finding other workers for ranks that were lost."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+
+from dask_weights.cluster.client.connection import background
+from dask_weights.cluster.client.model_state import ModelState
+from dask_weights.cluster.client.probe import probe_worker
+from dask_weights.cluster.client.scheduler_client import POLL_SECONDS, SchedulerClient
+from dask_weights.cluster.client.supervisor import frozen_after
+from dask_weights.config import DistributedConfig
+from dask_weights.errors import CapacityError, ClusterError, NodeLostError
+from dask_weights.planning.place import Placer
+from dask_weights.planning.placement import Node, Placement
+
+# A spare that is there gets this long to answer, however short the wait for one to come.
+_LEAST_PROBE_SECONDS = 2.0
+
+
+class SpareSearch:
+    """Probes each worker on its own, so that one that is frozen or unfit does not hide the others."""
+
+    def __init__(self, scheduler: SchedulerClient, distributed: DistributedConfig) -> None:
+        self._scheduler, self._distributed = scheduler, distributed
+        self._probes: dict[str, asyncio.Future[Node | str]] = {}
+        self._nodes: dict[str, Node] = {}
+        self._unfit: dict[str, str] = {}
+
+    async def place(
+        self, state: ModelState, lost: Mapping[int, str], waited: float, seconds: float
+    ) -> dict[int, Placement]:
+        """Places for all of the lost ranks, or none yet: a worker has `seconds` to restart or join."""
+        job, held = state.job, {rank: it for rank, it in enumerate(state.placements) if rank not in lost}
+        placer = Placer(self._distributed, await self._spares(state, held))
+        needs = {rank: job.need(rank) for rank in lost}
+        try:
+            return placer.ranks(job.assignment.layout, state.placements[0].device, held, needs)
+        except (ClusterError, CapacityError) as refusal:
+            answering = any(address not in self._nodes for address in self._probes)
+            if waited <= max(min(seconds, job.loading.tuning.restart_wait), _LEAST_PROBE_SECONDS * answering):
+                return {}
+            causes = " ".join([state.describe_loss(lost), str(refusal), *self._unfit.values()])
+            raise NodeLostError(f"{causes} Add a worker and try again.") from None
+
+    def reset(self) -> None:
+        for probe in self._probes.values():
+            probe.cancel()
+        self._probes, self._nodes, self._unfit = {}, {}, {}
+
+    async def _spares(self, state: ModelState, held: Mapping[int, Placement]) -> list[Node]:
+        """Those that have answered so far. They are asked again each time, as memory may come free."""
+        loading = state.job.loading
+        busy = {it.node for it in held.values()} if self._distributed.ranks_per_device == 1 else set()
+        workers: dict[str, float] = await self._scheduler.request("workers")
+        free = {address for address, silence in workers.items() if silence < frozen_after(loading)} - busy
+        for address in free - self._probes.keys() - self._unfit.keys():
+            self._probes[address] = background(
+                probe_worker(self._scheduler, address, loading.device != "cpu")
+            )
+        if self._probes:
+            await asyncio.wait(self._probes.values(), timeout=POLL_SECONDS)
+        for address in [address for address, probe in self._probes.items() if probe.done()]:
+            self._nodes.pop(address, None)
+            try:
+                if isinstance(node := self._probes.pop(address).result(), Node):
+                    self._nodes[address] = node
+            except ClusterError as error:
+                self._unfit[address] = str(error)
+        return [node for address, node in self._nodes.items() if address in free]

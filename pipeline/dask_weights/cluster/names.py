@@ -1,0 +1,9 @@
+"""The names by which client, scheduler and workers find each other's plugins, events and tasks."""
+
+WORKER_PLUGIN = "dask-weights"
+INSTALLED_KEY = "dask-weights"  # in the scheduler's metadata, once it has our handlers
+PLUGIN_ADDED_TOPIC = "dask-weights-plugin-added"
+SEALED_TOPIC = "dask-weights-sealed"
+KEY_PREFIX = (
+    "weights-"  # a shard's task has the key (KEY_PREFIX + verb + "-" + its graph's token, rank, number)
+)

@@ -1,0 +1,41 @@
+"""A task of a convert or a verify, on whichever worker Dask gives it to."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from typing import Any
+
+from dask_weights.batch import BatchContext
+from dask_weights.cluster.dask_private import is_wanted
+from dask_weights.cluster.worker.reporter import TaskReporter
+
+_TICK_SECONDS = 0.25
+
+
+def run_batch_task(load: str, packed: bytes) -> Any:
+    """It reports as a load's tasks do, and stops once nobody waits for it: Dask would let it run on."""
+    task = pickle.loads(packed)
+    context, ended = BatchContext(task.nbytes), threading.Event()
+    reporter = TaskReporter(load, 0, context)
+    worker, key = reporter.worker, reporter.worker.get_current_task()
+
+    def tick() -> None:
+        if ended.is_set():
+            return
+        if is_wanted(worker, key):
+            reporter.tick()
+            worker.loop.call_later(_TICK_SECONDS, tick)
+        else:
+            context.stop.set()
+
+    worker.loop.add_callback(worker.loop.call_later, _TICK_SECONDS, tick)
+    try:
+        result = context.run(task)
+    except BaseException as error:
+        reporter.end(error)
+        raise
+    finally:
+        ended.set()
+    reporter.end(None)
+    return result
