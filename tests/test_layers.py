@@ -2,14 +2,18 @@
 
 import ast
 import functools
+import graphlib
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
 
 import dask_weights
 import dask_weights_plugins
 
 ROOT = Path(dask_weights.__file__).parent
 LAYERS = [
-    "errors config dtypes boxes progress text interpreter preload",
+    "errors config dtypes boxes progress text preload",
     "native",
     "storage",
     "checkpoint",
@@ -28,6 +32,8 @@ LAYERS = [
     "cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+# These join the stages on the client, and hand them what the plugins offer.
+PLUGIN_USERS = ("__init__", "api", "cli", "testing", "registry", "conversion", "cluster.client")
 
 
 def module_name(path):
@@ -92,6 +98,20 @@ def test_a_layer_imports_nothing_below_it():
     assert [(a, b) for a, b in pairs if LEVEL[layer_of(b)] > LEVEL[layer_of(a)]] == []
 
 
+def test_no_import_leads_back_to_its_start():
+    try:
+        graphlib.TopologicalSorter({module: own_imports(module) for module in MODULES}).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail("Each of these imports the next: " + ", ".join(reversed(error.args[1])))
+
+
+def test_no_stage_imports_the_plugins():
+    users = [module for module in MODULES if own_imports(module) & {"plugins", "registry"}]
+    assert "testing" in users
+    assert [module for module in users if not module.startswith(PLUGIN_USERS)] == []
+    assert not [path for path in MODULES.values() if "dask_weights_plugins" in " ".join(imports(path))]
+
+
 def test_dask_distributed_stays_out_of_the_stages():
     users = [module for module, path in MODULES.items() if "distributed" in map(layer_of, imports(path))]
     assert min(LEVEL[layer_of(module)] for module in users) >= LEVEL["telemetry"]
@@ -102,6 +122,15 @@ def test_the_built_in_plugins_use_the_public_api_alone():
     used = {name for path in paths for name in imports(path) if name.startswith("dask_weights.")}
     assert "dask_weights.hookimpl" in used
     assert used <= {f"dask_weights.{name}" for name in dask_weights.__all__}
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for module, path in MODULES.items():
+        for node in nodes(path):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_every_public_name_exists():

@@ -191,3 +191,27 @@ def test_dasks_own_pages_show_readable_tasks_a_span_a_load_and_our_phases(watche
 
 async def _metrics(span):
     return span.cumulative_worker_metrics
+
+
+def test_a_convert_and_a_verify_have_records_of_their_own(watched, store, page, tmp_path):
+    (client, dashboard), copy = watched, tmp_path / "copy.zarr"
+    loads = dw.telemetry_of(client=client)["loads"]
+    dw.convert(store[0], copy, client=client)
+    dw.verify(copy, client=client)
+
+    told = dw.telemetry_of(client=client)
+    assert [load["load"] for load in told["loads"]] == [load["load"] for load in loads]
+    convert, verify = told["operations"]
+    assert (convert["kind"], convert["source"], convert["target"]) == ("convert", str(store[0]), str(copy))
+    assert (verify["kind"], verify["source"]) == ("verify", str(copy))
+    counted = series(fetch(f"{dashboard}/metrics"))
+    for record in (convert, verify):
+        assert (record["state"], record["placed_bytes"], record["bytes_kept"]) == ("done", store[1], store[1])
+        assert record["succeeded"] == record["ranks"][0]["tasks"]
+        assert record["counts"]["verified_bytes"] == store[1] and record["verified"]
+        assert counted["operations_done_total", record["kind"]] == 1
+        read = counted["operation_bytes_transferred_total", record["kind"]]
+        assert read == pytest.approx(store[1], rel=0.01)
+    page.goto(f"{dashboard}/weights")
+    page.wait_for_selector(f"#load[data-load='{verify['load']}'] #diagnosis:has-text('The verify did')")
+    assert "Convert report" in fetch(f"{dashboard}/weights/report.html?load={convert['load']}")

@@ -43,7 +43,7 @@ class CacheUsage(NamedTuple):
     limit: int
 
 
-class _Entry(NamedTuple):
+class _CacheEntry(NamedTuple):
     used: int
     size: int
     path: str
@@ -56,7 +56,7 @@ class ChunkCache:
         self._threads = threading.Lock()
         self._paused_until = 0.0
         # From the latest scan, the least recently used last. Whatever came since is younger than them all.
-        self._victims: list[_Entry] = []
+        self._victims: list[_CacheEntry] = []
         self._scanned_at = self._swept_at = -SCAN_SECONDS
 
     def get(self, key: bytes, into: memoryview) -> bytes | None:
@@ -172,17 +172,17 @@ class ChunkCache:
             if draft.used < time.time_ns() - ABANDONED_SECONDS * 1e9:
                 _remove(draft.path)
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_CacheEntry]:
         return [entry for bucket in _BUCKETS for entry in self._files(bucket)]
 
-    def _files(self, folder: str) -> list[_Entry]:
+    def _files(self, folder: str) -> list[_CacheEntry]:
         found = []
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{self._root}/{folder}") as files:
             for file in files:
                 with suppress(FileNotFoundError):
                     if _OURS.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                         status = file.stat()
-                        found.append(_Entry(status.st_mtime_ns, status.st_size, file.path))
+                        found.append(_CacheEntry(status.st_mtime_ns, status.st_size, file.path))
         return found
 
     @contextmanager
