@@ -11,7 +11,7 @@ from workflows.benchmark.page_cache import make_warm
 from workflows.benchmark.race import fastest, race, ratio
 from workflows.testbed.tls import nginx, trusting
 
-# A quarter above the 1.32 and 1.39 times the floor that our own socket client took, before obstore.
+# A quarter above the 1.32 and 1.39 times the floor that a client on bare Python sockets took.
 PLAIN_HTTP_TARGETS = {1: 1.65, 2: 1.74}
 BARE, PLAIN = "obstore, bare ranges", f"{OURS}, plain HTTP"
 
