@@ -205,3 +205,22 @@ def test_a_trainers_own_state_is_not_taken_for_the_weights(tmp_path):
     torch.save({"state": {0: {"exp_avg": torch.ones(1)}}}, tmp_path / "optimizer.pt")
     with pytest.raises(dw.CheckpointError, match="Found no checkpoint"):
         dw.convert(tmp_path, tmp_path / "store")
+
+
+def test_a_file_saved_without_crcs_converts(tmp_path):
+    state, before = {"w": torch.eye(3)}, torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert_same(converted(tmp_path, state)[0], as_numpy(state))
+    finally:
+        torch.serialization.set_crc32_options(before)
+    with zipfile.ZipFile(tmp_path / "model.pt") as archive:
+        assert archive.testzip() is not None
+
+
+def test_a_pickle_that_does_not_match_its_crc_is_refused(tmp_path):
+    path = tmp_path / "model.pt"
+    torch.save({"weight": torch.eye(3)}, path)
+    path.write_bytes(path.read_bytes().replace(b"weight", b"height"))
+    with pytest.raises(dw.CheckpointError, match=r"data\.pkl does not match its CRC"):
+        dw.convert(path, tmp_path / "store")

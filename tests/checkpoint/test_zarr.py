@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import tempfile
@@ -309,3 +310,23 @@ def test_any_value_anywhere_in_the_metadata_is_refused_or_harmless(sharded, numb
         except dw.CheckpointError:
             return
     assert not found.size or (found == VALUES).all() or (key == "name" and number % 2)
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4, 6)])
+def test_names_may_stand_without_their_configuration(tmp_path, shards):
+    path = (
+        write(tmp_path, shards=shards, compressors=[codecs.ZstdCodec(), codecs.Crc32cCodec()]) / "w/zarr.json"
+    )
+    document = json.loads(path.read_text())
+    (document["codecs"][0]["configuration"] if shards else document)["codecs"] = ["bytes", "zstd", "crc32c"]
+    path.write_text(json.dumps(document | {"chunk_key_encoding": "default"}))
+    assert_same(loaded(tmp_path), {"w": VALUES})
+
+
+def test_reading_and_writing_leave_zarrs_own_state_alone(tmp_path):
+    settings = copy.deepcopy(zarr.config.config)
+    write_with_tensorstore(tmp_path / "w", VALUES.astype(ml_dtypes.bfloat16), "zarr3")
+    dw.convert(tmp_path / "w", tmp_path / "store")
+    assert zarr.config.config == settings
+    with pytest.raises(ValueError, match="bfloat16"):
+        zarr.open_array(tmp_path / "w", mode="r")

@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 
 from dask_weights.checkpoint.folder import read_range
-from dask_weights.checkpoint.index import StoredTensor
+from dask_weights.checkpoint.index import ABSENT, StoredTensor
+from dask_weights.checkpoint.limits import encoded_limit
+from dask_weights.checkpoint.zarr.hierarchy import absent_chunk
 from dask_weights.dtypes import DTYPES, ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
 from dask_weights.progress import SECONDS, TaskContext
 from dask_weights.storage.base import AbsentOrDeniedError, Storage, StoredObject
-
-# A chunk of length 0 is its whole object, unless it has this offset: then it is known to be absent.
-ABSENT = 1
 
 
 def read_encoded(
@@ -43,19 +42,6 @@ def read_encoded(
         )
     finally:
         context.add(SECONDS + "decode", time.perf_counter() - began)
-
-
-def absent_chunk(name: str, where: str) -> CheckpointError:
-    return CheckpointError(
-        f"A chunk of tensor {name!r} is absent from {where}. Either it was lost, or its writer left it out "
-        "for holding only the fill value. If you know that it is the latter, pass allow_missing_chunks=True "
-        "(--allow-missing-chunks)."
-    )
-
-
-def encoded_limit(nbytes: int) -> int:
-    """More than any codec makes of `nbytes`, a filter that widens the elements included."""
-    return 9 * nbytes + (1 << 16)
 
 
 @lru_cache(256)
@@ -88,17 +74,13 @@ def _strided(data: bytes | bytearray, tensor: StoredTensor, recipe: dict[str, An
 
 
 def _decoded(data: bytes | bytearray, tensor: StoredTensor, recipe: dict[str, Any], where: str) -> np.ndarray:
-    from dask_weights.checkpoint.zarr.decoding import decode
+    from dask_weights.checkpoint.zarr.decoding import decoder_of  # zarr takes long to import
 
-    dtype, order = DTYPES[tensor.dtype], recipe["order"]
+    decoder = decoder_of(recipe["zarr"])
     try:
-        flat = decode(data, recipe["steps"], math.prod(tensor.chunk_shape) * dtype.itemsize)
+        return decoder.decode(data).view(DTYPES[tensor.dtype])
     except Exception as error:  # each codec has errors of its own
         raise CheckpointError(
             f"A chunk of tensor {tensor.name!r} in {where} is damaged and cannot be decoded: {error}. "
             "Copy the store again."
         ) from None
-    if recipe["big_endian"]:
-        flat = flat.view(f"u{dtype.itemsize // (2 if dtype.kind == 'c' else 1)}").byteswap()
-    stored = flat.view(dtype).reshape([tensor.chunk_shape[dim] for dim in order])
-    return stored.transpose([order.index(dim) for dim in range(len(order))])

@@ -10,9 +10,8 @@ import numpy as np
 
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, Checkpoint, StoredTensor, digest, grid_of
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
-from dask_weights.checkpoint.store.tiling import grid_of
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import PluginError, WeightsError
 from dask_weights.storage.base import StoredObject

@@ -17,6 +17,8 @@ from dask_weights.storage.base import Location, Mirror, StoredObject
 # One row of a chunk table. `object` is a position in `Checkpoint.objects`.
 CHUNK = np.dtype([("object", "<u4"), ("offset", "<u8"), ("length", "<u8"), ("digest", "V16")])
 CHUNK_BYTES = 1 << 20
+# An encoded chunk of length 0 is its whole object, unless it has this offset: then it is known to be absent.
+ABSENT = 1
 DIGEST_BYTES = 16
 
 
@@ -79,6 +81,15 @@ class Checkpoint:
     @property
     def has_digests(self) -> bool:
         return all(tensor.has_digests for tensor in self.tensors.values() if tensor.nbytes)
+
+
+def grid_of(shape: Shape, block: Shape) -> Shape:
+    return tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
+
+
+def plain_dtype(dtype: str) -> str:
+    """The dtype that zarr is told: bfloat16 and float8 pass as unsigned integers of their size."""
+    return f"uint{8 * ITEMSIZE[dtype]}" if dtype.startswith(("bfloat", "float8")) else dtype
 
 
 def block_shape(shape: Shape, itemsize: int, limit: int = CHUNK_BYTES) -> Shape:

@@ -19,6 +19,11 @@ DECODED_CHUNK_BYTES = 2048 * MiB
 TENSOR_BYTES = 1 << 50
 TENSORS = 2_000_000
 CHUNKS = 20_000_000
+ZARR_CHUNKS = 2_000_000  # in someone else's store, where a few bytes can declare any number
+UNSEEN_CHUNKS = 50_000  # past this, a sample must show that a zarr store really holds its chunks
+CODECS = 16
+PICKLE_INSTRUCTIONS = 5_000_000  # a tensor takes about 25
+VIEW_BLOCKS = 200_000  # of 4 MiB each, in the strided views of one PyTorch file
 FILES = 100_000
 DIMS = 16
 NESTING = 64
@@ -34,8 +39,13 @@ def check_count(count: int, limit: int, what: str, where: str) -> None:
         raise CheckpointError(f"{where} has {count:,} {what}; the limit is {limit:,}.")
 
 
+def encoded_limit(nbytes: int) -> int:
+    """More than any codec makes of `nbytes`, a filter that widens the elements included."""
+    return 9 * nbytes + (1 << 16)
+
+
 def is_size(value: object) -> bool:
-    return type(value) is int and value >= 0
+    return type(value) is int and 0 <= value < 1 << 63
 
 
 def checked_name(name: object, where: str) -> str:
@@ -54,12 +64,12 @@ def checked_name(name: object, where: str) -> str:
 
 
 def checked_shape(shape: object, name: str, where: str) -> Shape:
-    if not isinstance(shape, list | tuple) or not all(map(is_size, shape)):
+    if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
         raise CheckpointError(f"{where}: tensor {name!r} has the invalid shape {brief(shape)}.")
     if len(shape) > DIMS:
         raise CheckpointError(f"{where}: tensor {name!r} has {len(shape)} dims; the limit is {DIMS}.")
     # NumPy overflows on the other dims of an empty array too.
-    if math.prod(filter(None, shape)) > TENSOR_BYTES:
+    if max(shape, default=0) > TENSOR_BYTES or math.prod(filter(None, shape)) > TENSOR_BYTES:
         raise CheckpointError(f"{where}: tensor {name!r} has the shape {brief(shape)}, past the size limit.")
     return tuple(shape)
 

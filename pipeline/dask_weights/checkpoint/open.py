@@ -141,9 +141,14 @@ def _open_folder(folder: Folder, formats: Formats, converting: bool) -> Checkpoi
 
 # The readers below are imported on first use, which the load of a store or of safetensors never reaches.
 def _open_zarr(folder: Folder) -> Checkpoint | None:
-    from dask_weights.checkpoint.zarr.reader import open_zarr
+    from dask_weights.checkpoint.zarr.hierarchy import find_arrays
 
-    return open_zarr(folder)
+    documents = find_arrays(folder)
+    if documents is None:
+        return None
+    from dask_weights.checkpoint.zarr.reader import open_zarr  # only this imports zarr
+
+    return open_zarr(folder, documents)
 
 
 def _open_pytorch(folder: Folder, converting: bool) -> Checkpoint | None:

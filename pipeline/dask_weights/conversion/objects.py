@@ -10,7 +10,7 @@ import numpy as np
 from dask_weights.boxes import Box, Shape, extent, selection, whole, with_dim
 from dask_weights.checkpoint.folder import read_range
 from dask_weights.checkpoint.index import digest
-from dask_weights.checkpoint.store.manifest import Entry
+from dask_weights.checkpoint.store.manifest import TensorEntry
 from dask_weights.checkpoint.store.metadata import array_metadata, encoded
 from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.tiling import Tiling, object_key
@@ -31,7 +31,7 @@ _CHECK_CLAIM_BYTES = 8 << 20
 class Item(NamedTuple):
     """One object of a tensor. An empty tensor has none, and its `cell` is None."""
 
-    entry: Entry
+    entry: TensorEntry
     cell: Shape | None
 
     @property
@@ -53,7 +53,7 @@ class Written(NamedTuple):
     reused: bool
 
 
-def items_of(entries: Sequence[Entry]) -> Iterator[Item]:
+def items_of(entries: Sequence[TensorEntry]) -> Iterator[Item]:
     for entry in entries:
         yield from [Item(entry, cell) for cell in entry.tiling.cells()] or [Item(entry, None)]
 

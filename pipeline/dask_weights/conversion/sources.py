@@ -11,9 +11,9 @@ import numpy as np
 
 from dask_weights import plugins
 from dask_weights.boxes import Box, Shape, extent
-from dask_weights.checkpoint.index import Checkpoint, block_shape, digest
+from dask_weights.checkpoint.index import Checkpoint, block_shape, digest, grid_of
 from dask_weights.checkpoint.open import open_checkpoint, read_side_files, with_versions
-from dask_weights.checkpoint.store.tiling import OBJECT_BYTES, grid_of
+from dask_weights.checkpoint.store.tiling import OBJECT_BYTES
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice

@@ -15,7 +15,7 @@ from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.checkpoint.open import open_checkpoint, read_manifest, read_side_files
 from dask_weights.checkpoint.side_files import CONFIG
-from dask_weights.checkpoint.store.manifest import Entry, SideFile, encode_header
+from dask_weights.checkpoint.store.manifest import SideFile, TensorEntry, encode_header
 from dask_weights.checkpoint.store.paths import tensor_paths
 from dask_weights.checkpoint.store.tiling import Tiling
 from dask_weights.config import WeightLoadingConfig
@@ -45,7 +45,7 @@ class EarlierStore:
 
 @dataclass(frozen=True)
 class StorePlan:
-    entries: list[Entry]
+    entries: list[TensorEntry]
     side_files: dict[str, bytes]
     header: bytes
     notes: list[str]
@@ -71,7 +71,7 @@ def plan_store(
 
     tilings, notes = _tilings(checkpoint, dtypes, earlier, tp_plan)
     paths = tensor_paths(tilings, files)
-    entries = [Entry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
+    entries = [TensorEntry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
     chunks = sum(tiling.chunk_count for tiling in tilings.values())
     limits.check_count(chunks, limits.CHUNKS, "chunks", f"A store of {checkpoint.location.label}")
     header = encode_header(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
-from typing import IO, Any
+import zlib
+from typing import IO, Any, NamedTuple
 
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import impostor
@@ -23,8 +24,14 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
 
 
-def read_archive(folder: Folder, obj: StoredObject) -> tuple[Any, Spans]:
-    """The described pickle and its storages. ValueError or BadZipFile if the file is damaged."""
+class Archive(NamedTuple):
+    root: Any  # the described pickle
+    pickle_bytes: int
+    storages: Spans
+
+
+def read_archive(folder: Folder, obj: StoredObject) -> Archive:
+    """ValueError or BadZipFile if the file is damaged."""
     file = io.BufferedReader(_RangeFile(folder, obj), 256 << 10)
     start = file.peek(256)[:256]
     if start.startswith(b"PK\x03\x04"):
@@ -61,22 +68,16 @@ class _RangeFile(io.RawIOBase):
         return count
 
 
-def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[Any, Spans]:
+def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
     where = folder.label(obj.path)
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        if "constants.pkl" in members:
-            raise CheckpointError(
-                f"{where} is a TorchScript program, not a state dict. Save its state_dict()."
-            )
-        if "data.pkl" not in members:
-            raise CheckpointError(f"{where} is a zip archive, but not one that torch.save wrote.")
-        if any(info.compress_type or info.flag_bits & 1 for info in members.values()):
-            raise CheckpointError(f"{where} was compressed or encrypted after torch.save. Save it again.")
-        limits.check_count(members["data.pkl"].compress_size, limits.HEADER_BYTES, "bytes of pickle", where)
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise CheckpointError(f"{where} was saved on a big-endian machine, which is not supported.")
-        root = describe(io.BytesIO(archive.read(members["data.pkl"])))
+    if "constants.pkl" in members:
+        raise CheckpointError(f"{where} is a TorchScript program, not a state dict. Save its state_dict().")
+    if "data.pkl" not in members:
+        raise CheckpointError(f"{where} is a zip archive, but not one that torch.save wrote.")
+    if any(info.compress_type or info.flag_bits & 1 for info in members.values()):
+        raise CheckpointError(f"{where} was compressed or encrypted after torch.save. Save it again.")
 
     def span(info: zipfile.ZipInfo) -> tuple[int, int]:
         start = info.header_offset + _LOCAL_HEADER.size
@@ -85,15 +86,35 @@ def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[Any, 
         signature, name, extra = _LOCAL_HEADER.unpack(folder.read_range(obj, info.header_offset, start))
         if signature != b"PK\x03\x04" or info.file_size != info.compress_size:
             raise ValueError("a record is not where its directory says")
+        if start + name + extra + info.file_size > (obj.size or 0):
+            raise ValueError("a record reaches past its end")
         return start + name + extra, info.file_size
 
+    def read(name: str) -> bytes:
+        """Not by `zipfile`, which refuses the CRC of 0 that torch writes when told to compute none."""
+        start, length = span(members[name])
+        limits.check_count(length, limits.HEADER_BYTES, f"bytes in {name}", where)
+        data = folder.read_range(obj, start, start + length)
+        if members[name].CRC not in (0, zlib.crc32(data)):
+            raise ValueError(f"its {name} does not match its CRC")
+        return data
+
+    if "byteorder" in members and read("byteorder") != b"little":
+        raise CheckpointError(f"{where} was saved on a big-endian machine, which is not supported.")
+    pickle = read("data.pkl")
+    root = describe(io.BytesIO(pickle))
     storages = {name[5:]: info for name, info in members.items() if name.startswith("data/")}
-    return root, dict(zip(storages, folder.each(span, list(storages.values())), strict=True))
+    spans = folder.each(span, list(storages.values()))
+    return Archive(root, len(pickle), dict(zip(storages, spans, strict=True)))
 
 
-def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[Any, Spans]:
+def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
     bounded: Any = _Bounded(file)
-    _, _, system, root, keys = (describe(bounded) for _ in range(5))
+    for _ in range(3):  # a magic number, a version and facts on the machine, which are never large
+        system = describe(bounded)
+        if file.tell() > 4096:
+            raise ValueError("its pickles are not those of torch.save")
+    root, keys = describe(bounded), describe(bounded)
     if not isinstance(system, dict) or not isinstance(keys, list):
         raise ValueError("its pickles are not those of torch.save")
     sizes = {key: (dtype, count) for key, dtype, count in map(storage_size, _references(root))}
@@ -107,7 +128,7 @@ def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> tuple[An
         at = sum(spans[key])
     if at != obj.size:
         raise ValueError(f"it has {obj.size:,} bytes and describes {at:,}")
-    return root, spans
+    return Archive(root, file.tell(), spans)
 
 
 class _Bounded:
@@ -127,13 +148,13 @@ def _references(root: Any) -> list[Persistent]:
     found, seen, pending = [], set(), [root]
     while pending:
         value = pending.pop()
-        if id(value) in seen:
+        if not isinstance(value, Persistent | Call | dict | list | tuple) or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, Persistent):
             found.append(value)
         elif isinstance(value, Call):
             pending += [value.args, value.items, value.state]
-        elif isinstance(value, dict | list | tuple):
+        else:
             pending += value.values() if isinstance(value, dict) else value
     return found

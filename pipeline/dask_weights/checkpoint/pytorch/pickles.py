@@ -2,6 +2,9 @@
 
 `pickle.Unpickler` with a list of allowed names would still call those, and lets a few bytes allocate
 gigabytes or overflow the C stack. Here a call is only recorded, and the caller decides what it means.
+
+Two bytes fetch any earlier value from the pickle's memo. So no instruction may cost more for a large value
+than for a small one, unless it is charged for that.
 """
 
 from __future__ import annotations
@@ -10,31 +13,16 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from dask_weights.checkpoint import limits
+
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_LITERALS = frozenset(
-    [
-        "INT",
-        "BININT",
-        "BININT1",
-        "BININT2",
-        "LONG",
-        "LONG1",
-        "LONG4",
-        "FLOAT",
-        "BINFLOAT",
-        "STRING",
-        "BINSTRING",
-        "SHORT_BINSTRING",
-        "UNICODE",
-        "BINUNICODE",
-        "SHORT_BINUNICODE",
-        "BINUNICODE8",
-        "BINBYTES",
-        "SHORT_BINBYTES",
-        "BINBYTES8",
-        "BYTEARRAY8",
-    ]
-)
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_LONGEST_GLOBAL = 512
+_OTHER_KEY = None  # stands for every key that is not plain
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict")
 
 
@@ -55,6 +43,10 @@ class Persistent:
     key: Any
 
 
+class PastLimitError(ValueError):
+    """The pickle may be sound, but it is more than we read."""
+
+
 def describe(file: IO[bytes]) -> Any:
     """The next pickle in `file`. ValueError if it is damaged."""
     machine = _Machine()
@@ -71,11 +63,17 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
+        self.instructions = self.copied = 0
 
     def step(self, name: str, argument: Any) -> None:
         stack = self.stack
+        self.instructions += 1
+        if self.instructions > limits.PICKLE_INSTRUCTIONS:
+            raise PastLimitError(f"its pickle has more than {limits.PICKLE_INSTRUCTIONS:,} instructions")
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                if argument and argument >> 32:  # larger ones could be chosen to have equal hashes
+                    raise ValueError("a place in its memo is out of range")
                 self.memo[len(self.memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self.memo[argument])
@@ -119,12 +117,12 @@ class _Machine:
             case "EMPTY_DICT" | "DICT":
                 return _pairs(self._to_mark()) if name == "DICT" else {}
             case "GLOBAL":
-                return Call(argument.replace(" ", "."))
+                return _global(*argument.partition(" ")[::2])
             case "STACK_GLOBAL":
-                return Call(".".join(self._take(2)))
+                return _global(*self._take(2))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, args = self._take(3 if name == "NEWOBJ_EX" else 2)[:2]
-                return _call(function.name, args)
+                return self._call(function.name, args)
             case "BINPERSID":
                 return Persistent(self.stack.pop())
             case "DUP":
@@ -138,18 +136,32 @@ class _Machine:
         values, self.stack = self.stack, self.marks.pop()
         return values
 
+    def _call(self, name: str, args: Any) -> Any:
+        if not isinstance(args, tuple):
+            raise TypeError(name)
+        if name not in _MAPPINGS:
+            return Call(name, args)
+        # Python 2 passed a mapping's items to its constructor. Unless reused, each took an instruction.
+        items = args[0] if args and isinstance(args[0], list) else []
+        self.copied += len(items)
+        if 2 * self.copied > self.instructions:
+            raise PastLimitError("its pickle builds many mappings from the same items")
+        return _pairs([value for pair in items for value in (pair[0], pair[1])])
 
-def _call(name: str, args: Any) -> Any:
-    if not isinstance(args, tuple):
-        raise TypeError(name)
-    if name not in _MAPPINGS:
-        return Call(name, args)
-    # Python 2 passed a mapping's items to its constructor.
-    items = args[0] if args and isinstance(args[0], list) else []
-    return _pairs([value for pair in items for value in (pair[0], pair[1])])
+
+def _global(module: str, name: str) -> Call:
+    if len(module) + len(name) > _LONGEST_GLOBAL:
+        raise PastLimitError(f"its pickle names a class or function in over {_LONGEST_GLOBAL} characters")
+    return Call(".".join([module, name]))
 
 
 def _pairs(values: list[Any]) -> dict[Any, Any]:
-    # Hashing nested tuples recurses without a limit, and such a key is no tensor's name.
-    keys = [key if isinstance(key, str | int) else Call("a key that is not text") for key in values[::2]]
+    keys = [key if is_plain_key(key) else _OTHER_KEY for key in values[::2]]
     return dict(zip(keys, values[1::2], strict=True))
+
+
+def is_plain_key(key: object) -> bool:
+    """Whether it can be part of a tensor's name. Hashing or comparing any other may take without end."""
+    if isinstance(key, str):
+        return len(key) <= limits.NAME_LENGTH
+    return isinstance(key, int) and key.bit_length() <= 64

@@ -6,6 +6,7 @@ import json
 import math
 import struct
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, digest
-from dask_weights.checkpoint.pytorch.archives import read_archive
+from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, digest, grid_of
+from dask_weights.checkpoint.pytorch.archives import Spans, read_archive
+from dask_weights.checkpoint.pytorch.pickles import PastLimitError
 from dask_weights.checkpoint.pytorch.views import View, find_views
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
-from dask_weights.checkpoint.store.tiling import grid_of
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
@@ -25,6 +26,7 @@ from dask_weights.storage.base import StoredObject
 _SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _USUAL = ("pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin", "model.pt")
 _BLOCK_BYTES = 4 << 20
+_SPARE_BYTES, _EXPANSION = 4 << 30, 100
 _DAMAGE = (ValueError, EOFError, NotImplementedError, OverflowError, struct.error, zipfile.BadZipFile)
 
 
@@ -37,12 +39,13 @@ def open_pytorch(folder: Folder, chosen: FileSet) -> Checkpoint:
         obj = stat_member(folder, chosen, chosen.files[position])
         where = folder.label(obj.path)
         try:
-            root, spans = read_archive(folder, obj)
-            views, notes = find_views(root, where)
-            tensors = {
-                name: _tensor(name, view, position, _start(name, view, spans, obj), where)
-                for name, view in views.items()
-            }
+            archive = read_archive(folder, obj)
+            views, notes = find_views(archive.root, archive.pickle_bytes, where)
+            tensors = _tensors(views, archive.storages, obj, position)
+        except PastLimitError as error:
+            raise CheckpointError(
+                f"{where} is past a limit: {error}. Save just the model's state dict, or use safetensors."
+            ) from None
         except _DAMAGE as error:
             cause = f"{where} is damaged or truncated: {error}. Download or copy it again."
             raise CheckpointError(cause) from None
@@ -64,21 +67,42 @@ def open_pytorch(folder: Folder, chosen: FileSet) -> Checkpoint:
     )
 
 
-def _start(name: str, view: View, spans: dict[str, tuple[int, int]], obj: StoredObject) -> int:
+def _tensors(
+    views: dict[str, View], spans: Spans, obj: StoredObject, position: int
+) -> dict[str, StoredTensor]:
+    # Tied and expanded views hold more than the file does, but a few bytes must not fill a disk.
+    nbytes = sum(math.prod(view.shape) * ITEMSIZE[view.dtype] for view in views.values())
+    if nbytes > _SPARE_BYTES + _EXPANSION * (obj.size or 0):
+        raise PastLimitError(f"its {obj.size:,} bytes unfold into tensors of {nbytes:,} bytes")
+    distinct: dict[View, StoredTensor] = {}
+    blocks = 0
+    for name, view in views.items():
+        if view not in distinct:
+            start = _start(name, view, spans)
+            distinct[view] = _tensor(name, view, position, start)
+        blocks += 0 if (chunks := distinct[view].chunks) is None else chunks.size
+        _check_blocks(blocks)
+    return {name: replace(distinct[view], name=name) for name, view in views.items()}
+
+
+def _check_blocks(count: int) -> None:
+    if count > limits.VIEW_BLOCKS:
+        raise PastLimitError(f"its strided views lie in more than {limits.VIEW_BLOCKS:,} blocks")
+
+
+def _start(name: str, view: View, spans: Spans) -> int:
     """Where the view's first element lies in the file."""
     if view.storage not in spans:
         raise ValueError(f"the storage of tensor {name!r} is absent")
     (start, length), itemsize = spans[view.storage], ITEMSIZE[view.dtype]
     if 0 in view.shape:
         return 0
-    if (view.offset + _span(view.shape, view.strides)) * itemsize > length or start + length > (
-        obj.size or 0
-    ):
+    if (view.offset + _span(view.shape, view.strides)) * itemsize > length:
         raise ValueError(f"tensor {name!r} reaches past the end of its storage")
     return start + view.offset * itemsize
 
 
-def _tensor(name: str, view: View, position: int, start: int, where: str) -> StoredTensor:
+def _tensor(name: str, view: View, position: int, start: int) -> StoredTensor:
     shape, itemsize = view.shape, ITEMSIZE[view.dtype]
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, view.strides, strict=True))
     dense = tuple(math.prod(shape[dim + 1 :]) if size > 1 else 0 for dim, size in enumerate(shape))
@@ -86,7 +110,7 @@ def _tensor(name: str, view: View, position: int, start: int, where: str) -> Sto
         return StoredTensor(name, view.dtype, shape, position, start)
     block = _block(shape, strides, _BLOCK_BYTES // itemsize)
     grid = grid_of(shape, block)
-    limits.check_count(math.prod(grid), limits.CHUNKS // 100, f"blocks in the view {name!r}", where)
+    _check_blocks(math.prod(grid))
     firsts, lasts = np.zeros(grid, np.int64), np.zeros(grid, np.int64)
     for cells, size, step, stride in zip(np.indices(grid, sparse=True), shape, block, strides, strict=True):
         firsts += cells * step * stride

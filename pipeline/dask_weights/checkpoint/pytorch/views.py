@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.pytorch.pickles import Call, Persistent
+from dask_weights.checkpoint.pytorch.pickles import Call, PastLimitError, Persistent, is_plain_key
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 
@@ -32,6 +32,7 @@ _PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
 _WITH_TYPE = "torch._tensor._rebuild_from_type_v2"
 # Where trainers put the weights, beside the optimiser's state and their own.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights", "params")
+_SPARE_ENTRIES = 10_000
 
 
 class View(NamedTuple):
@@ -44,12 +45,12 @@ class View(NamedTuple):
     strides: Shape
 
 
-def find_views(root: Any, where: str) -> tuple[dict[str, View], list[str]]:
+def find_views(root: Any, pickle_bytes: int, where: str) -> tuple[dict[str, View], list[str]]:
     """The state dict's tensors by name, and notes on what was left out."""
     state, notes = _state_dict(root, where)
     views: dict[str, View] = {}
     plain = []
-    for name, value in _leaves(state, where):
+    for name, value in _leaves(state, pickle_bytes, where):
         if not isinstance(value, Call | Persistent):
             plain.append(name)
         elif name in views:
@@ -71,7 +72,7 @@ def storage_size(reference: Persistent) -> tuple[str, str, int]:
             _,
             int(count),
             None,
-        ) if kind.replace(".cuda", "") in _STORAGE_DTYPES and count >= 0:
+        ) if kind.replace(".cuda", "") in _STORAGE_DTYPES and limits.is_size(count) and is_plain_key(key):
             return key, _STORAGE_DTYPES[kind.replace(".cuda", "")], count
     raise ValueError("it refers to a storage of a kind that is not supported")
 
@@ -110,24 +111,31 @@ def _as_mapping(value: Any) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _leaves(state: dict[Any, Any], where: str) -> Iterator[tuple[str, Any]]:
+def _leaves(state: dict[Any, Any], pickle_bytes: int, where: str) -> Iterator[tuple[str, Any]]:
     """Nested mappings and lists are flattened, their keys joined with dots as torch's modules do."""
+    # A pickle can hold one container in many places. It may not unfold into far more than its own size.
+    entries = min(limits.TENSORS, _SPARE_ENTRIES + pickle_bytes // 2)
+    characters = min(2 * limits.HEADER_BYTES, 100 * _SPARE_ENTRIES + 16 * pickle_bytes)
     pending: list[tuple[str, Any, int]] = [("", state, 0)]
-    visited = 0
     while pending:
         name, value, depth = pending.pop()
         children = dict(enumerate(value)) if isinstance(value, list | tuple) else _as_mapping(value)
         if children is None:
             yield limits.checked_name(name, where), value
             continue
-        visited += len(children)
-        limits.check_count(visited, limits.TENSORS, "or more entries", where)
-        if depth >= limits.NESTING or len(name) > limits.NAME_LENGTH:
+        if depth >= limits.NESTING:
             raise CheckpointError(f"{where} is nested past the limit of {limits.NESTING} levels.")
         for key, child in reversed(children.items()):
-            if not isinstance(key, str) and not (isinstance(key, int) and abs(key) < 1 << 64):
-                raise CheckpointError(f"{where} has a key that is not text under {name!r}.")
-            pending.append((f"{name}.{key}" if depth else str(key), child, depth + 1))
+            if not is_plain_key(key):
+                raise CheckpointError(
+                    f"{where} has a key under {limits.brief(name)} that is not text, or is past the limit of "
+                    f"{limits.NAME_LENGTH} characters."
+                )
+            path = f"{name}.{key}" if depth else str(key)
+            entries, characters = entries - 1, characters - len(path)
+            if entries < 0 or characters < 0:
+                raise PastLimitError(f"its pickle of {pickle_bytes:,} bytes unfolds into too many entries")
+            pending.append((path, child, depth + 1))
 
 
 def _view(value: Any, name: str, where: str) -> View:
@@ -140,28 +148,28 @@ def _view(value: Any, name: str, where: str) -> View:
         ):
             value = Call(build.name, args)
     match value:
-        case Call(name=kind, args=(Persistent() as storage, int(offset), shape, strides, *rest)) if (
+        case Call(name=kind, args=(Persistent() as storage, int(offset), shape, strides, *_) as args) if (
             kind in _TENSORS
         ):
             key, dtype, _ = storage_size(storage)
+            flags = list(args[6:8])
         case _:
             kind = value.name if isinstance(value, Call) else "storage"
             raise CheckpointError(
                 f"{where}: {name!r} is a pickled {limits.brief(kind)}, not a plain dense tensor, and code in "
                 "a checkpoint is never run. Save a state dict of plain tensors."
             )
-    flags = rest[2:]
     if kind.endswith("v3"):
         dtype = flags.pop(0).name.removeprefix("torch.") if flags and isinstance(flags[0], Call) else "?"
     if dtype not in ITEMSIZE:
         raise CheckpointError(f"{where}: tensor {name!r} has the unsupported dtype {limits.brief(dtype)}.")
-    if flags and isinstance(flags[0], dict) and any(flags[0].values()):
+    if flags and isinstance(flags[0], dict) and (flags[0].get("neg") or flags[0].get("conj")):
         raise CheckpointError(
             f"{where}: tensor {name!r} is a lazily negated or conjugated view. "
             "Call resolve_neg() and resolve_conj() on it before saving."
         )
     shape = limits.checked_shape(shape, name, where)
     valid = isinstance(strides, tuple) and len(strides) == len(shape) and all(map(limits.is_size, strides))
-    if not valid or offset < 0:
+    if not valid or not limits.is_size(offset):
         raise CheckpointError(f"{where} is damaged: tensor {name!r} has invalid strides.")
     return View(key, dtype, offset, shape, strides)

@@ -28,7 +28,7 @@ _CHECKSUM_BYTES = 16
 _UPGRADE = "It was written by a newer dask-weights; upgrade to read it."
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     name: str
     path: str
     tiling: Tiling
@@ -47,7 +47,7 @@ class SideFile(NamedTuple):
 class Manifest:
     """`object_sizes` and `chunks` run through the entries in order, and through each grid in C order."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[TensorEntry]
     config: Mapping[str, Any]
     side_files: Mapping[str, SideFile]
     object_sizes: np.ndarray
@@ -56,7 +56,7 @@ class Manifest:
 
 
 def encode_header(
-    entries: Sequence[Entry], config: Mapping[str, Any], side_files: Mapping[str, SideFile]
+    entries: Sequence[TensorEntry], config: Mapping[str, Any], side_files: Mapping[str, SideFile]
 ) -> bytes:
     tilings: dict[Tiling, int] = {}
     tensors = [[name, path, tilings.setdefault(tiling, len(tilings))] for name, path, tiling in entries]
@@ -139,7 +139,7 @@ def _tiling(record: Any, where: str) -> Tiling:
     return Tiling(dtype, shape, chunk, block, order)
 
 
-def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Entry]:
+def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[TensorEntry]:
     limits.check_count(len(records), limits.TENSORS, "tensors", where)
     entries = []
     for record in records:
@@ -150,7 +150,7 @@ def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Entr
             raise _malformed(where, f"tensor {name!r} lies at {limits.brief(path)}, outside the store")
         if type(number) is not int or not 0 <= number < len(tilings):
             raise _malformed(where, f"tensor {name!r} has no tiling")
-        entries.append(Entry(name, path, tilings[number]))
+        entries.append(TensorEntry(name, path, tilings[number]))
     if len({entry.name for entry in entries}) < len(entries):
         raise _malformed(where, "two tensors have one name")
     return entries

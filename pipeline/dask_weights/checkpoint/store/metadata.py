@@ -1,55 +1,74 @@
-"""The zarr.json documents through which other libraries read a store. Our reader needs none of them."""
+"""The zarr.json documents through which other libraries read a store. Our reader needs none of them.
+
+zarr-python makes them. It is imported on use, as that takes longer than many a load.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from dask_weights.checkpoint.store.manifest import VERSION, Entry
-from dask_weights.checkpoint.store.paths import MANIFEST
-from dask_weights.dtypes import ITEMSIZE
+from dask_weights.checkpoint.index import plain_dtype
+from dask_weights.checkpoint.store.manifest import VERSION, TensorEntry
+from dask_weights.checkpoint.store.paths import ATTRIBUTE, MANIFEST
+from dask_weights.checkpoint.store.tiling import Tiling
 
-ATTRIBUTE = "dask_weights"
 # Past this the group's document would be tens of megabytes, which every zarr reader has to parse.
 MOST_CONSOLIDATED = 20_000
-
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-
-
-def array_metadata(entry: Entry) -> dict[str, Any]:
-    tiling = entry.tiling
-    extended = tiling.dtype.startswith(("bfloat", "float8"))
-    sharding = {
-        "chunk_shape": list(tiling.chunk_shape),
-        "codecs": [_BYTES],
-        "index_codecs": [_BYTES, {"name": "crc32c"}],
-        "index_location": "end",
-    }
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": list(tiling.shape),
-        "data_type": f"uint{8 * ITEMSIZE[tiling.dtype]}" if extended else tiling.dtype,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(tiling.object_shape)}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": False if tiling.dtype == "bool" else [0, 0] if "complex" in tiling.dtype else 0,
-        "codecs": [{"name": "sharding_indexed", "configuration": sharding} if tiling.is_sharded else _BYTES],
-        "attributes": {ATTRIBUTE: {"name": entry.name, "dtype": tiling.dtype}},
-    }
+# Equal inputs give equal bytes whichever zarr is installed, and every release's `verify` accepts them. So a
+# document has just these fields, in this order.
+_FIELDS = (
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
+    *("fill_value", "codecs", "attributes", "consolidated_metadata"),
+)
 
 
-def group_metadata(entries: Sequence[Entry], consolidated: bool) -> dict[str, Any]:
-    group: dict[str, Any] = {
-        "zarr_format": 3,
-        "node_type": "group",
-        "attributes": {ATTRIBUTE: {"version": VERSION, "manifest": MANIFEST}},
-    }
+def array_metadata(entry: TensorEntry) -> dict[str, Any]:
+    attributes = {ATTRIBUTE: {"name": entry.name, "dtype": entry.tiling.dtype}}
+    return {**_tiling_metadata(entry.tiling), "attributes": attributes}
+
+
+def group_metadata(entries: Sequence[TensorEntry], consolidated: bool) -> dict[str, Any]:
+    from zarr.core.group import ConsolidatedMetadata, GroupMetadata
+
+    attributes = {ATTRIBUTE: {"version": VERSION, "manifest": MANIFEST}}
+    group = GroupMetadata(attributes, 3, ConsolidatedMetadata({}) if consolidated else None).to_dict()
     if consolidated:
-        arrays = {entry.path: array_metadata(entry) for entry in entries}
-        group["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": arrays}
-    return group
+        group["consolidated_metadata"]["metadata"] = {entry.path: array_metadata(entry) for entry in entries}
+    return _in_order(group)
 
 
 def encoded(document: dict[str, Any]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+@lru_cache(1024)
+def _tiling_metadata(tiling: Tiling) -> dict[str, Any]:
+    from zarr.codecs import BytesCodec, Crc32cCodec, ShardingCodec
+    from zarr.core.metadata import ArrayV3Metadata
+    from zarr.dtype import parse_dtype
+
+    raw = BytesCodec(endian="little")
+    shards = ShardingCodec(
+        chunk_shape=tiling.chunk_shape, codecs=[raw], index_codecs=[raw, Crc32cCodec()], index_location="end"
+    )
+    codec = shards if tiling.is_sharded else raw
+    document: dict[str, Any] = ArrayV3Metadata(
+        shape=tiling.shape,
+        data_type=parse_dtype(plain_dtype(tiling.dtype), zarr_format=3),
+        chunk_grid={"name": "regular", "configuration": {"chunk_shape": tiling.object_shape}},
+        chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+        fill_value=0,
+        codecs=[codec],
+        attributes=None,
+        dimension_names=None,
+    ).to_dict()
+    # zarr would leave out the byte order of one-byte dtypes, and write a float's zero as 0.0.
+    document["codecs"] = [codec.to_dict()]
+    return json.loads(encoded(_in_order(document)), parse_float=lambda zero: 0)
+
+
+def _in_order(document: dict[str, Any]) -> dict[str, Any]:
+    return {field: document[field] for field in _FIELDS if field in document}

@@ -10,6 +10,7 @@ from dask_weights.checkpoint.index import digest
 MANIFEST = "dask-weights.manifest"
 CLAIM = "dask-weights.claim"
 METADATA = "zarr.json"
+ATTRIBUTE = "dask_weights"  # in every zarr.json of a store
 EXPORT_CLAIM = "dask-weights.exporting"  # marks a folder that `export` has not finished
 
 TENSOR_PATH = re.compile(r"[A-Za-z0-9_~-][A-Za-z0-9_~.-]{0,199}")

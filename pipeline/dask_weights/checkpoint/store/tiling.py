@@ -11,13 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from dask_weights.boxes import Box, Shape, extent
+from dask_weights.checkpoint.index import grid_of
 from dask_weights.dtypes import ITEMSIZE
 
 OBJECT_BYTES = 256 << 20
-
-
-def grid_of(shape: Shape, block: Shape) -> Shape:
-    return tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import google_crc32c
 import numpy as np
 
 from dask_weights.boxes import Shape, selection, volume, whole
-from dask_weights.checkpoint.index import DIGEST_BYTES, digest
-from dask_weights.checkpoint.store.tiling import Tiling, grid_of
+from dask_weights.checkpoint.index import DIGEST_BYTES, digest, grid_of
+from dask_weights.checkpoint.store.tiling import Tiling
 
 
 def trailer(tiling: Tiling, cell: Shape, digests: bytes) -> bytes:

@@ -1,24 +1,24 @@
-"""An array's metadata, zarr v2 or v3, as one record. zarr-python's own parser refuses bfloat16."""
+"""An array's metadata, v2 or v3, as zarr-python parses it: where its chunks lie, and how one is decoded."""
 
 from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from zarr.codecs import ShardingCodec, TransposeCodec
 
 from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.zarr.decoding import Step, input_sizes
+from dask_weights.checkpoint.index import grid_of, plain_dtype
+from dask_weights.checkpoint.zarr.decoding import Document, check_codecs, decoder_of, parse_metadata
 from dask_weights.dtypes import DTYPES, ITEMSIZE
 from dask_weights.errors import CheckpointError
 
-_V3_FIELDS = {
-    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
-    *("fill_value", "codecs", "attributes", "storage_transformers", "dimension_names"),
-}
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,7 @@ class Sharding:
     shape: Shape
     order: tuple[int, ...]  # of the dims in the index
     index_first: bool
-    index_dtype: str
-    checksum: bool
+    index: Document  # the index is stored like a chunk of its own
 
 
 @dataclass(frozen=True)
@@ -35,168 +34,142 @@ class ZarrArray:
     dtype: str
     shape: Shape
     chunk_shape: Shape
-    order: tuple[int, ...]  # of the dims in a chunk's bytes
-    big_endian: bool
-    steps: list[Step]
-    key_prefix: tuple[str, ...]
-    separator: str
-    fill: bytes | None = None  # None: an absent chunk is an error
-    sharding: Sharding | None = None
+    chunk: Document  # the metadata of an array that is just one chunk of this one
+    key: Callable[[Shape], str]  # the name of the object at a place in the grid
+    fill: bytes | None  # None: an absent chunk is an error
+    sharding: Sharding | None
 
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * ITEMSIZE[self.dtype]
 
     @property
-    def codec(self) -> str:
-        fill = self.fill and self.fill.hex()
-        return json.dumps(
-            {"order": self.order, "big_endian": self.big_endian, "steps": self.steps, "fill": fill}
-        )
+    def object_grid(self) -> Shape:
+        return grid_of(self.shape, self.sharding.shape if self.sharding else self.chunk_shape)
 
-    def key(self, cell: Shape) -> str:
-        return self.separator.join([*self.key_prefix, *map(str, cell)]) or "0"
+    @property
+    def chunks_per_object(self) -> int:
+        return math.prod(grid_of(self.sharding.shape, self.chunk_shape)) if self.sharding else 1
 
 
-def parse_array(document: dict[str, Any], name: str, where: str, accept_fill: bool) -> ZarrArray:
+def parse_array(document: Document, name: str, where: str, accept_fill: bool) -> ZarrArray:
     shape = limits.checked_shape(document.get("shape"), name, where)
     try:
-        version = document["zarr_format"]
-        if version not in (2, 3):
-            raise ValueError(f"zarr format {limits.brief(version)} is not supported")
-        array = _version_2(document, shape) if version == 2 else _version_3(document, shape)
-        if array.separator not in (".", "/"):
-            raise ValueError(f"the separator {limits.brief(array.separator)} is not one of zarr's")
-        if array.chunk_bytes > limits.DECODED_CHUNK_BYTES:
-            raise ValueError(
-                f"a chunk decodes to {array.chunk_bytes:,} bytes; the limit is {limits.DECODED_CHUNK_BYTES:,}"
-            )
-        input_sizes(array.steps, array.chunk_bytes)
-        return replace(array, fill=_fill(document.get("fill_value"), array.dtype)) if accept_fill else array
+        return _parse(document, shape, accept_fill)
     except KeyError as error:
         cause = f"its metadata lacks {error}"
-    except (ValueError, OverflowError) as error:
+    except ValueError as error:
         cause = str(error)
-    except (TypeError, AttributeError, IndexError, SyntaxError) as error:
+    except Exception as error:  # zarr and each codec have errors of their own
         cause = f"its metadata is malformed ({error})"
-    raise CheckpointError(f"Cannot read the zarr array {name!r} of {where}: {cause}.")
+    raise CheckpointError(f"Cannot read the zarr array {name!r} of {where}: {cause[:500].rstrip('.')}.")
 
 
-def _version_2(document: dict[str, Any], shape: Shape) -> ZarrArray:
-    code = document["dtype"]
-    plain = isinstance(code, str) and code[:1] in "<>|" and code[1:2] in "biufc" and code[2:].isdigit()
-    dims = tuple(range(len(shape)))
-    steps = [*(document.get("filters") or ()), *filter(None, [document["compressor"]])]
-    if document["order"] not in ("C", "F"):
-        raise ValueError("its order is neither C nor F")
-    return ZarrArray(
-        _dtype(np.dtype(code).name if plain else code),
-        shape,
-        _block(document["chunks"], shape),
-        dims if document["order"] == "C" else dims[::-1],
-        code.startswith(">"),
-        steps,
-        (),
-        document.get("dimension_separator") or ".",
-    )
+def _parse(document: Document, shape: Shape, accept_fill: bool) -> ZarrArray:
+    is_v2 = document["zarr_format"] == 2
+    dtype = _dtype(document["dtype" if is_v2 else "data_type"], is_v2)
+    if plain_dtype(dtype) != dtype:
+        # zarr refuses TensorStore's bfloat16 and float8, so it is told that they are integers.
+        code = plain_dtype(dtype)
+        integers = {"dtype": np.dtype(code).str} if is_v2 else {"data_type": code}
+        bits = _bits(document.get("fill_value"), dtype) if accept_fill else 0
+        document = document | integers | {"fill_value": bits}
+    elif not accept_fill or document.get("fill_value") is None:
+        document = document | {"fill_value": _zero(dtype)}
+
+    if is_v2:
+        chunk: Document = document | {"filters": document.get("filters") or None, "attributes": {}}
+        check_codecs(chunk)
+        chunk_shape, sharding = _block(document["chunks"], shape), None
+        metadata = parse_metadata(chunk | {"chunks": chunk_shape})
+        chunk |= {"shape": chunk_shape, "chunks": chunk_shape}
+    else:
+        # The codecs are parsed apart: zarr 3.1 misjudges the shape of a shard that follows a transpose.
+        named = {key: _spelled_out(document[key]) for key in ("chunk_grid", "chunk_key_encoding")}
+        grid = named["chunk_grid"]
+        if grid["name"] != "regular":
+            raise ValueError(f"the chunk grid {limits.brief(grid['name'])} is not supported")
+        object_shape = _block(grid["configuration"]["chunk_shape"], shape)
+        metadata = parse_metadata(document | named | {"codecs": [_BYTES], "attributes": {}})
+        codecs = list(map(_spelled_out, document["codecs"]))
+        chunk_shape, codecs, sharding = _without_shards(object_shape, codecs)
+        chunk = _one_chunk(plain_dtype(dtype), chunk_shape, codecs)
+    decoder_of(json.dumps(chunk))  # so that what cannot be decoded is refused now
+    fill = np.array(metadata.fill_value, plain_dtype(dtype)).tobytes() if accept_fill else None
+    return ZarrArray(dtype, shape, chunk_shape, chunk, metadata.encode_chunk_key, fill, sharding)
 
 
-def _version_3(document: dict[str, Any], shape: Shape) -> ZarrArray:
-    for key, value in document.items():
-        ignorable = isinstance(value, dict) and value.get("must_understand") is False
-        if (key not in _V3_FIELDS and not ignorable) or (key == "storage_transformers" and value):
-            raise ValueError(f"the extension {limits.brief(key)} is not supported")
-    grid, grid_options = _named(document["chunk_grid"])
-    keys, key_options = _named(document["chunk_key_encoding"])
-    if grid != "regular" or keys not in ("default", "v2"):
-        raise ValueError(f"the chunk grid {grid!r} with {keys!r} keys is not supported")
-    dtype, chunk_shape = _dtype(document["data_type"]), _block(grid_options["chunk_shape"], shape)
-    order, (kind, options), steps = _pipeline(document["codecs"], tuple(range(len(shape))), dtype)
-    sharding = None
-    if kind == "sharding_indexed":
-        if steps:
-            raise ValueError("codecs around whole shards are not supported")
-        sharding, inner = _sharding(options, chunk_shape, order), _block(options["chunk_shape"], shape)
-        chunk_shape = tuple(inner[order.index(dim)] for dim in range(len(shape)))
-        if any(size % step for size, step in zip(sharding.shape, chunk_shape, strict=True)):
-            raise ValueError("its chunks do not divide its shards")
-        order, (kind, options), steps = _pipeline(options["codecs"], order, dtype)
-    if kind != "bytes":
+def _without_shards(shape: Shape, codecs: list[Document]) -> tuple[Shape, list[Document], Sharding | None]:
+    """The shape and the codecs of what can be read by itself, which in a shard is an inner chunk."""
+    names = [codec["name"] for codec in codecs]
+    if "sharding_indexed" not in names:
+        return shape, codecs, None
+    if names[-1] != "sharding_indexed" or set(names[:-1]) - {"transpose"}:
+        raise ValueError("codecs around whole shards are not supported")
+    *transposes, last = codecs
+    order = tuple(range(len(shape)))
+    for codec in transposes:
+        order = tuple(order[dim] for dim in TransposeCodec.from_dict(codec).order)
+    options = last["configuration"]
+    inner, index = (list(map(_spelled_out, options[key])) for key in ("codecs", "index_codecs"))
+    if any(codec["name"] == "sharding_indexed" for codec in inner):
         raise ValueError("shards inside shards are not supported")
-    prefix, separator = (("c",), "/") if keys == "default" else ((), ".")
-    separator = key_options.get("separator", separator)
-    return ZarrArray(
-        dtype, shape, chunk_shape, order, _is_big(options), steps, prefix, separator, None, sharding
-    )
+    # Only for the layout: the inner codecs are parsed with the chunk, once they are known to be safe.
+    layout = ShardingCodec(**options | {"codecs": [_BYTES], "index_codecs": [_BYTES]})
+    stored_shape = _block(layout.chunk_shape, shape)
+    chunk_shape = tuple(stored_shape[order.index(dim)] for dim in range(len(shape)))
+    if any(size % step for size, step in zip(shape, chunk_shape, strict=True)):
+        raise ValueError("its chunks do not divide its shards")
+    counts = grid_of(shape, chunk_shape)
+    table = _one_chunk("uint64", (*(counts[dim] for dim in order), 2), index)
+    if decoder_of(json.dumps(table)).compression:
+        raise ValueError("its shard index is compressed")
+    sharding = Sharding(shape, order, options.get("index_location") == "start", table)
+    return chunk_shape, [*transposes, *inner], sharding
 
 
-def _pipeline(
-    codecs: list[Any], order: tuple[int, ...], dtype: str
-) -> tuple[tuple[int, ...], tuple[str, dict[str, Any]], list[Step]]:
-    """The order of dims after the transposes, the codec that makes bytes, and all other steps."""
-    serializer = None
-    steps: list[Step] = []
-    for name, options in map(_named, codecs):
-        if name == "transpose" and serializer is None and not steps:
-            if sorted(options["order"]) != list(range(len(order))):
-                raise ValueError("its transpose is not a permutation of its dims")
-            order = tuple(order[dim] for dim in options["order"])
-        elif name in ("bytes", "sharding_indexed") and serializer is None:
-            if steps and _is_big(options):
-                raise ValueError("filters on big-endian elements are not supported")
-            serializer = name, options
-        else:
-            step = {**options, "id": name.removeprefix("numcodecs.")}
-            if step["id"] in ("delta", "quantize", "fixedscaleoffset"):
-                step.setdefault("dtype", dtype)
-            if step["id"] == "astype":
-                step.setdefault("decode_dtype", dtype)
-            steps.append({"location": "end", **step} if name == "crc32c" else step)
-    if serializer is None:
-        raise ValueError(f"the codecs {limits.brief([step['id'] for step in steps])} are not supported")
-    return order, serializer, steps
+def _one_chunk(dtype: str, shape: Shape, codecs: list[Document]) -> Document:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": _zero(dtype),
+        "codecs": codecs,
+    }
 
 
-def _sharding(options: dict[str, Any], shape: Shape, order: tuple[int, ...]) -> Sharding:
-    codecs = [_named(codec) for codec in options["index_codecs"]]
-    location = options.get("index_location", "end")
-    if [name for name, _ in codecs] not in (["bytes"], ["bytes", "crc32c"]) or location not in (
-        "start",
-        "end",
-    ):
-        raise ValueError("its shard index has an encoding that is not supported")
-    return Sharding(
-        shape, order, location == "start", ">u8" if _is_big(codecs[0][1]) else "<u8", len(codecs) > 1
-    )
+def _spelled_out(value: Any) -> Document:
+    """The specification lets a name stand alone, or without its configuration; zarr-python does not."""
+    name, options = (value, None) if isinstance(value, str) else (value["name"], value.get("configuration"))
+    if name == "bytes" and not (options or {}).get("endian"):
+        return _BYTES
+    return {"name": name, "configuration": options or {}}
 
 
-def _named(value: Any) -> tuple[str, dict[str, Any]]:
-    return (value, {}) if isinstance(value, str) else (value["name"], value.get("configuration") or {})
-
-
-def _is_big(options: dict[str, Any]) -> bool:
-    if options.get("endian") not in (None, "little", "big"):
-        raise ValueError("its byte order is neither little nor big")
-    return options.get("endian") == "big"
-
-
-def _dtype(name: Any) -> str:
+def _dtype(code: Any, is_v2: bool) -> str:
+    numeric = is_v2 and isinstance(code, str) and code[1:2] in tuple("biufc") and code[2:].isdigit()
+    name = np.dtype(code).name if numeric else code
     if not isinstance(name, str) or name not in DTYPES:
-        raise ValueError(f"the dtype {limits.brief(name)} is not supported")
+        raise ValueError(f"the dtype {limits.brief(code)} is not supported")
     return name
 
 
-def _block(value: Any, shape: Shape) -> Shape:
-    if len(value) != len(shape) or not all(limits.is_size(size) and (size or 0 in shape) for size in value):
-        raise ValueError(f"the chunk shape {limits.brief(value)} does not suit the shape {list(shape)}")
-    return tuple(max(1, size) for size in value)
+def _block(block: Any, shape: Shape) -> Shape:
+    """Checked as stored, since newer zarr would put a guess in the place of an impossible size."""
+    if len(block) != len(shape) or not all(limits.is_size(size) and (size or 0 in shape) for size in block):
+        raise ValueError(f"the chunk shape {limits.brief(list(block))} does not suit the shape {list(shape)}")
+    return tuple(max(1, size) for size in block)
 
 
-def _fill(value: Any, dtype: str) -> bytes:
-    if isinstance(value, list) and dtype.startswith("complex") and len(value) == 2:
-        return b"".join(_fill(part, f"float{4 * ITEMSIZE[dtype]}") for part in value)
-    if isinstance(value, str) and value.startswith("0x"):
-        return int(value, 16).to_bytes(ITEMSIZE[dtype], "little")
-    return (
-        np.array(float(value) if isinstance(value, str) else value or 0, DTYPES[dtype]).reshape(()).tobytes()
-    )
+def _zero(dtype: str) -> Any:
+    return False if dtype == "bool" else [0, 0] if dtype.startswith("complex") else 0
+
+
+def _bits(fill: Any, dtype: str) -> int:
+    """A fill value of a dtype that zarr does not know, as the integer that stands in for it."""
+    if isinstance(fill, str) and fill.startswith("0x"):
+        return int(fill, 16)
+    return np.array(float(fill or 0), DTYPES[dtype]).view(plain_dtype(dtype)).item()

@@ -1,125 +1,126 @@
-"""Undoing a chunk's codecs with the libraries that zarr uses, never into more bytes than the chunk has.
+"""One chunk's bytes as values. zarr-python decodes them, as an array of that chunk alone held in memory.
 
-A step is a numcodecs config. Only those named here run: numcodecs also has one that unpickles.
+Only the codecs named here run, since numcodecs also has one that unpickles, and others whose output has no
+bound. For the same reason a chunk is decompressed before zarr sees it.
 """
 
 from __future__ import annotations
 
-import bz2
-import lzma
-import zlib
-from collections.abc import Sequence
+import json
+import math
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numcodecs
 import numpy as np
+import zarr
+from zarr.buffer import cpu
+from zarr.storage import MemoryStore, StorePath
 
-Step = dict[str, Any]
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.zarr.decompression import COMPRESSORS, decompress
 
-COMPRESSORS = ("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd")
+Document = dict[str, Any]
+
 CHECKSUMS = ("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3")
 FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "quantize", "shuffle")
+LAYOUTS = ("bytes", "transpose")
 
 
-def input_sizes(steps: Sequence[Step], nbytes: int) -> list[int | None]:
-    """How many bytes went into each step when a chunk of `nbytes` was written; None after compression.
-
-    ValueError if the steps cannot be undone safely.
-    """
-    sizes: list[int | None] = []
-    size: int | None = nbytes
-    for step in steps:
-        name = step.get("id")
-        if name not in (*COMPRESSORS, *CHECKSUMS, *FILTERS):
-            raise ValueError(f"the codec {name!r} is not supported")
-        if size is None and name not in CHECKSUMS:
-            raise ValueError(f"the codec {name!r} is not supported after a compressor")
-        sizes.append(size)
-        if size is None or name in COMPRESSORS:
-            size = None
-        elif name in CHECKSUMS:
-            size += 4
-        else:
-            size = _filtered_size(step, size)
-            if size > 8 * nbytes + 64:
-                raise ValueError("its filters widen the elements more than eightfold")
-    return sizes
+def parse_metadata(document: Document) -> Any:
+    return zarr.AsyncArray(document, StorePath(MemoryStore())).metadata  # type: ignore[call-overload]
 
 
-def decode(data: Any, steps: Sequence[Step], nbytes: int) -> np.ndarray:
-    """Exactly `nbytes` bytes."""
-    flat = np.frombuffer(data, np.uint8)
-    for step, size in reversed(list(zip(steps, input_sizes(steps, nbytes), strict=True))):
-        if step["id"] in COMPRESSORS:
-            flat = np.frombuffer(_decompress(flat, step, size or 0), np.uint8)
-        elif step["id"] != "bitround":  # which only drops bits on the way in
-            flat = np.frombuffer(np.ascontiguousarray(_codec(step).decode(flat)), np.uint8)
-        _expect(len(flat), size)
-    _expect(len(flat), nbytes)
-    return flat
+def check_codecs(document: Document) -> None:
+    """To be called before zarr parses a document, which already builds its codecs."""
+    configs = _configs(document)
+    if len(configs) > limits.CODECS:
+        raise ValueError(f"it has {len(configs):,} codecs; the limit is {limits.CODECS}")
+    for config in configs:
+        if config["id"] not in (*COMPRESSORS, *CHECKSUMS, *FILTERS, *LAYOUTS):
+            raise ValueError(f"the codec {limits.brief(config['id'])} is not supported")
 
 
-def _filtered_size(step: Step, size: int) -> int:
-    plain = step.get("dtype") or step.get("decode_dtype") or "u1"
-    stored = step.get("astype") or step.get("encode_dtype") or plain
+@dataclass(frozen=True)
+class Decoder:
+    compression: list[Document]  # a compressor and the checksums after it, if the chunk has one
+    nbytes: int  # without those
+    metadata: Any  # zarr's, for an array that is this one chunk without those
+    is_raw: bool  # whether that leaves the little-endian C-order bytes, which need no decoding
+
+    def decode(self, data: bytes | bytearray) -> np.ndarray:
+        """The values, in this machine's byte order. Each codec has errors of its own for damage."""
+        flat = np.frombuffer(data, np.uint8)
+        for checksum in reversed(self.compression[1:]):
+            flat = np.frombuffer(numcodecs.get_codec(checksum).decode(flat), np.uint8)
+        if self.compression:
+            flat = np.frombuffer(decompress(flat, self.compression[0], self.nbytes), np.uint8)
+        if len(flat) != self.nbytes:
+            raise ValueError(f"it holds {len(flat):,} bytes where a chunk has {self.nbytes:,}")
+        if self.is_raw:  # zarr would take a millisecond to do the same
+            return flat.view(self.metadata.dtype.to_native_dtype()).reshape(self.metadata.shape)
+        key = self.metadata.encode_chunk_key((0,) * self.metadata.ndim)
+        store = MemoryStore({key: cpu.Buffer.from_array_like(flat)})
+        array = zarr.Array(zarr.AsyncArray(self.metadata, StorePath(store)))
+        values = np.asarray(array.get_basic_selection(..., prototype=cpu.buffer_prototype))
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+@lru_cache(256)
+def decoder_of(text: str) -> Decoder:
+    """`text` is the JSON metadata of an array of one chunk. ValueError if it cannot be decoded safely."""
+    document = json.loads(text)
+    check_codecs(document)
+    parsed = parse_metadata(document)
+    dtype, configs = parsed.dtype.to_native_dtype(), _configs(parsed.to_dict())
+    cut = next((at for at, config in enumerate(configs) if config["id"] in COMPRESSORS), len(configs))
+    inner, compression = configs[:cut], configs[cut:]
+    for config in compression[1:]:
+        if config["id"] not in CHECKSUMS:
+            raise ValueError(f"the codec {config['id']!r} is not supported after a compressor")
+    if parsed.zarr_format == 2:
+        metadata = parse_metadata(document | {"filters": inner or None, "compressor": None})
+        is_raw = not inner and parsed.order == "C" and dtype.isnative
+    else:
+        metadata = parse_metadata(document | {"codecs": document["codecs"][:cut]})
+        is_raw = len(inner) == 1 and inner[0].get("endian") != "big"
+    return Decoder(
+        compression, _encoded_size(inner, math.prod(parsed.shape) * dtype.itemsize), metadata, is_raw
+    )
+
+
+def _configs(document: Document) -> list[Document]:
+    """An array's codecs in the order in which they were applied, each as numcodecs would describe it."""
+    if document["zarr_format"] == 2:
+        return [*(document["filters"] or ()), *filter(None, [document["compressor"]])]
+    # numcodecs would look for the CRC-32C at the start, where zarr's has it at the end.
+    return [
+        {"id": "crc32c", "location": "end"}
+        if codec["name"] == "crc32c"
+        else {**codec.get("configuration", {}), "id": codec["name"].removeprefix("numcodecs.")}
+        for codec in document["codecs"]
+    ]
+
+
+def _encoded_size(configs: list[Document], nbytes: int) -> int:
+    """What filters and checksums make of a chunk of `nbytes`."""
+    if nbytes > limits.DECODED_CHUNK_BYTES:
+        raise ValueError(f"a chunk decodes to {nbytes:,} bytes; the limit is {limits.DECODED_CHUNK_BYTES:,}")
+    size = nbytes
+    for config in configs:
+        size = size + 4 if config["id"] in CHECKSUMS else _filtered_size(config, size)
+        if size > 8 * nbytes + 64:
+            raise ValueError("its filters widen the elements more than eightfold")
+    return size
+
+
+def _filtered_size(config: Document, size: int) -> int:
+    plain = config.get("dtype") or config.get("decode_dtype") or "u1"
+    stored = config.get("astype") or config.get("encode_dtype") or plain
     if not isinstance(plain, str) or not isinstance(stored, str):
-        raise ValueError(f"the codec {step['id']!r} has no plain dtypes")
+        raise ValueError(f"the codec {config['id']!r} has no plain dtypes")
     before, after = np.dtype(plain), np.dtype(stored)
     if before.kind not in "biufc" or after.kind not in "biufc":
-        raise ValueError(f"the codec {step['id']!r} works on something other than numbers")
+        raise ValueError(f"the codec {config['id']!r} works on something other than numbers")
     return size // before.itemsize * after.itemsize
-
-
-def _decompress(data: np.ndarray, step: Step, size: int) -> Any:
-    name = step["id"]
-    if name in ("zlib", "gzip"):
-        return _inflate(zlib.decompressobj(zlib.MAX_WBITS + 16 * (name == "gzip")), data, size)
-    if name == "bz2":
-        return _inflate(bz2.BZ2Decompressor(), data, size)
-    if name == "lzma":
-        raw = step.get("format") == lzma.FORMAT_RAW
-        options: Any = (
-            {"format": lzma.FORMAT_RAW, "filters": step["filters"]} if raw else {"memlimit": 1 << 30}
-        )
-        return _inflate(lzma.LZMADecompressor(**options), data, size)
-    # These fill a buffer of ours but do not say how far, so the size that they declare is checked first.
-    start = data[:18].tobytes()
-    if name == "blosc" and (len(start) < 16 or _number(start[12:16]) != len(data)):
-        raise ValueError("its length is not the one in its blosc header")
-    declared = _zstd_size(start) if name == "zstd" else _number(start[4:8] if name == "blosc" else start[:4])
-    _expect(size if declared is None else declared, size)
-    return _codec({"id": name}).decode(data, np.empty(size, np.uint8))
-
-
-def _inflate(stream: Any, data: np.ndarray, size: int) -> bytes:
-    result = stream.decompress(data, size + 1)
-    if len(result) > size:
-        raise ValueError(f"it decompresses to more than the {size:,} bytes of a chunk")
-    if not stream.eof:
-        raise ValueError("it is truncated")
-    return result
-
-
-def _zstd_size(start: bytes) -> int | None:
-    """The content size in a frame's header (RFC 8878, 3.1.1.1); a streaming writer leaves it out."""
-    if len(start) < 6 or not start.startswith(b"\x28\xb5\x2f\xfd"):
-        raise ValueError("it is not a zstd frame")
-    flags = start[4]
-    single_segment = flags >> 5 & 1
-    width = (single_segment, 2, 4, 8)[flags >> 6]
-    at = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
-    return _number(start[at : at + width]) + 256 * (width == 2) if width else None
-
-
-def _codec(step: Step) -> Any:
-    import numcodecs
-
-    return numcodecs.get_codec(step)
-
-
-def _number(data: bytes) -> int:
-    return int.from_bytes(data, "little")
-
-
-def _expect(found: int, size: int | None) -> None:
-    if size is not None and found != size:
-        raise ValueError(f"it holds {found:,} bytes where a chunk has {size:,}")

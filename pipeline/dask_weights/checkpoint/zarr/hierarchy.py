@@ -1,4 +1,7 @@
-"""Finding the arrays of a zarr hierarchy: by listing where that works, else by consolidated metadata."""
+"""Finding the arrays of a zarr hierarchy: by listing where that works, else by consolidated metadata.
+
+zarr's own walk would miss arrays that have no group, and refuse a whole group for one bfloat16 array.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,7 @@ from typing import Any
 
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.store.metadata import ATTRIBUTE
-from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
+from dask_weights.checkpoint.store.paths import ATTRIBUTE, CLAIM, MANIFEST
 from dask_weights.errors import CheckpointError
 
 Documents = dict[str, dict[str, Any]]
@@ -32,6 +34,14 @@ def find_arrays(folder: Folder) -> Documents | None:
     if folder.names is not None:
         return _walk(folder)
     return _consolidated(folder, root or {}, markers)
+
+
+def absent_chunk(name: str, where: str) -> CheckpointError:
+    return CheckpointError(
+        f"A chunk of tensor {name!r} is absent from {where}. Either it was lost, or its writer left it out "
+        "for holding only the fill value. If you know that it is the latter, pass allow_missing_chunks=True "
+        "(--allow-missing-chunks)."
+    )
 
 
 def _walk(folder: Folder) -> Documents:

@@ -7,25 +7,25 @@ import itertools
 import json
 import math
 import posixpath
+import random
 from collections.abc import Sequence
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from dask_weights.boxes import Shape, selection, whole
 from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.codecs import ABSENT, absent_chunk, encoded_limit
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, digest
+from dask_weights.checkpoint.index import ABSENT, CHUNK, Checkpoint, StoredTensor, digest, grid_of
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
-from dask_weights.checkpoint.store.tiling import grid_of
 from dask_weights.checkpoint.zarr.arrays import Sharding, ZarrArray, parse_array
-from dask_weights.checkpoint.zarr.hierarchy import find_arrays
+from dask_weights.checkpoint.zarr.decoding import decoder_of
+from dask_weights.checkpoint.zarr.hierarchy import Documents, absent_chunk
 from dask_weights.errors import CheckpointError, NotFoundError
 from dask_weights.storage.base import AbsentOrDeniedError, StoredObject
 
 _NO_CHUNK = 2**64 - 1
+_SAMPLES = 64
 
 
 class ZarrObjects(Sequence[StoredObject]):
@@ -33,7 +33,7 @@ class ZarrObjects(Sequence[StoredObject]):
 
     def __init__(self, arrays: dict[str, ZarrArray]) -> None:
         self._arrays = list(arrays.items())
-        self.starts = [0, *itertools.accumulate(math.prod(_object_grid(each)) for each in arrays.values())]
+        self.starts = [0, *itertools.accumulate(math.prod(each.object_grid) for each in arrays.values())]
         self.known: dict[int, StoredObject] = {}
 
     def __len__(self) -> int:
@@ -52,14 +52,11 @@ class ZarrObjects(Sequence[StoredObject]):
     def place(self, position: int) -> tuple[int, Shape]:
         """Which array an object belongs to, and where in its grid."""
         owner = bisect.bisect_right(self.starts, position) - 1
-        cell = np.unravel_index(position - self.starts[owner], _object_grid(self._arrays[owner][1]))
+        cell = np.unravel_index(position - self.starts[owner], self._arrays[owner][1].object_grid)
         return owner, tuple(map(int, cell))
 
 
-def open_zarr(folder: Folder) -> Checkpoint | None:
-    documents = find_arrays(folder)
-    if documents is None:
-        return None
+def open_zarr(folder: Folder, documents: Documents) -> Checkpoint:
     where, accept_fill = folder.label(), folder.loading.allow_missing_chunks
     lone = posixpath.basename(folder.location.label.rstrip("/")).removesuffix(".zarr")
     names = [limits.checked_name(path or lone, where) for path in documents]
@@ -67,8 +64,8 @@ def open_zarr(folder: Folder) -> Checkpoint | None:
         path: parse_array(document, name, where, accept_fill)
         for name, (path, document) in zip(names, documents.items(), strict=True)
     }
-    limits.check_count(sum(map(_slots, arrays.values())), limits.CHUNKS, "chunks", where)
     objects = ZarrObjects(arrays)
+    _check_declared_chunks(folder, names, list(arrays.values()), objects)
     tensors = [_tensor(*facts) for facts in zip(names, arrays.values(), objects.starts, strict=False)]
     _read_shard_indexes(folder, list(arrays.values()), tensors, objects)
     config = read_config(folder)
@@ -85,20 +82,52 @@ def open_zarr(folder: Folder) -> Checkpoint | None:
     )
 
 
-def _object_grid(array: ZarrArray) -> Shape:
-    return grid_of(array.shape, array.sharding.shape if array.sharding else array.chunk_shape)
+def _check_declared_chunks(
+    folder: Folder, names: list[str], arrays: list[ZarrArray], objects: ZarrObjects
+) -> None:
+    """Each chunk costs time and memory to plan, so a great many must first be seen to exist."""
+    starts = [0, *itertools.accumulate(math.prod(a.object_grid) * a.chunks_per_object for a in arrays)]
+    total = starts[-1]
+    limits.check_count(total, limits.ZARR_CHUNKS, "chunks", folder.label())
+    if total <= limits.UNSEEN_CHUNKS:
+        return
+
+    def exists(chunk: int) -> bool:
+        owner = bisect.bisect_right(starts, chunk) - 1
+        path = objects[
+            objects.starts[owner] + (chunk - starts[owner]) // arrays[owner].chunks_per_object
+        ].path
+        found = _stat(folder, path) is not None
+        if not found and arrays[owner].fill is None:
+            raise absent_chunk(names[owner], folder.label(path))
+        return found
+
+    # Seeded, so that every rank comes to the same answer.
+    present = sum(folder.each(exists, random.Random(0).sample(range(total), _SAMPLES)))
+    if present < _SAMPLES // 4:
+        raise CheckpointError(
+            f"{folder.label()} declares {total:,} chunks, and only {present} of {_SAMPLES} that were looked "
+            f"for exist. The limit for so empty a store is {limits.UNSEEN_CHUNKS:,}. Use larger chunks."
+        )
 
 
-def _slots(array: ZarrArray) -> int:
-    per_object = math.prod(grid_of(array.sharding.shape, array.chunk_shape)) if array.sharding else 1
-    return math.prod(_object_grid(array)) * per_object
+def _stat(folder: Folder, path: str) -> StoredObject | None:
+    try:
+        return folder.storage.stat(path)
+    except AbsentOrDeniedError:
+        raise
+    except NotFoundError:
+        return None
 
 
 def _tensor(name: str, array: ZarrArray, first_object: int) -> StoredTensor:
     chunks = np.zeros(grid_of(array.shape, array.chunk_shape), CHUNK)
     if array.sharding is None:
         chunks["object"] = np.arange(first_object, first_object + chunks.size).reshape(chunks.shape)
-    return StoredTensor(name, array.dtype, array.shape, 0, 0, array.chunk_shape, chunks, codec=array.codec)
+    codec = json.dumps(
+        {"zarr": json.dumps(array.chunk, sort_keys=True), "fill": array.fill and array.fill.hex()}
+    )
+    return StoredTensor(name, array.dtype, array.shape, 0, 0, array.chunk_shape, chunks, codec=codec)
 
 
 def _read_shard_indexes(
@@ -112,13 +141,11 @@ def _read_shard_indexes(
         rows = tensor.chunks[
             selection(tuple((at * n, (at + 1) * n) for at, n in zip(cell, counts, strict=True)))
         ]
-        try:
-            obj = objects.known[position] = folder.storage.stat(path)
-        except AbsentOrDeniedError:
-            raise
-        except NotFoundError:
+        obj = _stat(folder, path)
+        if obj is None:
             index = np.full((*rows.shape, 2), _NO_CHUNK, np.uint64)
         else:
+            objects.known[position] = obj
             index = _shard_index(folder, obj, array, array.sharding, tensor.name)
             index = index[selection(whole(rows.shape))]
         absent = (index == _NO_CHUNK).all(axis=-1)
@@ -130,7 +157,6 @@ def _read_shard_indexes(
 
     spans = zip(arrays, itertools.pairwise(objects.starts), strict=True)
     shards = [range(*span) for array, span in spans if array.sharding]
-    limits.check_count(sum(map(len, shards)), limits.TENSORS, "shards", folder.label())
     # In batches, so that the first absent shard of a great many is reported at once.
     positions = itertools.chain(*shards)
     while batch := list(itertools.islice(positions, 1024)):
@@ -140,9 +166,8 @@ def _read_shard_indexes(
 def _shard_index(
     folder: Folder, obj: StoredObject, array: ZarrArray, sharding: Sharding, name: str
 ) -> np.ndarray:
-    counts, size = grid_of(sharding.shape, array.chunk_shape), obj.size or 0
-    table_bytes = 16 * math.prod(counts)
-    length = table_bytes + 4 * sharding.checksum
+    decoder, size = decoder_of(json.dumps(sharding.index)), obj.size or 0
+    length = decoder.nbytes
     damaged = CheckpointError(
         f"{folder.label(obj.path)}, a shard of tensor {name!r}, is truncated or has a damaged index. "
         "Copy the store again."
@@ -151,12 +176,12 @@ def _shard_index(
         raise damaged
     start = 0 if sharding.index_first else size - length
     data = folder.read_range(obj, start, start + length)
-    table = data[:table_bytes]
-    if sharding.checksum and google_crc32c.value(table).to_bytes(4, "little") != data[table_bytes:]:
-        raise damaged
-    index = np.frombuffer(table, sharding.index_dtype).reshape(*[counts[dim] for dim in sharding.order], 2)
+    try:
+        index = decoder.decode(data)
+    except (ValueError, RuntimeError):  # as the checksums raise them
+        raise damaged from None
     offsets, lengths = index.reshape(-1, 2)[(index != _NO_CHUNK).any(axis=-1).reshape(-1)].T
-    too_long = lengths > min(size, encoded_limit(array.chunk_bytes))
+    too_long = lengths > min(size, limits.encoded_limit(array.chunk_bytes))
     if ((offsets > size) | too_long | (lengths == 0) | (offsets + lengths > size)).any():
         raise damaged
-    return index.transpose(*np.argsort(sharding.order), len(counts))
+    return index.transpose(*np.argsort(sharding.order), len(sharding.order))
