@@ -31,8 +31,8 @@ COUNTERS = _FIELDS | {
     "load_time_seconds": (None, "Seconds of the load tasks that succeeded"),
     "loads_ended": ("state", "Loads, reloads, repairs and scalings that ended"),
     # Other work has series of its own, so that it never passes for a load.
-    "operations_done": ("kind", "Converts, exports, verifies and cache warmings that ended well"),
-    "operations_failed": ("kind", "Converts, exports, verifies and cache warmings that failed"),
+    "operations_done": ("kind", "Converts and verifies that ended well"),
+    "operations_failed": ("kind", "Converts and verifies that failed"),
     "operation_bytes_transferred": ("kind", "Weight bytes that they read from the source and its mirrors"),
 }
 
