@@ -7,6 +7,7 @@ It was chosen over obstore, which copies a streamed body under the GIL, hides th
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import re
 import threading
@@ -14,18 +15,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-from pyreqwest.client import SyncClient, SyncClientBuilder
-from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
-from pyreqwest.proxy import ProxyBuilder
 
 from dask_weights.progress import TaskContext
 from dask_weights.storage.remote.answers import Answer
 from dask_weights.storage.remote.transport import UnsupportedError
 from dask_weights.storage.remote.waiting import LEAST_PROGRESS, call_in_thread
 from dask_weights.storage.retries import CONNECTION, LONGEST_DEADLINE, PIECE, TIMEOUT, TRUNCATED, Fault
+
+if TYPE_CHECKING:
+    from pyreqwest.client import SyncClient
 
 NAME = "pyreqwest"
 MOST_IDLE = 64
@@ -80,16 +80,40 @@ class NativeClient:
                 authorities = Path(trust).read_bytes() if isinstance(trust, str) else trust
                 identity = b"\n".join(Path(file).read_bytes() for file in self._identity)
                 with _lock:
-                    _runtime_pid = os.getpid()
+                    if _runtime_pid is None:
+                        _load_library()
+                        _runtime_pid = os.getpid()
                     self._clients[origin] = _build(authorities, proxy, identity)
             except (OSError, ValueError):
                 raise UnsupportedError from None
         return self._clients[origin]
 
 
+def _load_library() -> None:
+    """In a thread that never ends.
+
+    The library's allocator, mimalloc, takes the thread that loaded it for the main one. Once that has ended,
+    a new thread that gets its id crashes the process (https://github.com/microsoft/mimalloc/issues/1287).
+    """
+    loaded = threading.Event()
+
+    def load_and_stay() -> None:
+        try:
+            importlib.import_module("pyreqwest.client")
+        finally:
+            loaded.set()
+        threading.Event().wait()
+
+    threading.Thread(target=load_and_stay, name="pyreqwest-loader", daemon=True).start()
+    loaded.wait()
+
+
 @functools.lru_cache(maxsize=16)
 def _build(authorities: bool | bytes, proxy: str | None, identity: bytes) -> SyncClient:
     """Sources with equal settings share a client, and so its connections."""
+    from pyreqwest.client import SyncClientBuilder
+    from pyreqwest.proxy import ProxyBuilder
+
     # Our own deadline comes first. This one ends the calls that were left behind.
     patience = timedelta(seconds=LONGEST_DEADLINE + 5)
     builder = (
@@ -165,6 +189,8 @@ class _NativeAnswer:
 
 
 def _call(call: Callable[[], Any], deadline: float, context: TaskContext) -> Any:
+    from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
+
     try:
         return call_in_thread(call, deadline, context)
     except DetailedPyreqwestError as error:

@@ -18,7 +18,7 @@ from dask_weights.storage.retries import STOP_POLL, TIMEOUT, Fault
 T = TypeVar("T")
 
 LEAST_PROGRESS = 64 << 10  # an answer that brings less within a deadline counts as stalled
-IDLE_SECONDS = 10.0
+IDLE_SECONDS = 0.3  # a load leaves no thread behind for longer
 
 
 class _Helper:

@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 
 import pytest
 
@@ -23,3 +25,24 @@ def test_a_process_forked_after_a_read_reads_through_fsspec(place):
     process.kill()
     assert process.exitcode == 0
     assert read() == client
+
+
+READ_IN_SHORT_LIVED_THREADS = """
+import sys, threading, time
+from dask_weights.storage.base import Location, Policy
+from dask_weights.storage.sources import connect
+
+def read():
+    print(connect(Location(sys.argv[1], "web"), Policy(0, 60, True, True)).stat("data").size)
+
+for _ in range(4):
+    thread = threading.Thread(target=read)
+    thread.start()
+    thread.join()
+    time.sleep(0.05)  # until its id is free for the next
+"""
+
+
+def test_the_thread_that_made_the_first_request_may_end(web):
+    command = [sys.executable, "-c", READ_IN_SHORT_LIVED_THREADS, web.url]
+    assert subprocess.check_output(command, text=True).split() == [str(len(DATA))] * 4
