@@ -21,7 +21,7 @@ from workflows.benchmark.checkpoints import Checkpoint
 from workflows.benchmark.crew import Crew, threads_each
 from workflows.benchmark.digests import compare, digests
 from workflows.benchmark.free_memory import touch_and_free
-from workflows.benchmark.internals import visible_gpus
+from workflows.benchmark.internals import PROFILER_PRELOAD, visible_gpus
 from workflows.benchmark.page_cache import read_through
 from workflows.benchmark.race import Entrant
 from workflows.benchmark.shapes import Llama
@@ -93,7 +93,8 @@ class Bench:
     def cluster(self, workers, threads=None, environment=None):
         """A client of fresh workers. They go at the end of the case, as even idle ones take CPU time."""
         start = {"distributed.worker.multiprocessing-method": "spawn" if environment else "forkserver"}
-        with dask.config.set(start), patch.dict(os.environ, environment) if environment else nullcontext():
+        variables = patch.dict(os.environ, environment) if environment else nullcontext()
+        with dask.config.set(start | PROFILER_PRELOAD), variables:
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads or threads_each(workers),

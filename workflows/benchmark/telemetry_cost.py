@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    settings["scheduler_kwargs"] = {"dashboard": False}
+    settings |= {"scheduler_kwargs": {"dashboard": False}, "preload": ["dask_weights.preload"]}
     with LocalCluster(n_workers=args.tp * args.pp, **settings) as cluster, Client(cluster) as client:
         measure(client, args.source, args.repeats, tp=args.tp, pp=args.pp)
 
