@@ -97,6 +97,8 @@ def with_versions(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Check
         except NotFoundError:
             return obj
 
+    if checkpoint.objects and storage.is_local(checkpoint.objects[0].path):  # threads would only cost time
+        return replace(checkpoint, objects=list(map(pinned, checkpoint.objects)))
     return replace(checkpoint, objects=in_parallel(pinned, checkpoint.objects, loading.tuning.remote_readers))
 
 
