@@ -46,3 +46,14 @@ def test_too_few_workers_are_refused_and_the_model_goes_on(tiny, client):
         with pytest.raises(dw.ConfigError, match="dp must be"):
             model.scale(dp=0)
         assert_shards(model.run(dict), tiny[1], tp=2)
+
+
+def test_new_replicas_are_held_to_the_capacities_that_were_given(tiny, client):
+    names = [str(worker) for worker in client.run(lambda dask_worker: dask_worker.name).values()]
+    first, *small, large = sorted(names)
+    capacities = dict.fromkeys(small, 1000) | {first: "1GiB", large: "1MiB"}
+    with dw.load(tiny[0], pp=1, capacities=capacities, client=client) as model:
+        model.scale(dp=2)
+        assert [rank.capacity for rank in model.plan.ranks] == [1 << 30, 1 << 20]
+        with pytest.raises(dw.CapacityError, match="the capacity of"):
+            model.scale(dp=3)

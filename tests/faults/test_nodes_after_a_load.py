@@ -108,6 +108,7 @@ def test_calls_on_a_worker_that_is_lost_meanwhile_end(tiny, blocker, fault, caus
             with pytest.raises(CancelledError, match=r"(?i)rank 1"):
                 future.result(60)
         assert futures[0].result(60) == 0
+        assert dependent.status == "error"  # not ours to cancel: it fails, as after any error
 
 
 def test_a_call_does_not_wait_for_a_frozen_worker_whose_rank_was_repaired(tiny, blocker):

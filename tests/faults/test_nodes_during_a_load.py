@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards
-from tests.support.clusters import midway, private_cluster, small_steps, wait_until
+from tests.support.clusters import default_steps, midway, private_cluster, small_steps, wait_until
 
 MiB = 1 << 20
 
@@ -203,3 +203,22 @@ def test_tasks_that_run_twice_neither_wipe_nor_reread_anything(medium, link):
             assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
             assert model.stats.bytes_transferred == size_of(medium[1])
             assert min(cluster.client.run(lambda dask_worker: dask_worker.reruns).values()) > 3
+
+
+@pytest.mark.parametrize(("fault", "layout"), [("kill", {"dp": 2}), ("suspend", {"pp": 2})])
+def test_at_default_task_sizes_a_rank_moves_and_is_repaired_within_the_capacities(
+    medium, link, fault, layout
+):
+    with private_cluster(5) as cluster, default_steps(frozen_after=2):
+        names = {address: info["name"] for address, info in cluster.workers.items()}
+        small = sorted(names.values())[2]
+        capacities = dict.fromkeys(names.values(), "1GiB") | {small: "1MiB"}
+        progress = midway(link, lambda nodes: getattr(cluster.process(nodes[1]), fault)())
+        options = {"client": cluster.client, "progress": progress, "capacities": capacities}
+        with dw.load(f"{link.url}/model.zarr", **options, **layout) as model:
+            assert model.stats.moves == 1
+            cluster.kill(model.health().nodes[0])
+            assert model.repair() == [0]
+            assert small not in map(names.get, model.health().nodes)
+            assert [rank.capacity for rank in model.plan.ranks] == [1 << 30] * 2
+            assert_shards(model.run(dict), medium[1], pp=layout.get("pp", 1))

@@ -6,11 +6,20 @@ from contextlib import contextmanager
 
 import dask
 
+from dask_weights.config import Tuning
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
 from workflows.testbed.cluster import Cluster, Forks, wait_until
 
-__all__ = ["SMALL_STEPS", "midway", "private_cluster", "slow_link", "small_steps", "wait_until"]
+__all__ = [
+    "SMALL_STEPS",
+    "default_steps",
+    "midway",
+    "private_cluster",
+    "slow_link",
+    "small_steps",
+    "wait_until",
+]
 
 # A model of 20 MB then has many tasks and blocks, of which few are under way at any time.
 SMALL_STEPS = {
@@ -36,6 +45,12 @@ def private_cluster(workers, **options):
 
 def small_steps(**tuning):
     return dask.config.set(SMALL_STEPS | {f"weights.{name}": value for name, value in tuning.items()})
+
+
+def default_steps(**tuning):
+    """Undoes `small_steps`."""
+    names = [key.removeprefix("weights.").replace("-", "_") for key in SMALL_STEPS]
+    return small_steps(**{name: getattr(Tuning, name) for name in names} | tuning)
 
 
 @contextmanager

@@ -43,8 +43,11 @@ def unload(name: str, *, scheduler: str | None = None, client: Any = None) -> No
 def telemetry_of(
     *, scheduler: str | None = None, client: Any = None, load: str | None = None
 ) -> dict[str, Any]:
-    """The scheduler's record: `loads`, a snapshot of each, oldest first, and the `models` in memory."""
-    return dict(_query(client, scheduler, "stats", load=load) or {"loads": [], "models": []})
+    """The scheduler's record: `loads`, a snapshot of each, oldest first; `operations`, the same of
+    converts and verifies; and the `models` in memory."""
+    return dict(
+        _query(client, scheduler, "stats", load=load) or {"loads": [], "operations": [], "models": []}
+    )
 
 
 def _unknown(name: str) -> Any:

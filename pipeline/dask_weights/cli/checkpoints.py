@@ -27,6 +27,7 @@ destination_options = flags.mapping_flag(
 @click.option("--like", metavar="STORE", help="An earlier version, whose chunk grid is reused.")
 @flags.tp_plan
 @flags.scheduler
+@flags.mirrors
 @flags.storage
 @destination_options
 @flags.as_json
@@ -49,6 +50,7 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
 @click.argument("destination")
 @click.option("--max-shard-size", metavar="SIZE", help="The most that one file holds. [default: 5GB]")
 @flags.dtype
+@flags.mirrors
 @flags.storage
 @destination_options
 @flags.as_json
@@ -66,6 +68,7 @@ def export(source: str, destination: str, as_json: bool, **options: Any) -> None
 @click.command()
 @click.argument("source")
 @flags.scheduler
+@flags.mirrors
 @flags.storage
 @flags.as_json
 @output.reporting_errors

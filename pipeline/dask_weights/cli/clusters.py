@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import click
 
 import dask_weights as dw
 from dask_weights.cli import flags, output
+from dask_weights.telemetry.diagnosis import diagnose
+from dask_weights.telemetry.statistics import distributed_stats
 from dask_weights.telemetry.views.overview import layout_label
 from dask_weights.text import byte_size, duration
 
@@ -52,33 +55,31 @@ def unload(name: str, scheduler: str | None, as_json: bool) -> None:
 @flags.as_json
 @output.reporting_errors
 def stats(scheduler: str | None, load: str | None, report: Path | None, as_json: bool) -> None:
-    """Show the scheduler's telemetry of running and recent loads."""
-    from dask_weights.telemetry.diagnosis import diagnose
-    from dask_weights.telemetry.statistics import distributed_stats
-
+    """Show the scheduler's telemetry of running and recent loads, converts and verifies."""
     output.check_writable(report)
     telemetry = dw.telemetry_of(scheduler=scheduler, load=load)
-    loads = telemetry["loads"]
+    loads, operations = telemetry["loads"], telemetry["operations"]
     if not loads and (load or report):
         raise dw.ModelStateError(f"The scheduler remembers no load{f' {load!r}' if load else ''}.")
     if report is not None:
         output.write_report(report, loads[-1])
     if as_json:
-        facts = ("load", "kind", "name", "source", "layout", "state", "error", "started", "seconds")
-        listed = [
-            {key: each[key] for key in facts}
-            | {"stats": distributed_stats(each).to_dict(), "diagnosis": diagnose(each)}
-            for each in loads
-        ]
-        output.print_json({"loads": listed, "models": telemetry["models"]})
-    elif not loads:
+        listed = {"loads": list(map(_load_facts, loads)), "operations": list(map(_load_facts, operations))}
+        output.print_json(listed | {"models": telemetry["models"]})
+    elif not loads and not operations:
         click.echo("The scheduler remembers no load.")
     else:
-        output.print_table(
-            ("load", "started", "kind", "state", "layout", "placed", "time", "source"), map(_load_row, loads)
-        )
-        output.print_lines(["", f"Load {loads[-1]['load']}: {diagnose(loads[-1])}"])
-        output.print_table((), distributed_stats(loads[-1]).rows())
+        header = ("load", "started", "kind", "state", "layout", "placed", "time", "source")
+        output.print_table(header, map(_load_row, sorted(loads + operations, key=itemgetter("started"))))
+        shown = (loads or operations)[-1]
+        output.print_lines(["", f"Load {shown['load']}: {diagnose(shown)}"])
+        output.print_table((), distributed_stats(shown).rows(shown["kind"]))
+
+
+def _load_facts(load: dict[str, Any]) -> dict[str, Any]:
+    facts = ("load", "kind", "name", "source", "layout", "state", "error", "started", "seconds")
+    derived = {"stats": distributed_stats(load).to_dict(), "diagnosis": diagnose(load)}
+    return {key: load[key] for key in facts} | derived
 
 
 def _model_row(model: dict[str, Any]) -> tuple[str, ...]:

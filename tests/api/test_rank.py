@@ -38,10 +38,10 @@ def test_a_load_needs_only_its_shard_and_bounded_staging_and_imports_nothing_hea
     code = f"""
 import re, sys, dask_weights as dw
 peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
-dw.plan({str(tmp_path)!r})
+from dask_weights.api import rank
 idle = peak()
 shard = dw.load_rank({str(tmp_path)!r}, dtype="float16")
-heavy = {{"torch", "cupy", "distributed", "zarr", "ml_dtypes"}}
+heavy = {{"dask_weights.cluster", "torch", "cupy", "distributed", "zarr", "ml_dtypes"}}
 print(peak() - idle - shard.nbytes, *heavy & set(sys.modules))
 """
     staging, *imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -59,3 +59,18 @@ def test_bfloat16_is_moved_without_the_slow_import_of_its_dtype_and_is_still_cas
     assert_shards([dw.load_rank(store, rank, tp=2) for rank in range(2)], tensors, tp=2)
     wide = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
     assert_shards([dw.load_rank(store, rank, tp=2, dtype="float32") for rank in range(2)], wide, tp=2)
+
+
+def test_one_rank_of_ten_thousand_plans_only_itself(tiny, monkeypatch):
+    made, init = [], dw.TensorSlice.__init__
+    monkeypatch.setattr(dw.TensorSlice, "__init__", lambda *a, **k: made.append(None) or init(*a, **k))
+    shard = dw.load_rank(tiny[0], 10_236, tp=2, pp=2, dp=2560)
+    assert shard.coordinates == (2559, 0, 0) and 0 < len(made) < 10 * len(tiny[1])
+    assert_shards([shard], tiny[1], tp=2, pp=2)
+
+
+def test_a_rank_is_held_to_its_own_capacity(tiny):
+    capacities = {"rank-1": 1000}
+    assert dw.load_rank(tiny[0], 0, tp=2, capacities=capacities).rank == 0
+    with pytest.raises(dw.CapacityError, match="the capacity of rank-1 is"):
+        dw.load_rank(tiny[0], 1, tp=2, capacities=capacities)
