@@ -10,6 +10,7 @@ collection, another thread may take the GIL, start a thread, and wait for that l
 from __future__ import annotations
 
 import gc
+import inspect
 import operator
 import sys
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 
 def dask_setup(server: object = None) -> None:
     """Have no collection start inside `sys._current_frames`. From Python 3.12 on, none does."""
-    if sys.version_info >= (3, 12):
+    if sys.version_info >= (3, 12) or not inspect.isbuiltin(sys._current_frames):
         return
     steps = (gc.isenabled, gc.disable, sys._current_frames)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 import click
@@ -39,12 +40,12 @@ def show(cache_dir: str, as_json: bool) -> None:
 @output.reporting_errors
 def warm(source: str, cache_dir: str, as_json: bool, **options: Any) -> None:
     """Fetch a checkpoint into the cache, where it serves any layout."""
-    from dask_weights import plugins
-    from dask_weights.checkpoint.open import open_checkpoint
-    from dask_weights.transfer.warming import warm_cache
+    from dask_weights.api import cache as api
 
     loading = WeightLoadingConfig(source, cache_dir=cache_dir, **flags.given(options))
-    done = warm_cache(open_checkpoint(loading, plugins.formats), loading)
+    with output.progress_bars(not as_json) as draw:
+        stats = api.warm(loading, draw and partial(draw, "warm"))
+    done = {"fetched_bytes": stats.bytes_transferred, "cached_bytes": stats.bytes_from_cache}
     if not as_json:
         click.echo(
             f"Fetched {byte_size(done['fetched_bytes'])}; {byte_size(done['cached_bytes'])} were there."

@@ -14,12 +14,12 @@ from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ConfigError
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.models.slices import Slices, TensorSlice
-from dask_weights.progress import CACHE_BYTES, SOURCE_BYTES, TaskContext
+from dask_weights.progress import TaskContext
 from dask_weights.text import byte_size
 from dask_weights.transfer.arrays import fill
 
 
-def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, int]:
+def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig, context: TaskContext) -> None:
     """Read every tensor through `loading.cache_dir`."""
     if any(tensor.codec for tensor in checkpoint.tensors.values()):
         raise ConfigError(
@@ -29,13 +29,7 @@ def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str
         sizes = f"{byte_size(checkpoint.nbytes)}, and the cache holds {byte_size(loading.tuning.cache_bytes)}"
         raise ConfigError(f"{checkpoint.location.label} has {sizes}. Raise weights.cache-bytes.")
     slices = Slices(TensorSlice.of_box(t.name, t.dtype, t.shape) for t in checkpoint.tensors.values())
-    context = TaskContext()
     fill(checkpoint, _Nowhere(slices), loading, context)
-    counts = context.drain()
-    return {
-        "fetched_bytes": int(counts.get(SOURCE_BYTES, 0)),
-        "cached_bytes": int(counts.get(CACHE_BYTES, 0)),
-    }
 
 
 class _Nowhere(Destination):
