@@ -66,12 +66,12 @@ def test_huge_pages_are_asked_for_within_a_large_tensor_and_not_around_it():
     assert [is_advised(offset) for offset in ((4 << 20) - 1, 8 << 20, 12 << 20)] == [False, True, False]
 
 
-def test_only_contiguous_tensors_are_read_straight_into():
+def test_only_tensors_with_dense_rows_are_read_straight_into():
     plain, transposed = np.zeros((2, 3), np.uint8), np.zeros((3, 2), np.uint8).T
     borrowed = Borrowed(slices_of(*[("uint8", (2, 3))] * 2), [plain, transposed], Tuning())
-    with borrowed.writer(TaskContext()) as writer:
-        writer.window(0, (1, 0), (1, 3))[:] = b"\1\2\3"
-        assert writer.window(1, (1, 0), (1, 3)) is None
+    buffer, start, strides = borrowed.host_memory(0)
+    buffer[start + strides[0] :] = b"\1\2\3"
+    assert borrowed.host_memory(1) is None
     assert plain.tolist() == [[0, 0, 0], [1, 2, 3]]
 
 

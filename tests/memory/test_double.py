@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dask_weights.dtypes import DTYPES
-from dask_weights.memory.cuda.runtime import c_strides, device_array, device_dtype
+from dask_weights.memory.cuda.runtime import device_array, device_dtype
+from dask_weights.memory.geometry import c_strides
 from tests.support.cupy_double import cupy_double
 
 MODULES = ("cupy", "cupy.cuda", "cupy.cuda.runtime")

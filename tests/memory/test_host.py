@@ -13,7 +13,7 @@ from dask_weights.errors import DeviceError
 from dask_weights.memory.arena import allocate, arena_bytes
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.progress import TaskContext
-from tests.support.arenas import filled, slices_of
+from tests.support.arenas import slices_of
 
 MiB = 1 << 20
 
@@ -60,7 +60,7 @@ def test_memory_is_taken_when_written_and_goes_with_the_last_view(shared):
     assert resident() - before < 16 * MiB
     assert arena.untouched == 96 * MiB
     with arena.writer(TaskContext()) as writer:
-        np.frombuffer(writer.window(0, (0,), (64 * MiB,)), np.uint8)[:] = 1
+        writer.place(0, (0,), np.broadcast_to(np.uint8(1), 64 * MiB))
     assert arena.untouched == 32 * MiB
     view, full = arena.array(0)[:4], resident()
     arena.release()
@@ -74,24 +74,17 @@ def test_an_impossible_size_is_a_clear_error():
         allocate(slices_of(("uint8", (1 << 60,))), "cpu", Tuning())
 
 
-@given(st.data(), st.lists(st.integers(1, 4), max_size=4).map(tuple), st.booleans())
-def test_a_window_is_given_exactly_when_the_box_is_one_run(data, shape, shared):
-    size = tuple(data.draw(st.integers(1, length)) for length in shape)
-    offset = tuple(data.draw(st.integers(0, length - n)) for length, n in zip(shape, size, strict=True))
+@given(st.lists(st.integers(1, 4), max_size=4).map(tuple), st.booleans())
+def test_host_memory_says_where_a_slice_lies(shape, shared):
     arena = allocate(slices_of(("uint8", (1,)), ("bfloat16", shape)), "cpu", Tuning(), shared=shared)
-    filled(arena)
-    box = arena.array(1)[(*[slice(at, at + n) for at, n in zip(offset, size, strict=True)], ...)]
-    with arena.writer(TaskContext()) as writer:
-        window = writer.window(1, offset, size)
-    assert (window is not None) == box.flags.c_contiguous
-    if window is not None:
-        assert (np.frombuffer(window, np.uint8).ctypes.data, len(window)) == (box.ctypes.data, box.nbytes)
+    buffer, start, strides = arena.host_memory(1)
+    assert (buffer.ctypes.data + start, strides) == (arena.array(1).ctypes.data, arena.array(1).strides)
 
 
-def test_a_window_outside_its_slice_is_refused():
+def test_values_outside_their_slice_are_refused():
     arena = allocate(slices_of(("uint8", (4, 4)), ("uint8", (999,))), "cpu", Tuning())
     with arena.writer(TaskContext()) as writer, pytest.raises(IndexError):
-        writer.window(0, (3, 0), (2, 4))
+        writer.place(0, (3, 0), np.zeros((2, 4), np.uint8))
 
 
 def test_scratch_is_reused_between_writers_until_the_load_is_over():

@@ -1,6 +1,7 @@
 """Checkpoint files built byte by byte, and comparisons that go by bits."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -66,3 +67,10 @@ def random_bits(shape, dtype, seed=0):
     count = int(np.prod(shape)) * dtype.itemsize
     data = np.random.default_rng(seed).integers(0, 2 if dtype.kind == "b" else 256, count, np.uint8)
     return data.view(dtype).reshape(shape)
+
+
+def evict(path):
+    """Drop a file from the page cache."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -140,39 +140,44 @@ def test_files_in_the_page_cache_get_no_more_readers_than_cores(files, monkeypat
 
     def noting_the_thread(self, request):
         threads.add(threading.get_ident())
-        time.sleep(0.01)
+        time.sleep(0.05)
         fetch(self, request)
 
     monkeypatch.setattr(Fetcher, "fetch", noting_the_thread)
     monkeypatch.setattr("dask_weights.transfer.source.CPU_COUNT", 1)
     read_arrays(checkpoint, whole, loading)
     assert len(threads) == 1
-    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: False)
+    monkeypatch.setattr(dw.Storage, "is_warm", lambda *_: False)
     read_arrays(checkpoint, whole, loading)
     assert len(threads) > 2
 
 
-@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("fast_paths", [True, False])
 @pytest.mark.parametrize("chunk", range(4))
-def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, monkeypatch, chunk, warm):
-    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: warm)
-    monkeypatch.setattr(Source, "request_bytes", lambda *_: 16 << 20)  # as for a large model
-    dw.convert({"w": np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)}, tmp_path / "store")
-    assert dw.load_rank(tmp_path / "store").stats.bytes_verified == 4 << 20
-    with open(tmp_path / "store/w/c.0.0", "r+b") as file:
-        file.seek(((chunk + 1) << 20) - 1)
-        file.write(b"\xff")
-    with pytest.raises(dw.IntegrityError, match=rf"'w'. Bytes 0:{4 << 20} "):
-        dw.load_rank(tmp_path / "store", retries=0)
+def test_damage_is_found_in_each_of_the_chunks_that_are_read_as_one(tmp_path, chunk, fast_paths, dtype):
+    dw.convert({"w": np.ones((1024, 1024), np.float32)}, tmp_path / "store")
+    with dask.config.set({"weights.fast-paths": fast_paths}):
+        assert dw.load_rank(tmp_path / "store", dtype=dtype).stats.bytes_verified == 4 << 20
+        with open(tmp_path / "store/w/c.0.0", "r+b") as file:
+            file.seek(((chunk + 1) << 20) - 1)
+            file.write(b"\xff")
+        with pytest.raises(dw.IntegrityError, match=rf"'w'. Bytes {chunk << 20}:{(chunk + 1) << 20} "):
+            dw.load_rank(tmp_path / "store", dtype=dtype, retries=0)
 
 
-@pytest.mark.parametrize("cold", [False, True])
-def test_chunks_that_end_within_a_step_of_hashing_are_read_whole(tmp_path, monkeypatch, cold):
-    monkeypatch.setattr(Source, "request_bytes", lambda *_: 16 << 20)
-    monkeypatch.setattr("dask_weights.storage.local.LocalStorage.is_warm", lambda *_: True)
-    monkeypatch.setattr("dask_weights.storage.local.is_cold", lambda *_: cold)  # evicted since the probe
-    values = np.arange(1000 * 999, dtype=np.float32).reshape(1000, 999)
-    dw.convert({"w": values}, tmp_path / "store")
-    shard = dw.load_rank(tmp_path / "store", retries=0)
-    np.testing.assert_array_equal(shard["w"], values)
-    assert shard.stats.bytes_verified == values.nbytes
+@pytest.mark.parametrize("form", ["plain", "store"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a[:701, 7:530],
+        lambda a: a[1::2][:701, :523],
+        lambda a: a[:523, :701].T,
+        lambda a: a[700::-1, :523],
+    ],
+)
+def test_a_strided_destination_is_filled_and_nothing_around_it(files, form, view):
+    around, expected = np.zeros((2, 1500, 800), np.float32)
+    view(expected)[...] = files[2]["matrix"]
+    dw.load_rank(files[0] / form, into={"matrix": view(around)})
+    np.testing.assert_array_equal(around, expected)

@@ -27,11 +27,6 @@ def digest(data: bytes | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(data)
 
 
-def running_digest() -> xxhash.xxh3_128:
-    """For the same digest of bytes that come in parts."""
-    return xxhash.xxh3_128()
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredTensor:
     """A tensor is stored flat or in chunks.

@@ -13,7 +13,7 @@ from dask_weights.boxes import Box, selection
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.conversion.sources import PIECE_BYTES, runs
-from dask_weights.dtypes import DTYPES, as_bytes
+from dask_weights.dtypes import DTYPES, as_bytes, with_real_dtype
 from dask_weights.errors import ConfigError
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.handover import from_torch
@@ -118,7 +118,7 @@ def _describe(name: str, array: Any) -> StoredTensor:
 
 def _on_host(piece: Any) -> np.ndarray:
     if _is_torch(piece):
-        return from_torch(piece.resolve_conj().resolve_neg().cpu())
+        return with_real_dtype(from_torch(piece.resolve_conj().resolve_neg().cpu()))
     values = piece.get() if _is_cupy(piece) else np.asarray(piece)
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 

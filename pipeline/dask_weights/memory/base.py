@@ -23,11 +23,6 @@ class Arena(Destination):
         self.starts, self.nbytes = slice_starts(self.slices)
         self.freed = threading.Event()  # set when the memory's last view goes
 
-    @property
-    def untouched(self) -> int:
-        """About how many bytes are reserved but not yet part of the process's resident memory."""
-        return 0
-
     @abstractmethod
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
         """A host copy of that range of the arena."""

@@ -10,12 +10,12 @@ import numpy as np
 
 from dask_weights.boxes import Shape, extent
 from dask_weights.config import Tuning
-from dask_weights.dtypes import DTYPES
+from dask_weights.dtypes import DTYPES, ITEMSIZE, OPAQUE, as_bytes, with_real_dtype
 from dask_weights.errors import ConfigError
 from dask_weights.memory.cuda.runtime import DeviceTensor, device_array, device_dtype, import_cupy
 from dask_weights.memory.cuda.staging import common_ring
 from dask_weights.memory.cuda.writer import Uploads
-from dask_weights.memory.destination import Destination, Writer
+from dask_weights.memory.destination import Destination, HostMemory, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
@@ -45,6 +45,20 @@ class Borrowed(Destination):
                 ask_for_huge_pages(target)  # torch does not, and page faults are most of a load
         self._zero_padding()
 
+    def host_memory(self, index: int) -> HostMemory | None:
+        target = self._targets[index]
+        if not isinstance(target, np.ndarray):
+            return None
+        if target.flags.c_contiguous:
+            return HostMemory(as_bytes(target), 0, target.strides)
+        # The data plane copies runs, so it is for rows that are dense and follow each other.
+        size = target.itemsize
+        if target.strides[-1] != size or any(stride < 0 or stride % size for stride in target.strides):
+            return None
+        low, high = np.lib.array_utils.byte_bounds(target)
+        everything = np.lib.stride_tricks.as_strided(target.view(f"V{size}"), [(high - low) // size], [size])
+        return HostMemory(as_bytes(everything), 0, target.strides)
+
     @contextmanager
     def writer(self, context: TaskContext) -> Iterator[Writer]:
         target = self._targets.__getitem__
@@ -58,11 +72,11 @@ class Borrowed(Destination):
     def array(self, index: int) -> Any:
         target, owner = self._targets[index], self._owners[index]
         if isinstance(target, np.ndarray):
-            return target
+            return with_real_dtype(target)
         if not _is_torch(owner):
             return owner
         last = sum((size - 1) * stride for size, stride in zip(target.shape, target.strides, strict=True))
-        span = 0 if 0 in target.shape else last + DTYPES[target.dtype].itemsize
+        span = 0 if 0 in target.shape else last + ITEMSIZE[target.dtype]
         memory = import_cupy().cuda.UnownedMemory(target.address, span, owner, target.gpu)
         return device_array(memory, 0, target.shape, target.dtype, target.strides)
 
@@ -90,9 +104,6 @@ class _EitherWriter(Writer):
         self._host = host
         self._device = device
 
-    def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:
-        return self._writer(index).window(index, offset, shape)
-
     def scratch(self, nbytes: int) -> np.ndarray:
         return self._device.scratch(nbytes)
 
@@ -108,8 +119,11 @@ def _target(piece: TensorSlice, array: Any) -> Any:
     target: Any
     if not (_is_torch(array) or isinstance(array, np.ndarray) or _is_cupy(array)):
         raise _refusal(piece, f"it is a {type(array).__name__}", "Pass a NumPy, CuPy or torch tensor")
-    dtype = str(array.dtype).removeprefix("torch.")
-    if tuple(array.shape) != piece.shape or dtype not in (piece.dtype, device_dtype(piece.dtype).name):
+    opaque = getattr(array.dtype, "names", None) and array.dtype == OPAQUE[piece.dtype]
+    dtype = piece.dtype if opaque else str(array.dtype).removeprefix("torch.")
+    if tuple(array.shape) != piece.shape or (
+        dtype != piece.dtype and dtype != device_dtype(piece.dtype).name
+    ):
         cause = f"it is {dtype} {list(array.shape)}"
         raise _refusal(piece, cause, f"This rank's slice is {piece.dtype} {list(piece.shape)}")
     if _is_torch(array):
@@ -117,10 +131,10 @@ def _target(piece: TensorSlice, array: Any) -> Any:
     elif not isinstance(array, np.ndarray):
         target = DeviceTensor(array.data.device_id, array.data.ptr, piece.shape, array.strides, piece.dtype)
     elif array.flags.writeable:
-        target = np.asarray(array).view(DTYPES[piece.dtype])
+        target = np.asarray(array).view(OPAQUE[piece.dtype])
     else:
         raise _refusal(piece, "it is read-only", "Pass a writable array")
-    if 0 not in piece.shape and _overlaps(piece.shape, target.strides, DTYPES[piece.dtype].itemsize):
+    if 0 not in piece.shape and _overlaps(piece.shape, target.strides, ITEMSIZE[piece.dtype]):
         raise _refusal(piece, "its elements share memory, as after expand()", "Pass a contiguous tensor")
     return target
 
@@ -130,7 +144,7 @@ def _torch_target(piece: TensorSlice, tensor: Any) -> np.ndarray | DeviceTensor:
         cause = f"it is a {tensor.layout} tensor on device {tensor.device.type}"
         raise _refusal(piece, cause, "Pass a dense tensor on the CPU or a CUDA device")
     if tensor.device.type == "cpu":
-        return from_torch(tensor).view(DTYPES[piece.dtype])
+        return from_torch(tensor).view(OPAQUE[piece.dtype])
     strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
     return DeviceTensor(tensor.device.index, tensor.data_ptr(), piece.shape, strides, piece.dtype)
 

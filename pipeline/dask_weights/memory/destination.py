@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,16 @@ from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
 
 
+class HostMemory(NamedTuple):
+    """Where a slice lies, for the data plane to write straight into it."""
+
+    buffer: Any  # flat and writable
+    start: int
+    strides: Shape  # in bytes
+
+
 class Writer(ABC):
     """One reader thread's way into a destination. `index` is a position in its slices."""
-
-    @abstractmethod
-    def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:
-        """The final bytes of that region, if they are one run of host memory to read straight into."""
 
     @abstractmethod
     def scratch(self, nbytes: int) -> np.ndarray:
@@ -36,6 +40,18 @@ class Writer(ABC):
 class Destination(ABC):
     slices: Slices
     device: str  # "cpu" or "cuda"
+
+    @property
+    def untouched(self) -> int:
+        """About how many bytes are reserved but not yet part of the process's resident memory."""
+        return 0
+
+    def host_memory(self, index: int) -> HostMemory | None:
+        """None if the slice can be filled only through a writer."""
+        return None
+
+    def prepare(self, regions: np.ndarray) -> None:  # noqa: B027
+        """The data plane is about to write these of its regions into `host_memory`."""
 
     @abstractmethod
     def writer(self, context: TaskContext) -> AbstractContextManager[Writer]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 from dask_weights.boxes import Box, Shape, intersect, volume, whole, with_dim
+from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice
 
 PAGE = 4096  # what direct I/O asks of a buffer
@@ -25,30 +26,24 @@ def slice_starts(slices: Iterable[TensorSlice]) -> tuple[list[int], int]:
     return starts, end
 
 
-def run_of(full: Shape, offset: Shape, shape: Shape) -> tuple[int, int] | None:
-    """(start, stop) in elements, if that region of a C-ordered array is one run."""
-    start, count, stride, single = 0, 1, 1, True
-    for size, at, length in zip(full[::-1], offset[::-1], shape[::-1], strict=True):
-        if at < 0 or at + length > size:
-            raise _outside(full, offset, shape)
-        if count != stride and length > 1:
-            single = False
-        start += at * stride
-        count *= length
+def c_strides(shape: Shape, dtype: str) -> Shape:
+    strides, stride = [], ITEMSIZE[dtype]
+    for size in reversed(shape):
+        strides.append(stride)
         stride *= size
-    if not count:
-        return 0, 0
-    return (start, start + count) if single else None
+    return tuple(reversed(strides))
+
+
+def check_region(full: Shape, offset: Shape, shape: Shape) -> None:
+    for size, at, length in zip(full, offset, shape, strict=True):
+        if at < 0 or at + length > size:
+            raise IndexError(f"A region of shape {shape} at {offset} is outside a slice of shape {full}.")
 
 
 def region(full: Shape, offset: Shape, shape: Shape) -> tuple:
     """The index that gives a view of that region. Slicing alone would clip a wrong one silently."""
-    index = []
-    for size, at, length in zip(full, offset, shape, strict=True):
-        if at < 0 or at + length > size:
-            raise _outside(full, offset, shape)
-        index.append(slice(at, at + length))
-    return (*index, ...)
+    check_region(full, offset, shape)
+    return (*[slice(at, at + length) for at, length in zip(offset, shape, strict=True)], ...)
 
 
 def uncovered(piece: TensorSlice) -> list[Box]:
@@ -73,7 +68,3 @@ def _without(box: Box, hole: Box) -> list[Box]:
                 rest.append(with_dim(box, dim, low, high))
         box = with_dim(box, dim, start, stop)
     return rest
-
-
-def _outside(full: Shape, offset: Shape, shape: Shape) -> IndexError:
-    return IndexError(f"A region of shape {shape} at {offset} is outside a slice of shape {full}.")

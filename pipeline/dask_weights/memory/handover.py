@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_weights.dtypes import DTYPES, dtype_name
+from dask_weights.dtypes import ITEMSIZE, OPAQUE, dtype_name
 from dask_weights.errors import ConfigError
 from dask_weights.memory.cuda.runtime import on_gpu
 from dask_weights.memory.pages import Writable
@@ -33,13 +33,13 @@ def to_torch(array: Any, dtype: str) -> Any:
 
 
 def from_torch(tensor: Any) -> np.ndarray:
-    """A NumPy array of the real dtype over a host tensor's memory."""
+    """A NumPy array over a host tensor's memory, with one of the `OPAQUE` dtypes."""
     dtype = dtype_name(tensor.dtype)
-    return tensor.detach().view(getattr(_torch(), _carrier(dtype))).numpy().view(DTYPES[dtype])
+    return tensor.detach().view(getattr(_torch(), _carrier(dtype))).numpy().view(OPAQUE[dtype])
 
 
 def _carrier(dtype: str) -> str:
-    return _CARRIERS[DTYPES[dtype].itemsize] if dtype.startswith(("bfloat", "float8")) else dtype
+    return _CARRIERS[ITEMSIZE[dtype]] if dtype.startswith(("bfloat", "float8")) else dtype
 
 
 def _torch() -> Any:

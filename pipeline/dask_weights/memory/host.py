@@ -13,11 +13,13 @@ import numpy as np
 from dask_weights.config import Tuning
 from dask_weights.dtypes import OPAQUE, with_real_dtype
 from dask_weights.memory.base import Arena, flat_bytes, released
-from dask_weights.memory.destination import Writer
+from dask_weights.memory.destination import HostMemory, Writer
+from dask_weights.memory.geometry import c_strides
 from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.pages import first_array, private_pages
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.models.slices import Slices
+from dask_weights.native import HASH
 from dask_weights.progress import TaskContext
 
 
@@ -36,6 +38,13 @@ class HostArena(Arena):
     @property
     def untouched(self) -> int:
         return 0 if self._bytes is None else max(0, self.nbytes - self._written)
+
+    def host_memory(self, index: int) -> HostMemory:
+        piece = self.slices[index]
+        return HostMemory(self._held(), self.starts[index], c_strides(piece.shape, piece.dtype))
+
+    def prepare(self, regions: np.ndarray) -> None:
+        self._touch(int((regions[:, 4::3].prod(1) * regions[:, 3]) @ (regions[:, 0] != HASH)))
 
     @contextmanager
     def writer(self, context: TaskContext) -> Iterator[Writer]:

@@ -6,15 +6,15 @@ import itertools
 
 from dask_weights.boxes import cells, selection, tiles, with_dim
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.planning.reads import Read
+from dask_weights.planning.reads import ReadItem
 
 
-def mark_unchanged(reads: list[Read], previous: Checkpoint) -> list[Read]:
+def mark_unchanged(reads: list[ReadItem], previous: Checkpoint) -> list[ReadItem]:
     """The same reads, cut so that each is wholly changed or wholly `kept`."""
     return [part for read in reads for part in _by_change(read, previous) if part.targets]
 
 
-def _by_change(read: Read, previous: Checkpoint) -> list[Read]:
+def _by_change(read: ReadItem, previous: Checkpoint) -> list[ReadItem]:
     new, old = read.tensor, previous.tensors[read.tensor.name]
     if new.chunks is None or old.chunks is None or not (new.has_digests and old.has_digests):
         return [read]

@@ -41,6 +41,7 @@ class LoadDistributionPlan:
     verified: bool = False
     sharing: str = ""
     notes: Sequence[str] = ()
+    data_plane: str = ""  # what moves the bytes: "native", or "numpy" for plain fsspec and NumPy
 
     def __post_init__(self) -> None:
         if not self.ranks:
@@ -69,7 +70,16 @@ class LoadDistributionPlan:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the slices, as JSON can carry it."""
-        plain = ("source", "format", "family", "strategy", "verified", "sharing", "total_layers")
+        plain = (
+            "source",
+            "format",
+            "family",
+            "strategy",
+            "verified",
+            "sharing",
+            "total_layers",
+            "data_plane",
+        )
         derived = ("participating_nodes", "bytes_kept", "bytes_to_read")
         return {
             **{name: getattr(self, name) for name in (*plain, *derived)},
@@ -109,6 +119,8 @@ class LoadDistributionPlan:
         kept, read = self.bytes_kept, self.bytes_to_read
         ratio = f" ({read / kept:.2f} times what is kept)" if kept else ""
         sharing = [f"Sharing reads between ranks is {self.sharing}."] if self.sharing else []
+        planes = {"native": "the native data plane", "numpy": "plain fsspec and NumPy"}
+        ratio += f", with {planes[self.data_plane]}" if self.data_plane else ""
         return [f"Keeps {byte_size(kept)} and reads {byte_size(read)}{ratio}.", *sharing, *self.notes]
 
     def __str__(self) -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from dask_weights.boxes import Box, Shape, cells, extent, intersect, selection, tiles, volume, with_dim
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, block_shape
-from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice
+from dask_weights.progress import NO_LAYER
 
 
 class Target(NamedTuple):
@@ -22,7 +22,7 @@ class Target(NamedTuple):
     offset: Shape
 
 
-class Read(NamedTuple):
+class ReadItem(NamedTuple):
     """A box to fetch. It holds all of its targets' boxes, and more where the format forces that."""
 
     tensor: StoredTensor
@@ -31,6 +31,8 @@ class Read(NamedTuple):
     grid: Shape | None  # the box is made of whole cells of this shape: chunks, or the cache's blocks
     strided: bool  # a column cut can be gathered without the bytes between its rows
     kept: bool = False  # a reload finds these bytes already in place
+    number: int = 0  # names it in a rank's ledger
+    layer: str | None = NO_LAYER  # the label that its bytes count under; None if they only pass through
 
     @property
     def size(self) -> int:
@@ -47,11 +49,11 @@ class Read(NamedTuple):
         raw = volume(touched) * math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype]
         return raw if tensor.codec is None else int(tensor.chunks[selection(touched)]["length"].sum()) or raw
 
-    def within(self, box: Box) -> Read:
+    def within(self, box: Box) -> ReadItem:
         """The part of this read that lies in `box`."""
         return self._replace(box=box, targets=tuple(clipped(self.targets, box)))
 
-    def split(self, limit: int) -> list[Read]:
+    def split(self, limit: int) -> list[ReadItem]:
         """Reads of at most `limit` bytes each, or of one chunk where that is larger."""
         if self.size <= limit:
             return [self]
@@ -70,17 +72,12 @@ class ReadCosts(NamedTuple):
     gap_bytes: int  # skipping fewer bytes than this costs more, in a new request, than reading them
     cached: bool  # flat tensors are read in fixed blocks, which serve any layout
 
-    @classmethod
-    def of(cls, loading: WeightLoadingConfig, is_local: Callable[[int], bool]) -> ReadCosts:
-        gathers = is_local if loading.tuning.fast_paths else lambda number: False
-        return cls(gathers, loading.tuning.gap_bytes, loading.cache_dir is not None)
-
 
 def reads_of(
     checkpoint: Checkpoint, rank: int, slices: Iterable[TensorSlice], costs: ReadCosts
-) -> list[Read]:
+) -> list[ReadItem]:
     """One rank's reads, in the order of its slices."""
-    reads: list[Read] = []
+    reads: list[ReadItem] = []
     for position, piece in enumerate(slices):
         tensor = checkpoint.tensors[piece.name]
         grid: Shape | None = None
@@ -106,7 +103,7 @@ def reads_of(
                 found.append((_bounds(earlier, box), targets))
             else:
                 found.append((box, [target]))
-        reads += [Read(tensor, box, tuple(targets), grid, strided) for box, targets in found]
+        reads += [ReadItem(tensor, box, tuple(targets), grid, strided) for box, targets in found]
     return reads
 
 

@@ -11,7 +11,7 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import Tuning
 from dask_weights.models.slices import Slices
 from dask_weights.planning.changes import mark_unchanged
-from dask_weights.planning.reads import Read, ReadCosts, reads_of
+from dask_weights.planning.reads import ReadCosts, ReadItem, reads_of
 from dask_weights.planning.sharing import merge_overlaps, ranks_of
 
 # Passing blocks around ties the ranks to each other's pace. That is not worth a few norms.
@@ -33,7 +33,7 @@ class SharedBlock(NamedTuple):
 class Schedule:
     """A load's reads and who does them. A read's number, its place in `reads`, names it in the ledgers."""
 
-    reads: Sequence[Read]
+    reads: Sequence[ReadItem]
     batches: Mapping[int, list[list[int]]]  # by rank: the tasks that it does for itself
     blocks: Sequence[SharedBlock]
     bytes_to_read: Mapping[int, int]  # by rank, from storage
@@ -68,11 +68,11 @@ def schedule_reads(
         wanted = mark_unchanged(wanted, previous)
     wanted, sharing = _choose_sharing(wanted, share, local) if len(slices) > 1 else (wanted, "")
 
-    by_ranks: dict[tuple[int, ...], list[Read]] = defaultdict(list)
+    by_ranks: dict[tuple[int, ...], list[ReadItem]] = defaultdict(list)
     for read in wanted:
         by_ranks[(read.targets[0].rank,) if len(read.targets) == 1 else ranks_of(read)].append(read)
 
-    reads: list[Read] = []
+    reads: list[ReadItem] = []
     batches: dict[int, list[list[int]]] = {}
     to_read, from_peers = dict.fromkeys(slices, 0), dict.fromkeys(slices, 0)
     most_tasks = max(LEAST_TASKS_PER_RANK, tuning.max_tasks // max(1, len(slices)))
@@ -98,7 +98,7 @@ def schedule_reads(
     return Schedule(reads, batches, [block for _, block in blocks], to_read, from_peers, local, sharing)
 
 
-def _choose_sharing(reads: list[Read], share: bool | None, local: bool) -> tuple[list[Read], str]:
+def _choose_sharing(reads: list[ReadItem], share: bool | None, local: bool) -> tuple[list[ReadItem], str]:
     if share is False:
         return reads, "off, as asked"
     if share is None and local:
@@ -113,15 +113,15 @@ def _choose_sharing(reads: list[Read], share: bool | None, local: bool) -> tuple
     return merged, f"on{', as asked' if share else ''}: it saves {saving:.0%} of the reading"
 
 
-def _stored_bytes(reads: Iterable[Read]) -> int:
+def _stored_bytes(reads: Iterable[ReadItem]) -> int:
     return sum([read.stored_size for read in reads if not read.kept])
 
 
-def _even_batches(reads: list[Read], task_bytes: int, most: int) -> list[list[Read]]:
+def _even_batches(reads: list[ReadItem], task_bytes: int, most: int) -> list[list[ReadItem]]:
     """At most `most` batches of about equal work, each about `task_bytes` if that many suffice."""
     total = sum([_work(read) for read in reads])
     count = min(most, -(-total // task_bytes))
-    batches: list[list[Read]] = [[] for _ in range(count)]
+    batches: list[list[ReadItem]] = [[] for _ in range(count)]
     done = 0
     for whole in reads:
         for read in [whole] if whole.kept else whole.split(max(1, total // count)):
@@ -131,17 +131,17 @@ def _even_batches(reads: list[Read], task_bytes: int, most: int) -> list[list[Re
     return [batch for batch in batches if batch]
 
 
-def _work(read: Read) -> int:
+def _work(read: ReadItem) -> int:
     return 1 if read.kept else read.size + READ_OVERHEAD_BYTES
 
 
-def _bounded_batches(reads: list[Read], limit: int, ramp: int) -> list[list[Read]]:
+def _bounded_batches(reads: list[ReadItem], limit: int, ramp: int) -> list[list[ReadItem]]:
     """Batches of at most `limit` bytes, unless one chunk is larger.
 
     The first `ramp` grow in steps. Equal ones that begin together would end together, and leave storage
     idle while they are all passed on.
     """
-    batches: list[list[Read]] = []
+    batches: list[list[ReadItem]] = []
     room = 0
     for whole in reads:
         for read in whole.split(limit if len(batches) >= ramp else limit // ramp):
@@ -153,7 +153,7 @@ def _bounded_batches(reads: list[Read], limit: int, ramp: int) -> list[list[Read
     return batches
 
 
-def _number(reads: list[Read], batches: list[list[Read]]) -> list[list[int]]:
+def _number(reads: list[ReadItem], batches: list[list[ReadItem]]) -> list[list[int]]:
     """Append the batches' reads to `reads`, and give the batches as numbers."""
     numbered = []
     for batch in batches:

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from dask_weights.boxes import Box
-from dask_weights.planning.reads import Read, Target, clipped
+from dask_weights.planning.reads import ReadItem, Target, clipped
 
 
-def merge_overlaps(reads: Iterable[Read]) -> list[Read]:
+def merge_overlaps(reads: Iterable[ReadItem]) -> list[ReadItem]:
     """The same targets, served by reads that do not overlap. A read may then serve several ranks."""
-    merged: list[Read] = []
-    by_tensor: dict[str, list[Read]] = defaultdict(list)
+    merged: list[ReadItem] = []
+    by_tensor: dict[str, list[ReadItem]] = defaultdict(list)
     for read in reads:
         (merged if read.kept else by_tensor[read.tensor.name]).append(read)
     for group in by_tensor.values():
@@ -21,11 +21,11 @@ def merge_overlaps(reads: Iterable[Read]) -> list[Read]:
     return merged
 
 
-def ranks_of(read: Read) -> tuple[int, ...]:
+def ranks_of(read: ReadItem) -> tuple[int, ...]:
     return tuple(sorted({target.rank for target in read.targets}))
 
 
-def _disjoint(reads: list[Read]) -> list[Read]:
+def _disjoint(reads: list[ReadItem]) -> list[ReadItem]:
     """Cut one tensor's reads at every edge that any of them has."""
     by_box: dict[Box, list[Target]] = defaultdict(list)
     for read in reads:

@@ -7,6 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from dask_weights import native
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
 from dask_weights.progress import (
@@ -17,7 +20,7 @@ from dask_weights.progress import (
     SOURCE_BYTES,
     TaskContext,
 )
-from dask_weights.storage.columns import narrow
+from dask_weights.storage import page_cache
 
 SOURCE = "source"
 
@@ -40,7 +43,8 @@ class Policy:
 
     @classmethod
     def of(cls, loading: WeightLoadingConfig) -> Policy:
-        return cls(loading.max_retries, loading.patience, loading.tuning.fast_paths, loading.tuning.direct_io)
+        fast = loading.tuning.fast_paths and native.compiled is not None
+        return cls(loading.max_retries, loading.patience, fast, loading.tuning.direct_io)
 
 
 @dataclass(frozen=True)
@@ -124,17 +128,24 @@ class Storage(ABC):
         """The object's hash as "algorithm:value", if the storage knows it without reading the object."""
         return None
 
+    def file_of(self, obj: StoredObject) -> StoredObject | None:
+        """The object under its full path, if it is a file that this process may open by itself."""
+        return None
+
     def is_warm(self, path: str, start: int, stop: int) -> bool:
         """Whether a range seems to be in this host's memory already, so that reading it waits for nothing."""
-        return False
+        file = self.file_of(StoredObject(path))
+        return file is not None and page_cache.holds(file.path, start, stop)
 
     def gather(
         self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
     ) -> None:
         """Fill `into` with runs of `run` bytes that begin `stride` apart: a column cut."""
-        count = len(into) // run
-        with self.open_range(obj, start, start + (count - 1) * stride + run, tally) as body:
-            narrow(body.readinto, run, stride, into)
+        rows = np.frombuffer(into, np.uint8).reshape(-1, run)
+        span = np.empty((len(rows) - 1) * stride + run, np.uint8)
+        with self.open_range(obj, start, start + len(span), tally) as body:
+            body.readinto(span.data)
+        rows[:] = np.ndarray(rows.shape, np.uint8, span, 0, (stride, 1))
 
 
 @dataclass(frozen=True)

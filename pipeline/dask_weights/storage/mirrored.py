@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from operator import methodcaller
 from typing import NamedTuple, TypeVar
 
@@ -128,13 +127,8 @@ class MirroredStorage(Storage):
     ) -> Body:
         return _MirroredBody(self, obj, start, stop, tally, avoid)
 
-    def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
-    ) -> None:
-        if self.is_local(obj.path):
-            with suppress(StorageError):  # met again below, where it leads to a mirror
-                return self.copies[0].storage.gather(obj, start, run, stride, into, tally)
-        return super().gather(obj, start, run, stride, into, tally)
+    def file_of(self, obj: StoredObject) -> StoredObject | None:
+        return self.copies[0].storage.file_of(obj)
 
     def _first(self, path: str, context: TaskContext, action: Callable[[CheckpointCopy], T]) -> T:
         """Whole objects have no planned version to check, so a mirror serves them only in need."""

@@ -16,7 +16,7 @@ from dask_weights.memory.destination import Destination
 from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.reads import reads_of
 from dask_weights.progress import TaskContext
-from dask_weights.transfer.batch import pack, unpack
+from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.ledger import Ledger, work_of
 from dask_weights.transfer.readers import read_batch
 from dask_weights.transfer.source import Source
@@ -36,10 +36,10 @@ def fill(
     rank = slices[0].rank
     source, costs = Source.of(checkpoint, loading, (checkpoint.tensors[piece.name] for piece in slices))
     source = replace(source, neighbours=neighbours)
-    reads = reads_of(checkpoint, rank, slices, costs)
-    batch = unpack(pack(checkpoint, enumerate(reads), rank, {}))
+    items = reads_of(checkpoint, rank, slices, costs)
+    batch = Batch([item._replace(number=number) for number, item in enumerate(items)], checkpoint.objects)
     ledger = Ledger()
-    with ledger.claim(work_of(batch.orders)):
+    with ledger.claim(work_of(batch.items)):
         read_batch(source, batch, destination, context or TaskContext(), source.request_bytes(slices.nbytes))
     ledger.check(rank, slices)
 

@@ -3,85 +3,63 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_weights.boxes import Box, Shape, cells, selection
+from dask_weights.boxes import cells, extent, relative, selection, whole
 from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor
 from dask_weights.models.slices import Part, Slices, TensorSlice
-from dask_weights.planning.reads import Read, Target
-from dask_weights.progress import LAYER_BYTES, layer_label
+from dask_weights.planning.reads import ReadItem, Target
+from dask_weights.progress import layer_label
 from dask_weights.storage.base import StoredObject
 
 
-class Order(NamedTuple):
-    """A read as one rank carries it out. `tensor.chunks` lists the box's chunks only, in C order."""
-
-    number: int
-    tensor: StoredTensor
-    box: Box
-    targets: tuple[Target, ...]
-    grid: Shape | None
-    strided: bool
-    kept: bool
-    counter: str | None  # the context's key for its layer; None if the bytes are only passing through
-
-
 class Batch(NamedTuple):
-    orders: list[Order]
-    objects: Mapping[int, StoredObject]
+    items: Sequence[ReadItem]
+    objects: Mapping[int, StoredObject] | Sequence[StoredObject]  # by number
 
 
 def pack(
     checkpoint: Checkpoint,
-    reads: Iterable[tuple[int, Read]],
+    items: Iterable[tuple[int, ReadItem]],
     rank: int,
     layers: Mapping[str, int | None],
     *,
     located: bool = True,
 ) -> bytes:
-    """`rank`'s side of the numbered reads. Without `located`, not where the bytes are stored."""
+    """`rank`'s side of the numbered items. Without `located`, not where the bytes are stored.
+
+    Of a chunked tensor only the item's box travels, as a tensor of its own.
+    """
     rows, tables, used = [], [], set()
-    for number, read in reads:
-        tensor, table = read.tensor, None
+    for number, item in items:
+        tensor, box, table = item.tensor, item.box, None
+        shape, targets = tensor.shape, [tuple(target) for target in item.targets if target.rank == rank]
         if located and tensor.chunks is not None:
-            table = tensor.chunks[selection(cells(read.box, tensor.chunk_shape))].tobytes()
+            table = tensor.chunks[selection(cells(box, tensor.chunk_shape))].tobytes()
             tables.append(table)
+            if (shape := extent(box)) != tensor.shape:
+                targets = [(rank, at, relative(wanted, box), offset) for _, at, wanted, offset in targets]
+                box = whole(shape)
         elif located:
             used.add(tensor.object)
-        stored = (tensor.name, tensor.dtype, tensor.shape, tensor.object, tensor.offset, tensor.chunk_shape)
-        targets = [tuple(target) for target in read.targets if target.rank == rank]
-        how = (read.grid, read.strided, read.kept)
-        rows.append(
-            (
-                number,
-                stored,
-                table,
-                tensor.has_digests,
-                tensor.codec,
-                read.box,
-                targets,
-                how,
-                layers.get(tensor.name),
-            )
-        )
+        stored = (tensor.name, tensor.dtype, shape, tensor.object, tensor.offset, tensor.chunk_shape)
+        how = (item.grid, item.strided, item.kept, number, layer_label(layers.get(tensor.name)))
+        rows.append((stored, table, tensor.has_digests, tensor.codec, box, targets, how))
     used.update(np.frombuffer(b"".join(tables), CHUNK)["object"].tolist())
     return pickle.dumps((rows, {number: tuple(checkpoint.objects[number]) for number in used}), protocol=5)
 
 
 def unpack(packed: bytes) -> Batch:
     rows, objects = pickle.loads(packed)
-    orders = []
-    for number, stored, table, has_digests, codec, box, targets, (grid, strided, kept), layer in rows:
-        chunks = None if table is None else np.frombuffer(table, CHUNK)
+    items = []
+    for stored, table, has_digests, codec, box, targets, how in rows:
+        chunks = None if table is None else np.ndarray(extent(cells(box, stored[-1])), CHUNK, table)
         tensor = StoredTensor(*stored, chunks=chunks, has_digests=has_digests, codec=codec)  # type: ignore[misc]
-        counter = LAYER_BYTES + layer_label(layer)
-        orders.append(
-            Order(number, tensor, box, tuple(map(Target._make, targets)), grid, strided, kept, counter)
-        )
-    return Batch(orders, {number: StoredObject(*fields) for number, fields in objects.items()})
+        items.append(ReadItem(tensor, box, tuple(map(Target._make, targets)), *how))
+    return Batch(items, {number: StoredObject(*fields) for number, fields in objects.items()})
 
 
 def pack_slices(slices: Slices) -> bytes:

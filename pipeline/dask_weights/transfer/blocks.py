@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from dask_weights.boxes import extent, volume
-from dask_weights.checkpoint.index import digest
-from dask_weights.dtypes import DTYPES, ITEMSIZE
+from dask_weights.boxes import extent, relative, whole
+from dask_weights.checkpoint.index import StoredTensor, digest
+from dask_weights.dtypes import OPAQUE
 from dask_weights.errors import IntegrityError
 from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.destination import Destination
 from dask_weights.models.slices import Slices, TensorSlice
-from dask_weights.planning.reads import Target
+from dask_weights.planning.reads import ReadItem, Target
 from dask_weights.progress import SECONDS, TaskContext
-from dask_weights.transfer.batch import Batch, Order
-from dask_weights.transfer.placing import count_placed, place
+from dask_weights.transfer.batch import Batch
+from dask_weights.transfer.pieces import tabulated
+from dask_weights.transfer.placing import PieceWriter
 from dask_weights.transfer.readers import Observer, read_batch
+from dask_weights.transfer.requests import steps
 from dask_weights.transfer.source import Source
 
 # A plain tuple, which Dask sends without copying the bytes: they, their digest, the sender's rank.
@@ -40,7 +43,7 @@ def open_block(block: Block, rank: int, context: TaskContext) -> np.ndarray:
 
 
 def block_size(batch: Batch) -> int:
-    return sum(map(_padded_size, batch.orders))
+    return sum(map(_padded_size, batch.items))
 
 
 def fetch_block(
@@ -52,45 +55,54 @@ def fetch_block(
     request_bytes: int,
     observer: Observer | None = None,
 ) -> Block:
-    """Put the orders' boxes in `data`, verified as any read is, one after the other and as stored."""
-    slices = Slices(
-        TensorSlice.of_box(o.tensor.name, o.tensor.dtype, o.tensor.shape, o.box) for o in batch.orders
-    )
-    orders = [
-        order._replace(targets=(Target(rank, position, order.box, (0,) * len(order.box)),), counter=None)
-        for position, order in enumerate(batch.orders)
-    ]
-    destination = Borrowed(slices, list(_boxes_in(data, batch.orders)), source.tuning)
-    read_batch(source, batch._replace(orders=orders), destination, context, request_bytes, observer)
+    """Put the items' boxes in `data`, verified as any read is, one after the other and as stored."""
+    slices, arrays, items = [], [], []
+    for position, (item, start) in enumerate(_laid_out(batch.items)):
+        tensor = item.tensor
+        slices.append(TensorSlice.of_box(tensor.name, tensor.dtype, tensor.shape, item.box))
+        arrays.append(np.ndarray(extent(item.box), OPAQUE[tensor.dtype], data, start))
+        items.append(
+            item._replace(targets=(Target(rank, position, item.box, (0,) * len(item.box)),), layer=None)
+        )
+    destination = Borrowed(Slices(slices), arrays, source.tuning)
+    read_batch(source, batch._replace(items=items), destination, context, request_bytes, observer)
     return seal_block(data, rank, context)
 
 
 def place_block(
+    source: Source,
     data: np.ndarray,
-    orders: Sequence[Order],
+    items: Sequence[ReadItem],
     numbers: Collection[int],
     destination: Destination,
     context: TaskContext,
 ) -> None:
-    """Place those of a block's orders whose numbers are given."""
-    with destination.writer(context) as writer:
-        for order, values in zip(orders, _boxes_in(data, orders), strict=True):
-            if order.number in numbers:
-                place(writer, order.targets, order.box, values)
-                count_placed([(order, order.targets)], destination.slices, context)
+    """Place those of a block's items whose numbers are given."""
+    wanted = [_in_block(item, start) for item, start in _laid_out(items) if item.number in numbers]
+    with tabulated(wanted, destination, source.piece_bytes) as pieces, destination.writer(context) as writer:
+        if len(pieces):
+            placer, every = (
+                PieceWriter(pieces, destination, writer, context, source.policy.fast_paths),
+                range(len(pieces)),
+            )
+            for step in steps(pieces, every, source.piece_bytes, buffered=False):
+                placer.write(step, [data[pieces.reads[step.start, 1] :]])
+            placer.count(every)
 
 
-def _boxes_in(data: np.ndarray, orders: Sequence[Order]) -> Iterator[np.ndarray]:
-    start = 0
-    for order in orders:
-        dtype = DTYPES[order.tensor.dtype]
-        yield data[start : start + volume(order.box) * dtype.itemsize].view(dtype).reshape(extent(order.box))
-        start += _padded_size(order)
+def _in_block(item: ReadItem, start: int) -> ReadItem:
+    """The item as a read of the block, where its box is a flat tensor."""
+    tensor = StoredTensor(item.tensor.name, item.tensor.dtype, extent(item.box), offset=start)
+    targets = tuple([target._replace(box=relative(target.box, item.box)) for target in item.targets])
+    return item._replace(tensor=tensor, box=whole(tensor.shape), targets=targets, grid=None)
 
 
-def _padded_size(order: Order) -> int:
-    size = volume(order.box) * ITEMSIZE[order.tensor.dtype]
-    return size + -size % _ALIGNMENT
+def _laid_out(items: Sequence[ReadItem]) -> Iterator[tuple[ReadItem, int]]:
+    return zip(items, itertools.accumulate(map(_padded_size, items), initial=0), strict=False)
+
+
+def _padded_size(item: ReadItem) -> int:
+    return item.size + -item.size % _ALIGNMENT
 
 
 def _timed_digest(data: np.ndarray, context: TaskContext) -> bytes:

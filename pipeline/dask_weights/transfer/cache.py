@@ -55,6 +55,7 @@ class ChunkCache:
         self._root = os.path.join(directory, FOLDER)
         self._threads = threading.Lock()
         self._paused_until = 0.0
+        self._failure: OSError | None = None
         # From the latest scan, the least recently used last. Whatever came since is younger than them all.
         self._victims: list[_CacheEntry] = []
         self._scanned_at = self._swept_at = -SCAN_SECONDS
@@ -92,9 +93,20 @@ class ChunkCache:
         except OSError as error:
             if not self._paused_until:
                 logger.warning("Not adding to the cache in %s for now: %s", self.directory, error)
-            self._paused_until = time.monotonic() + PAUSE_SECONDS
+            self._paused_until, self._failure = time.monotonic() + PAUSE_SECONDS, error.with_traceback(None)
             with suppress(OSError):
                 os.unlink(draft)
+
+    @contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """Where filling the cache is the point, a write that fails meanwhile is an error at the end."""
+        self._paused_until, self._failure = 0.0, None
+        yield
+        if self._failure is not None:
+            raise StorageError(
+                f"Cannot fill the cache in {self.directory}: {self._failure}. Free space there or choose "
+                "another folder, and warm it again."
+            )
 
     def discard(self, key: bytes) -> None:
         with suppress(OSError), self._locked() as ledger:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dask_weights import native
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.models.slices import Slices
@@ -107,7 +108,8 @@ class LoadJob:
             layout=assignment.layout,
             verified=self.verified,
             sharing=schedule.sharing,
-            notes=(*self.checkpoint.notes, *assignment.notes, *notes),
+            notes=(*self.checkpoint.notes, *assignment.notes, *notes, *native.NOTES),
+            data_plane="native" if self.source.policy.fast_paths else "numpy",
         )
 
     def description(self, placements: Mapping[int, Placement]) -> dict[str, Any]:

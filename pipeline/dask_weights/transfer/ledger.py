@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dask_weights.boxes import volume
 from dask_weights.errors import IntegrityError
 from dask_weights.models.slices import Slices
-from dask_weights.transfer.batch import Order
+from dask_weights.planning.reads import ReadItem
 
 # Work is a number, and for it the elements that it writes, by slice position.
 Work = Mapping[int, Iterable[tuple[int, int]]]
@@ -58,7 +58,5 @@ class Ledger:
                 )
 
 
-def work_of(orders: Iterable[Order]) -> Work:
-    return {
-        order.number: [(target.position, volume(target.box)) for target in order.targets] for order in orders
-    }
+def work_of(items: Iterable[ReadItem]) -> Work:
+    return {item.number: [(target.position, volume(target.box)) for target in item.targets] for item in items}

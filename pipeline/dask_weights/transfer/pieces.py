@@ -1,106 +1,185 @@
-"""From boxes to byte ranges: pieces of a few MiB, and the requests that fetch neighbours together."""
+"""A batch's items as the tables that the data plane takes. Python does nothing here for each piece.
+
+A *piece* is a chunk, or a block of a flat tensor: one read of the data plane. Its *regions* say what of it is
+hashed, and where it is copied to.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from operator import itemgetter
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from dask_weights.boxes import Box, Shape, extent, tiles, with_dim
-from dask_weights.checkpoint.index import CHUNK_BYTES, block_shape
+import numpy as np
+
+from dask_weights.boxes import Box, Shape, cells, extent, selection
+from dask_weights.checkpoint.index import CHUNK, DIGEST_BYTES, block_shape
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.transfer.batch import Order
+from dask_weights.memory.destination import Destination
+from dask_weights.memory.geometry import check_region
+from dask_weights.native import HASH
+from dask_weights.planning.reads import ReadItem
+
+# How a piece gets into its slices: by the data plane alone; through a writer's scratch, for a cast, a GPU or
+# odd strides; or through a codec.
+PLACED, STAGED, ENCODED = range(3)
+SCRATCH = 0  # the target that stands for the writer's scratch
 
 
-class Piece(NamedTuple):
-    """Chunks, or a block of a flat tensor: small enough to be hashed and copied while in CPU cache."""
+class Pieces:
+    """In stored order. Arrays have a row for each piece, with every box padded to the same number of dims."""
 
-    object: int
-    start: int
-    length: int
-    order: Order
-    box: Box
-    shape: Shape  # as stored: larger than the box for a padded chunk
-    row: int = 0  # in `order.tensor.chunks`
-    digest: bytes | None = None  # of each of its chunks in turn, which are equally long
-    gather: tuple[int, int] | None = None  # (run, stride) in bytes, if it is not one range
+    def __init__(self, items: Sequence[ReadItem], destination: Destination, limit: int, verify: bool) -> None:
+        """A flat tensor's pieces span at most `limit` bytes."""
+        self.items = items
+        self.targets: list[Any] = [b""]
+        self._dims = max([1, *[len(item.box) for item in items]])
+        wanted, ways = self._wanted(destination)
+        self._cut(limit, verify)
+        self.ways = np.array(ways, np.int64)[self.item]
+        self._tabulate(wanted)
 
+    def __len__(self) -> int:
+        return len(self.item)
 
-def pieces_of(order: Order, limit: int) -> Iterator[Piece]:
-    """Of at most `limit` bytes, or one chunk."""
-    if order.tensor.chunks is None:
-        return _blocks(order, max(limit, CHUNK_BYTES))
-    return _chunks(order) if order.tensor.codec else _stacks(_chunks(order), limit)
+    def box(self, piece: int) -> Box:
+        dims = len(self.items[self.item[piece]].box)
+        return tuple(zip(self.low[piece, :dims].tolist(), self.high[piece, :dims].tolist(), strict=True))
 
+    def regions_of(self, pieces: range) -> slice:
+        return slice(self._first_region[pieces.start], self._first_region[pieces.stop])
 
-def _chunks(order: Order) -> Iterator[Piece]:
-    tensor = order.tensor
-    assert tensor.chunks is not None
-    rows = zip(tiles(order.box, tensor.chunk_shape), tensor.chunks.tolist(), strict=True)
-    for row, (box, (number, start, length, digest)) in enumerate(rows):
-        yield Piece(
-            number, start, length, order, box, tensor.chunk_shape, row, digest if tensor.has_digests else None
+    def _wanted(self, destination: Destination) -> tuple[np.ndarray, list[int]]:
+        """A row for each target of each item, and each item's way. The rows also collect `targets`."""
+        rows, ways, numbers = [], [], {}
+        for position, item in enumerate(self.items):
+            ones, zeros = self._padding(item)
+            slices = [destination.slices[target.position] for target in item.targets]
+            places = [destination.host_memory(target.position) for target in item.targets]
+            plain = None not in places and all([piece.dtype == item.tensor.dtype for piece in slices])
+            ways.append(ENCODED if item.tensor.codec else PLACED if plain else STAGED)
+            for (_, _, box, offset), piece, place in zip(item.targets, slices, places, strict=True):
+                check_region(piece.shape, offset, extent(box))
+                buffer, start, strides = place or (None, 0, offset)
+                if id(buffer) not in numbers:
+                    numbers[id(buffer)] = len(self.targets)
+                    self.targets.append(buffer)
+                low, high = zip(*box, strict=True) if box else ((), ())
+                head = (position, numbers[id(buffer)], start, ITEMSIZE[piece.dtype])
+                rows.append(head + low + zeros + high + ones + tuple(offset) + zeros + tuple(strides) + zeros)
+        return np.array(rows, np.int64).reshape(-1, 4 + 4 * self._dims), ways
+
+    def _cut(self, limit: int, verify: bool) -> None:
+        """Tile each item's box, and sort the tiles by where they are stored."""
+        rows, tables = [], []
+        for item in self.items:
+            tensor, (ones, zeros) = item.tensor, self._padding(item)
+            if tensor.chunks is None:
+                tile, stored = item.grid or _flat_tile(item, limit), tensor.shape
+            else:
+                tile = stored = tensor.chunk_shape
+                tables.append(tensor.chunks[selection(cells(item.box, tile))].tobytes())
+            low, high = zip(*item.box, strict=True) if item.box else ((), ())
+            chunked = tensor.chunks is not None
+            head = (ITEMSIZE[tensor.dtype], tensor.object, tensor.offset, chunked, tensor.has_digests)
+            rows.append(head + low + zeros + high + ones + tuple(tile) + ones + tuple(stored) + ones)
+        table = np.array(rows, np.int64).reshape(-1, 5 + 4 * self._dims)
+        low, high, tile, stored = table[:, 5:].reshape(-1, 4, self._dims).transpose(1, 0, 2)
+        grid = -((low - high) // tile)
+        item, nth = _spread(grid.prod(1))
+        itemsize, source, offset, chunked, has_digest = table[item, :5].T
+
+        low = low[item] + nth[:, None] // _strides(grid)[item] % grid[item] * tile[item]
+        high = np.minimum(low + tile[item], high[item])
+        strides = _strides(stored)[item] * itemsize[:, None]
+        offset += (low * strides).sum(1)
+        length = ((high - low - 1) * strides).sum(1) + itemsize
+        chunks, chunked = np.frombuffer(b"".join(tables), CHUNK), chunked.astype(bool)
+        source[chunked], offset[chunked], length[chunked] = (
+            chunks["object"],
+            chunks["offset"],
+            chunks["length"],
         )
+        digests = np.zeros(len(item), f"V{DIGEST_BYTES}")
+        digests[chunked] = chunks["digest"]
+
+        order = np.lexsort((offset, source))
+        self.item, self.low, self.high, self.digests = item[order], low[order], high[order], digests[order]
+        self._strides, self._itemsize = strides[order], itemsize[order]
+        self.hashed = (chunked & has_digest.astype(bool) & verify)[order]
+        self.reads = np.stack([source, offset, length, length], 1)[order]
+        self.sizes = (self.high - self.low).prod(1) * self._itemsize  # of the values alone
+        # What storage has to deliver. It is less than the length where a column cut leaves gaps.
+        self.needed = np.where(chunked[order], self.reads[:, 2], self.sizes)
+
+    def _tabulate(self, wanted: np.ndarray) -> None:
+        """Intersect each piece with its item's targets."""
+        counts = np.bincount(wanted[:, 0], minlength=len(self.items))
+        piece, nth = _spread(counts[self.item])
+        wanted = wanted[(np.cumsum(counts) - counts)[self.item[piece]] + nth]
+        first, last, offset, strides = wanted[:, 4:].reshape(-1, 4, self._dims).transpose(1, 0, 2)
+        low = np.maximum(first, self.low[piece])
+        shape = np.maximum(0, np.minimum(last, self.high[piece]) - low)
+        kept = shape.prod(1) * wanted[:, 3]
+        self.kept = np.bincount(piece, kept, len(self))  # bytes of the slices that a piece fills
+        start = ((low - self.low[piece]) * self._strides[piece]).sum(1)
+        place = wanted[:, 2] + ((offset + low - first) * strides).sum(1)
+        copies = self._regions(piece, wanted[:, 1], start, place, shape, strides)
+        placed = (kept > 0) & (self.ways[piece] == PLACED)
+
+        every, shape = np.arange(len(self)), self.high - self.low
+        staged = self._regions(every, SCRATCH, 0, 0, shape, _strides(shape) * self._itemsize[:, None])
+        hashes, is_staged = staged[self.hashed], self.ways == STAGED
+        hashes[:, 0] = HASH
+        owners = np.concatenate([every[self.hashed], piece[placed], every[is_staged]])
+        regions = np.concatenate([hashes, copies[placed], staged[is_staged]])
+        self.regions = regions[np.argsort(owners, kind="stable")]
+        self.reads[:, 3] = np.bincount(owners, minlength=len(self))
+        self._first_region = [0, *np.cumsum(self.reads[:, 3]).tolist()]
+
+    def _regions(
+        self, piece: np.ndarray, target: Any, start: Any, place: Any, shape: np.ndarray, strides: np.ndarray
+    ) -> np.ndarray:
+        rows = np.empty((len(piece), 4 + 3 * self._dims), np.int64)
+        rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3] = target, start, place, self._itemsize[piece]
+        rows[:, 4::3], rows[:, 5::3], rows[:, 6::3] = shape, self._strides[piece], strides
+        return rows
+
+    def _padding(self, item: ReadItem) -> tuple[Shape, Shape]:
+        missing = self._dims - len(item.box)
+        return (1,) * missing, (0,) * missing
 
 
-def _stacks(chunks: Iterable[Piece], limit: int) -> Iterator[Piece]:
-    """Chunks that follow each other in storage and in the first dim are one array, unless they are padded."""
-    stack: list[Piece] = []
-    for chunk in sorted(chunks, key=itemgetter(0, 1)):
-        if stack and not ((len(stack) + 1) * chunk.length <= limit and _continues(stack[-1], chunk)):
-            yield _joined(stack)
-            stack = []
-        stack.append(chunk)
-    if stack:
-        yield _joined(stack)
+@contextmanager
+def tabulated(
+    items: Sequence[ReadItem], destination: Destination, limit: int, verify: bool = False
+) -> Iterator[Pieces]:
+    pieces = Pieces(items, destination, limit, verify)
+    try:
+        yield pieces
+    finally:
+        pieces.targets.clear()  # a traceback may hold the tables long after the load, but not the memory
 
 
-def _continues(earlier: Piece, later: Piece) -> bool:
-    return (
-        later[:2] == (earlier.object, earlier.start + earlier.length)
-        and later.box[0][0] == earlier.box[0][1]
-        and later.box[1:] == earlier.box[1:]
-        and extent(later.box) == later.shape
-    )
+def _flat_tile(item: ReadItem, limit: int) -> Shape:
+    """Runs of bytes end at the last dim that is cut. A piece is one run, or one evenly spaced set of them."""
+    shape, wanted, itemsize = item.tensor.shape, extent(item.box), ITEMSIZE[item.tensor.dtype]
+    cut = max([dim for dim, size in enumerate(wanted) if size < shape[dim]], default=0)
+    rows = limit // (math.prod(shape[cut:]) * itemsize)
+    if cut and rows and item.strided:
+        return (1,) * (cut - 1) + (rows,) + wanted[cut:]
+    return (1,) * cut + block_shape(wanted[cut:], itemsize, limit)
 
 
-def _joined(stack: list[Piece]) -> Piece:
-    first, last = stack[0], stack[-1]
-    if first is last:
-        return first
-    box = with_dim(first.box, 0, first.box[0][0], last.box[0][1])
-    digests = first.digest and b"".join([chunk.digest or b"" for chunk in stack])
-    return first._replace(length=len(stack) * first.length, box=box, shape=extent(box), digest=digests)
+def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts 2, 1: whose each member is (0, 0, 1), and its place there (0, 1, 0)."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
-def _blocks(order: Order, limit: int) -> Iterator[Piece]:
-    tensor, wanted = order.tensor, extent(order.box)
-    itemsize = ITEMSIZE[tensor.dtype]
-    strides = [math.prod(tensor.shape[dim + 1 :]) * itemsize for dim in range(len(wanted))]
-    # Runs of bytes end at the last dim that is cut. A piece is one run, or one evenly spaced set of them.
-    cut = max((dim for dim, size in enumerate(wanted) if size < tensor.shape[dim]), default=0)
-    single = max(0, cut - 1 if order.strided else cut)
-    tile = order.grid or (1,) * single + block_shape(wanted[single:], itemsize, limit)
-    for box in tiles(order.box, tile):
-        shape = extent(box)
-        start = tensor.offset + sum([at * stride for (at, _), stride in zip(box, strides, strict=True)])
-        length = math.prod(shape) * itemsize
-        runs = shape[cut - 1] if cut else 1
-        gather = (length // runs, strides[cut - 1]) if runs > 1 else None
-        yield Piece(tensor.object, start, length, order, box, shape, gather=gather)
-
-
-def requests_of(pieces: Iterable[Piece], limit: int) -> list[list[Piece]]:
-    """Pieces in stored order, grouped into byte ranges of at most `limit` or of one piece."""
-    requests: list[list[Piece]] = []
-    joins, room = None, 0
-    for piece in sorted(pieces, key=itemgetter(0, 1)):
-        plain = piece.gather is None and piece.order.tensor.codec is None
-        if not plain or piece[:2] != joins or piece.length > room:
-            requests.append([])
-            room = limit
-        requests[-1].append(piece)
-        room -= piece.length
-        joins = (piece.object, piece.start + piece.length) if plain else None
-    return requests
+def _strides(shapes: np.ndarray) -> np.ndarray:
+    """In elements and C order, for each row."""
+    strides = np.ones_like(shapes)
+    strides[:, :-1] = np.cumprod(shapes[:, :0:-1], axis=1)[:, ::-1]
+    return strides

@@ -1,41 +1,98 @@
-"""Putting a box of stored values where its targets want them."""
+"""Putting pieces where their targets want them, and checking their digests on the way."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from dask_weights.boxes import Box, extent, relative, selection, volume
-from dask_weights.dtypes import ITEMSIZE
-from dask_weights.memory.destination import Writer
-from dask_weights.models.slices import Slices
-from dask_weights.planning.reads import Target
-from dask_weights.progress import PLACED_BYTES, TaskContext
-from dask_weights.transfer.batch import Order
+from dask_weights import native
+from dask_weights.boxes import Box, extent, relative, selection, volume, with_dim
+from dask_weights.dtypes import ITEMSIZE, OPAQUE
+from dask_weights.memory.destination import Destination, Writer
+from dask_weights.planning.reads import ReadItem, clipped
+from dask_weights.progress import LAYER_BYTES, PLACED_BYTES, REUSED_BYTES, SECONDS, TaskContext
+from dask_weights.transfer.pieces import SCRATCH, STAGED, Pieces
 
 
-def place(writer: Writer, targets: Iterable[Target], box: Box, values: np.ndarray) -> None:
-    """`values` begin at the first element of `box`, which holds every target."""
-    for target in targets:
-        exact = target.box == box and values.shape == extent(box)
-        writer.place(
-            target.position, target.offset, values if exact else values[selection(relative(target.box, box))]
+class PieceWriter:
+    """Belongs to one thread, like the destination's writer that it uses."""
+
+    def __init__(
+        self, pieces: Pieces, destination: Destination, writer: Writer, context: TaskContext, fast: bool
+    ) -> None:
+        self._pieces, self._destination, self._writer, self._context = pieces, destination, writer, context
+        self._move = native.mover(fast)
+
+    def write(self, step: range, source: Any, *access: Any) -> tuple[list[int], float]:
+        """One call of the data plane. Gives the pieces whose digests are wrong, and the seconds of reading.
+
+        Those pieces are written like the others, so they must be written again. OSError if a file failed.
+        """
+        pieces, part = self._pieces, slice(step.start, step.stop)
+        regions, targets, staged = pieces.regions[pieces.regions_of(step)], pieces.targets, None
+        if pieces.ways[step.start] == STAGED:
+            sizes, regions = pieces.sizes[part], regions.copy()
+            regions[regions[:, 0] == SCRATCH, 2] = np.cumsum(sizes) - sizes
+            staged = self._writer.scratch(int(sizes.sum()))
+            targets = [staged]
+        else:
+            self._destination.prepare(regions)
+
+        found = np.zeros(len(step), pieces.digests.dtype)
+        done, reading, hashing, copying = self._move(
+            source, pieces.reads[part], regions, targets, found, *access
         )
+        if done < len(step):
+            raise OSError("a file failed or ended early")
+        if copying:
+            self._context.add(SECONDS + "place", copying)
+        if staged is not None:
+            box = pieces.box(step.start)
+            box = with_dim(box, 0, box[0][0], pieces.box(step[-1])[0][1]) if box else box
+            item = pieces.items[pieces.item[step.start]]
+            self.place(item, box, np.ndarray(extent(box), OPAQUE[item.tensor.dtype], staged))
+
+        hashed = pieces.hashed[part]
+        if not hashed.any():
+            return [], reading
+        self._context.add(SECONDS + "verify", hashing)
+        if found.tobytes() == pieces.digests[part].tobytes():
+            return [], reading
+        return [step[at] for at in np.flatnonzero(hashed & (found != pieces.digests[part]))], reading
+
+    def place(self, item: ReadItem, box: Box, values: np.ndarray) -> None:
+        """`values` begin at the first element of `box`."""
+        for _, position, wanted, offset in clipped(item.targets, box):
+            self._writer.place(position, offset, values[selection(relative(wanted, box))])
+
+    def count(self, request: range) -> None:
+        """These pieces are in place."""
+        pieces, part = self._pieces, slice(request.start, request.stop)
+        kept = np.bincount(pieces.item[part], pieces.kept[part])
+        items = kept.nonzero()[0]
+        layers = [pieces.items[item].layer for item in items.tolist()]
+        _count_placed(zip(layers, kept[items].astype(np.int64).tolist(), strict=True), self._context)
 
 
-def count_placed(
-    placed: Iterable[tuple[Order, Iterable[Target]]], slices: Slices, context: TaskContext
-) -> int:
-    by_layer: dict[str, int] = defaultdict(int)
-    for order, targets in placed:
-        if order.counter is None:
-            continue
-        for target in targets:
-            by_layer[order.counter] += volume(target.box) * ITEMSIZE[slices[target.position].dtype]
-    for counter, nbytes in by_layer.items():
-        context.add(counter, nbytes)
-    total = sum(by_layer.values())
-    context.add(PLACED_BYTES, total)
-    return total
+def count_kept(items: Iterable[ReadItem], destination: Destination, context: TaskContext) -> None:
+    """A reload found these items in place already."""
+    sizes = [
+        (item.layer, volume(target.box) * ITEMSIZE[destination.slices[target.position].dtype])
+        for item in items
+        for target in item.targets
+    ]
+    context.add(REUSED_BYTES, _count_placed(sizes, context))
+
+
+def _count_placed(sizes: Iterable[tuple[str | None, int]], context: TaskContext) -> int:
+    by_layer: Counter[str] = Counter()
+    for layer, nbytes in sizes:
+        if layer is not None:
+            by_layer[layer] += nbytes
+    for layer, nbytes in by_layer.items():
+        context.add(LAYER_BYTES + layer, nbytes)
+    context.add(PLACED_BYTES, by_layer.total())
+    return by_layer.total()

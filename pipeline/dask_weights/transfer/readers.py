@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
+from dask_weights import native
 from dask_weights.errors import CancelledError
 from dask_weights.memory.destination import Destination
-from dask_weights.progress import REUSED_BYTES, TaskContext
-from dask_weights.transfer.batch import Batch, Order
+from dask_weights.progress import TaskContext
+from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.fetching import Fetcher
-from dask_weights.transfer.pieces import Piece, pieces_of, requests_of
-from dask_weights.transfer.placing import count_placed
+from dask_weights.transfer.files import FileReader
+from dask_weights.transfer.pieces import ENCODED, Pieces, tabulated
+from dask_weights.transfer.placing import PieceWriter
+from dask_weights.transfer.requests import byte_ranges, warm_requests
 from dask_weights.transfer.source import Source
 
 TICK_SECONDS = 0.5
-_WARMTH_SAMPLES = 4
+_WARMTH_SAMPLES = 6
 
 _lock = threading.Lock()
 _pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
@@ -43,20 +46,41 @@ def read_batch(
     request_bytes: int,
     observer: Observer | None = None,
 ) -> None:
-    """Carry out the orders in parallel. On return, with or without an error, nothing writes any more."""
-    observer = observer or Observer()
-    limit = min(source.piece_bytes, request_bytes)
-    pieces = [piece for order in batch.orders for piece in pieces_of(order, limit)]
-    queue = deque(requests_of(pieces, request_bytes))
-    if not queue:
-        return
+    """Carry out the items in parallel. On return, with or without an error, nothing writes any more."""
+    # What goes into the cache under a digest must have that digest, whatever this load asked for.
+    verify = source.verify or source.cache_dir is not None
+    with tabulated(batch.items, destination, min(source.piece_bytes, request_bytes), verify) as pieces:
+        if len(pieces):
+            _read_pieces(source, batch, pieces, destination, context, request_bytes, observer or Observer())
+
+
+def _read_pieces(
+    source: Source,
+    batch: Batch,
+    pieces: Pieces,
+    destination: Destination,
+    context: TaskContext,
+    request_bytes: int,
+    observer: Observer,
+) -> None:
+    fast = source.policy.fast_paths
+    files = fast and native.compiled is not None and source.cache_dir is None
+    warm = files and source.local and _is_warm(source, batch, pieces)
+    # Reading from memory waits for nothing, and more threads than cores only spoil the CPU's caches.
+    size = max(1, int(source.cores)) if warm else source.readers
+    queue = deque(
+        warm_requests(pieces, size) if warm else byte_ranges(pieces, range(len(pieces)), request_bytes)
+    )
+    # Mirrors share the work, unless it costs this host nothing or they would bring the gaps of a column cut.
+    files = files and (warm or not source.mirrors or any(item.strided for item in batch.items))
     emptied = threading.Event()
-    warm = source.local and _is_warm(source, batch, pieces)
 
     def drain() -> None:
         try:
             with destination.writer(context) as writer:
-                fetcher = Fetcher(source, batch.objects, destination.slices, writer, context, warm)
+                reader = FileReader(source, pieces, destination, context, warm) if files else None
+                placer = PieceWriter(pieces, destination, writer, context, fast)
+                fetcher = Fetcher(source, batch, pieces, placer, reader, context)
                 while True:
                     try:
                         request = queue.popleft()
@@ -71,7 +95,6 @@ def read_batch(
             emptied.set()
             raise
 
-    size = source.warm_readers if warm else source.readers
     with _pool(source.location.label, size) as pool:
         readers: list[Future[None]] = []
         try:
@@ -91,16 +114,12 @@ def read_batch(
         raise min(errors, key=lambda error: isinstance(error, CancelledError))
 
 
-def count_kept(orders: Sequence[Order], destination: Destination, context: TaskContext) -> None:
-    context.add(
-        REUSED_BYTES, count_placed([(order, order.targets) for order in orders], destination.slices, context)
+def _is_warm(source: Source, batch: Batch, pieces: Pieces) -> bool:
+    storage, samples = source.connect(), pieces.reads[:: -(-len(pieces) // _WARMTH_SAMPLES)].tolist()
+    return not (pieces.ways == ENCODED).any() and all(
+        storage.is_warm(batch.objects[number].path, start, start + length)
+        for number, start, length, _ in samples
     )
-
-
-def _is_warm(source: Source, batch: Batch, pieces: Sequence[Piece]) -> bool:
-    storage = source.connect()
-    samples = pieces[:: -(-len(pieces) // _WARMTH_SAMPLES)]
-    return all(storage.is_warm(batch.objects[p.object].path, p.start, p.start + p.length) for p in samples)
 
 
 def _until(done: Callable[[float], bool], observer: Observer) -> None:

@@ -18,7 +18,6 @@ from dask_weights.storage.sources import connect
 
 # A compressed chunk is in memory as stored, as decoded and, for a moment, in the codec's own buffer.
 _COPIES_WHILE_DECODING = 3
-# Each pass through the CPU's caches evicts the interpreter, so Python is slow between two pieces.
 _PIECE_BYTES = 4 << 20
 
 
@@ -32,6 +31,7 @@ class Source:
     tuning: Tuning
     local: bool
     readers: int
+    nbytes: int  # of the whole checkpoint
     neighbours: int = 1  # ranks that load on this host at the same time, this one included
 
     @classmethod
@@ -65,22 +65,24 @@ class Source:
             tuning,
             local,
             max(1, min(readers, tuning.staging_bytes // largest)),
+            checkpoint.nbytes,
         )
-        return source, ReadCosts.of(loading, is_local)
+        gathers = is_local if policy.fast_paths else lambda number: False
+        return source, ReadCosts(gathers, tuning.gap_bytes, loading.cache_dir is not None)
 
     def connect(self) -> Storage:
         return connect(self.location, self.policy, self.mirrors)
 
     @property
-    def warm_readers(self) -> int:
-        """Reading from memory waits for nothing, and more threads than cores only spoil the CPU's caches."""
-        return max(1, min(self.readers, CPU_COUNT // self.neighbours))
+    def cores(self) -> float:
+        """This rank's share of the host's, as far as its readers can use them."""
+        return min(self.readers, CPU_COUNT / self.neighbours)
 
     @property
     def piece_bytes(self) -> int:
-        """How much a reader handles at a time. The cache goes by single chunks."""
+        """How much a reader holds in a buffer at a time."""
         share = self.tuning.staging_bytes // (2 * max(2, self.readers))
-        return min(_PIECE_BYTES, share) if self.cache_dir is None else 0
+        return max(CHUNK_BYTES, min(_PIECE_BYTES, share))
 
     def request_bytes(self, total: int, turns: int = 4) -> int:
         """How long a request is, where `total` bytes should give every reader `turns` of them."""

@@ -17,6 +17,7 @@ from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.progress import TaskContext
 from dask_weights.text import byte_size
 from dask_weights.transfer.arrays import fill
+from dask_weights.transfer.cache import open_cache
 
 
 def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig, context: TaskContext) -> None:
@@ -29,7 +30,8 @@ def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig, context: Ta
         sizes = f"{byte_size(checkpoint.nbytes)}, and the cache holds {byte_size(loading.tuning.cache_bytes)}"
         raise ConfigError(f"{checkpoint.location.label} has {sizes}. Raise weights.cache-bytes.")
     slices = Slices(TensorSlice.of_box(t.name, t.dtype, t.shape) for t in checkpoint.tensors.values())
-    fill(checkpoint, _Nowhere(slices), loading, context)
+    with open_cache(str(loading.cache_dir), loading.tuning.cache_bytes).keeping_all():
+        fill(checkpoint, _Nowhere(slices), loading, context)
 
 
 class _Nowhere(Destination):
@@ -49,9 +51,6 @@ class _Nowhere(Destination):
 class _Discarder(Writer):
     def __init__(self) -> None:
         self._buffer = np.empty(0, np.uint8)
-
-    def window(self, index: int, offset: Shape, shape: Shape) -> None:
-        return None
 
     def scratch(self, nbytes: int) -> np.ndarray:
         if nbytes > len(self._buffer):

@@ -29,7 +29,8 @@ from dask_weights.progress import (
 from dask_weights.transfer.batch import unpack
 from dask_weights.transfer.blocks import Block, block_size, fetch_block, open_block, place_block, seal_block
 from dask_weights.transfer.ledger import ARENA, work_of
-from dask_weights.transfer.readers import count_kept, read_batch
+from dask_weights.transfer.placing import count_kept
+from dask_weights.transfer.readers import read_batch
 
 
 def allocate_shard(ref: ShardRef, spec: ShardSpec) -> None:
@@ -46,13 +47,13 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
     """Fetch, verify, cast and place a batch of the rank's own reads."""
     with _writing(ref) as (state, reporter):
         batch = unpack(packed)
-        with state.claim(work_of(batch.orders)) as numbers:
+        with state.claim(work_of(batch.items)) as numbers:
             reporter.idle = not numbers
-            orders = [order for order in batch.orders if order.number in numbers]
+            items = [item for item in batch.items if item.number in numbers]
             if state.keeps_base:
-                count_kept([order for order in orders if order.kept], state.arena, reporter.context)
-                orders = [order for order in orders if not order.kept]
-            source, batch = state.spec.source, batch._replace(orders=orders)
+                count_kept([item for item in items if item.kept], state.arena, reporter.context)
+                items = [item for item in items if not item.kept]
+            source, batch = state.spec.source, batch._replace(items=items)
             read_batch(source, batch, state.arena, reporter.context, request_bytes, reporter)
 
 
@@ -66,17 +67,17 @@ def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *
         data, digest, _ = fetch_block(
             source, batch, contents(carrier), ref.rank, context, request_bytes, reporter
         )
-        with state.claim(work_of(batch.orders)) as numbers:
-            place_block(data, batch.orders, numbers, state.arena, context)
+        with state.claim(work_of(batch.items)) as numbers:
+            place_block(state.spec.source, data, batch.items, numbers, state.arena, context)
         return carrier, digest, ref.rank
 
 
 def place_shared(ref: ShardRef, packed: bytes, block: Block, *_after: object) -> None:
     with _writing(ref) as (state, reporter):
-        orders, data = unpack(packed).orders, _received(ref, block, reporter.context)
-        with state.claim(work_of(orders)) as numbers:
+        items, data = unpack(packed).items, _received(ref, block, reporter.context)
+        with state.claim(work_of(items)) as numbers:
             reporter.idle = not numbers
-            place_block(data, orders, numbers, state.arena, reporter.context)
+            place_block(state.spec.source, data, items, numbers, state.arena, reporter.context)
 
 
 def lend_bytes(ref: ShardRef, start: int, stop: int, *_after: object) -> Block:

@@ -17,7 +17,6 @@ from dask_weights.memory.base import Arena, flat_bytes, released
 from dask_weights.memory.cuda.runtime import (
     OUT_OF_MEMORY,
     DeviceTensor,
-    c_strides,
     device_array,
     device_memory,
     import_cupy,
@@ -25,7 +24,7 @@ from dask_weights.memory.cuda.runtime import (
 )
 from dask_weights.memory.cuda.writer import Uploads
 from dask_weights.memory.destination import Writer
-from dask_weights.memory.geometry import uncovered
+from dask_weights.memory.geometry import c_strides, uncovered
 from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
 

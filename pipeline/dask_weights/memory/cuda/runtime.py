@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_weights.boxes import Shape
-from dask_weights.dtypes import DTYPES, ITEMSIZE
+from dask_weights.dtypes import DTYPES
 from dask_weights.errors import DeviceError
 from dask_weights.memory.cuda.driver import has_context
 
@@ -92,11 +92,3 @@ def device_array(memory: Any, start: int, shape: Shape, dtype: str, strides: Sha
     """A CuPy array over `memory`, which it keeps alive."""
     cupy = import_cupy()
     return cupy.ndarray(shape, device_dtype(dtype), cupy.cuda.MemoryPointer(memory, start), strides)
-
-
-def c_strides(shape: Shape, dtype: str) -> Shape:
-    strides, stride = [], ITEMSIZE[dtype]
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size
-    return tuple(reversed(strides))

@@ -19,7 +19,7 @@ from dask_weights.memory.cuda.copies import copies, in_target_order, pieces
 from dask_weights.memory.cuda.runtime import DeviceTensor, cuda_errors, failure, import_cupy, on_gpu
 from dask_weights.memory.cuda.staging import PinnedBuffer, StagingRing
 from dask_weights.memory.destination import Writer
-from dask_weights.memory.geometry import region
+from dask_weights.memory.geometry import check_region
 from dask_weights.memory.host_writer import CAST, PLACE
 from dask_weights.memory.scratch import Scratch, ScratchPool
 from dask_weights.progress import SECONDS, TaskContext
@@ -79,9 +79,6 @@ class CudaWriter(Writer):
         self._pageable = Scratch(pool)
         self._lent: PinnedBuffer | None = None
 
-    def window(self, index: int, offset: Shape, shape: Shape) -> None:
-        return None
-
     def scratch(self, nbytes: int) -> np.ndarray:
         began = perf_counter()
         self._return_scratch()
@@ -97,7 +94,7 @@ class CudaWriter(Writer):
 
     def send(self, target: DeviceTensor, offset: Shape, values: np.ndarray) -> None:
         began = perf_counter()
-        region(target.shape, offset, values.shape)
+        check_region(target.shape, offset, values.shape)
         if not values.size:
             return
         address = target.address + sum([at * step for at, step in zip(offset, target.strides, strict=True)])

@@ -20,6 +20,7 @@ from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.memory.shared.file import SharedFile
 from dask_weights.models.slices import Layout, Slices
+from dask_weights.native import HASH
 from dask_weights.progress import TaskContext
 
 
@@ -32,6 +33,13 @@ class SharedHostArena(HostArena):
 
     def withdraw(self) -> None:
         self._file.withdraw()
+
+    def prepare(self, regions: np.ndarray) -> None:
+        super().prepare(regions)
+        copies = regions[regions[:, 0] != HASH]
+        spans = ((copies[:, 4::3] - 1) * copies[:, 6::3]).sum(1) + copies[:, 3]
+        for start, span in zip(copies[:, 2].tolist(), spans.tolist(), strict=True):
+            self._prepare(start, start + span)
 
     def write_bytes(self, start: int, data: Any) -> None:
         values = flat_bytes(data)
@@ -66,24 +74,12 @@ class _PreparingWriter(HostWriter):
         super().__init__(arena._opaque, pool, context)
         self._arena = arena
 
-    def window(self, index: int, offset: Shape, shape: Shape) -> memoryview | None:
-        window = super().window(index, offset, shape)
-        if window is not None:
-            self._prepare(index, offset, shape)
-        return window
-
     def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
-        if index != self._index:
-            self._turn_to(index)
-        self._prepare(index, offset, values.shape)
+        _, first, strides = self._arena.host_memory(index)
+        first += sum([at * stride for at, stride in zip(offset, strides, strict=True)])
+        span = sum([(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)])
+        self._arena._prepare(max(first, 0), first + span + 1)
         super().place(index, offset, values)
-
-    def _prepare(self, index: int, offset: Shape, shape: Shape) -> None:
-        first = last = self._arena.starts[index]
-        for at, size, stride in zip(offset, shape, self._target.strides, strict=True):
-            first += at * stride
-            last += (at + size - 1) * stride
-        self._arena._prepare(max(first, 0), last + 1)
 
 
 class SharedCudaArena(CudaArena):

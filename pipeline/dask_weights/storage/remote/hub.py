@@ -257,8 +257,8 @@ class HubStorage(Storage):
         check_path(self.location, path)
         return os.path.isfile(f"{self._cached.location.url}/{path}")
 
-    def is_warm(self, path: str, start: int, stop: int) -> bool:
-        return self._cached.is_warm(path, start, stop)
+    def file_of(self, obj: StoredObject) -> StoredObject | None:
+        return self._holder(obj.path).file_of(obj._replace(version=None))
 
     def stat(self, path: str) -> StoredObject:
         return self._holder(path).stat(path)._replace(version=self._repository.revision)
@@ -282,11 +282,6 @@ class HubStorage(Storage):
         self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
         return self._holder(obj.path).open_range(obj._replace(version=None), start, stop, tally)
-
-    def gather(
-        self, obj: StoredObject, start: int, run: int, stride: int, into: memoryview, tally: TaskContext
-    ) -> None:
-        self._holder(obj.path).gather(obj._replace(version=None), start, run, stride, into, tally)
 
     def _holder(self, path: str) -> Storage:
         return self._cached if self.is_local(path) or self.location.options.get(OFFLINE) else self._remote

@@ -1,0 +1,51 @@
+"""The data plane: one call reads a batch of byte ranges, hashes them and scatters them.
+
+`compiled` is the C extension, and `twin` does the same in NumPy where that could not be built. Both have
+
+    move(source, reads, regions, targets, digests, scratch=None, access=BUFFERED) -> (done, *seconds)
+
+- `source` is a dict of open files by number, or a list of buffers. The buffers follow each other from the
+  first read's offset on, and the reads must then go forward. Files need `scratch`: page-aligned memory,
+  whose size is the most that one system call fetches into it.
+- `reads` is a matrix of int64. A row is: file, offset, length, and how many of the next regions are its own.
+- `regions` is a matrix of int64. A row is a strided box of a read: target, offset in the read, offset in the
+  target, the width of a run in bytes, and then count, source stride and target stride for each dim, the
+  outermost first. A box is copied to that position of `targets`, a sequence of writable buffers. If its
+  target is HASH, its XXH3-128 goes to the read's 16 bytes of `digests`.
+- `done` is the number of reads before the first whose file failed or ended. The seconds went into reading,
+  hashing and copying.
+
+A batch that reaches outside a buffer raises ValueError.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+
+from dask_weights.native import twin
+from dask_weights.native.twin import HASH as HASH
+
+# How files are read: through the page cache, the same where they may also be mapped, or with O_DIRECT.
+BUFFERED, MAPPED, DIRECT = range(3)
+
+try:
+    compiled = import_module("dask_weights.native.compiled")
+except ImportError:
+    compiled = None  # type: ignore[assignment]
+
+_NOT_BUILT = (
+    "The native data plane is not built, so weights are read with fsspec and NumPy, which is slower. "
+    "Install a C compiler and Python's headers, then install dask-weights again."
+)
+NOTES = () if compiled else (_NOT_BUILT,)
+
+
+def mover(fast: bool) -> Callable[..., tuple[int, float, float, float]]:
+    """The compiled `move` if it is wanted and was built, and else its twin."""
+    return compiled.move if fast and compiled else twin.move
+
+
+def description() -> dict[str, str | None]:
+    """This process's data plane, and which of the compiled loops it runs."""
+    return {"data_plane": "native" if compiled else "numpy", "kernel": compiled and compiled.kernels()[0]}

@@ -1,0 +1,195 @@
+/* `move` for Python: checks a batch against its buffers with the GIL held, then runs it without. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <limits.h>
+#include <string.h>
+
+#include "move.h"
+
+#define MOST_OFFSET (INT64_C(1) << 61) /* so that no sum of an offset, a length and a page overflows */
+
+static Kernel kernels[MOST_KERNELS];
+static size_t kernel_count;
+
+/* All that a call holds until it ends. The tables are parsed into memory that no other thread can change. */
+typedef struct {
+    Py_buffer *views;
+    Py_ssize_t view_count;
+    Span *memory;
+    Read *reads;
+    Region *regions;
+    Dim *dims;
+} Held;
+
+static bool refuse(const char *reason) {
+    PyErr_Format(PyExc_ValueError, "Cannot move this batch: %s.", reason);
+    return false;
+}
+
+static bool hold(Held *held, PyObject *object, int flags, Span *span) {
+    Py_buffer *view = held->views + held->view_count;
+    if (!object || PyObject_GetBuffer(object, view, flags)) return false;
+    held->view_count++;
+    *span = (Span){view->buf, view->len};
+    return true;
+}
+
+static bool get_table(PyObject *object, Py_buffer *table) {
+    if (PyObject_GetBuffer(object, table, PyBUF_ND)) return false;
+    if (table->ndim == 2 && table->itemsize == sizeof(int64_t)) return true;
+    return refuse("a table is not a matrix of int64");
+}
+
+static bool hold_target(Held *held, PyObject *targets, int64_t number, Span *span) {
+    if (number < 0) return refuse("a region has no target");
+    PyObject *target = PySequence_GetItem(targets, (Py_ssize_t)number);
+    bool found = hold(held, target, PyBUF_WRITABLE, span);
+    Py_XDECREF(target);
+    return found;
+}
+
+static bool find_file(PyObject *files, int64_t number, int *file) {
+    PyObject *key = PyLong_FromLongLong(number), *value = key ? PyObject_GetItem(files, key) : NULL;
+    long found = value ? PyLong_AsLong(value) : -1;
+    Py_XDECREF(key);
+    Py_XDECREF(value);
+    *file = (int)found;
+    return !PyErr_Occurred() && ((found >= 0 && found <= INT_MAX) || refuse("a file is not a descriptor"));
+}
+
+/* `files` is NULL if the source is memory, which then has `available` bytes. */
+static bool parse_reads(Held *held, const Py_buffer *table, PyObject *files, int64_t available, int64_t regions) {
+    int64_t used = 0, end = 0;
+    for (Py_ssize_t number = 0; number < table->shape[0]; number++) {
+        int64_t row[READ_FIELDS];
+        memcpy(row, (char *)table->buf + (size_t)number * sizeof row, sizeof row);
+        Read *read = held->reads + number;
+        *read = (Read){-1, row[1], row[2], held->regions + used, row[3]};
+        if (row[1] < 0 || row[1] > MOST_OFFSET || row[2] < 0 || row[2] > MOST_OFFSET)
+            return refuse("a read has an impossible offset or length");
+        if (row[3] < 0 || row[3] > regions - used) return refuse("the reads have more regions than the table");
+        if (files && !find_file(files, row[0], &read->file)) return false;
+        if (!files && (row[1] < end || row[1] + row[2] - held->reads->offset > available))
+            return refuse("a read goes back in its source, or past its end");
+        used += row[3];
+        end = row[1] + row[2];
+    }
+    return used == regions || refuse("the reads have fewer regions than the table");
+}
+
+static bool parse_regions(Held *held, const Py_buffer *table, Py_ssize_t read_count, PyObject *targets) {
+    int dim_count = (int)(table->shape[1] - REGION_FIELDS) / DIM_FIELDS;
+    size_t row_bytes = (size_t)table->shape[1] * sizeof(int64_t), number = 0;
+    int64_t row[REGION_FIELDS + DIM_FIELDS * MOST_DIMS], latest = HASH;
+    Span target = {NULL, 0};
+    for (const Read *read = held->reads; read < held->reads + read_count; read++) {
+        int hashes = 0;
+        for (Region *region = read->regions; region < read->regions + read->region_count; region++, number++) {
+            memcpy(row, (char *)table->buf + number * row_bytes, row_bytes);
+            if (row[0] == HASH && hashes++) return refuse("a read is hashed twice");
+            if (row[0] != HASH && row[0] != latest && !hold_target(held, targets, latest = row[0], &target))
+                return false;
+            region->dims = held->dims + number * (size_t)dim_count;
+            const char *fault = parse_region(region, row, dim_count, read->length, row[0] == HASH ? NULL : &target);
+            if (fault) return refuse(fault);
+        }
+    }
+    return true;
+}
+
+static bool parse(Batch *batch, Held *held, PyObject *source, const Py_buffer *reads, const Py_buffer *regions,
+                  PyObject *targets, PyObject *digests, PyObject *scratch) {
+    Py_ssize_t dim_fields = regions->shape[1] - REGION_FIELDS;
+    if (reads->shape[1] != READ_FIELDS || dim_fields < 0 || dim_fields % DIM_FIELDS ||
+        dim_fields > DIM_FIELDS * MOST_DIMS)
+        return refuse("a table has the wrong number of columns");
+    bool files = PyDict_Check(source);
+    Py_ssize_t buffer_count = files ? 0 : PySequence_Size(source);
+    if (buffer_count < 0) return false;
+    size_t region_count = (size_t)regions->shape[0];
+    held->views = PyMem_Calloc((size_t)buffer_count + region_count + 2, sizeof(Py_buffer));
+    held->memory = PyMem_Calloc((size_t)buffer_count, sizeof(Span));
+    held->reads = PyMem_Calloc((size_t)reads->shape[0], sizeof(Read));
+    held->regions = PyMem_Calloc(region_count, sizeof(Region));
+    held->dims = PyMem_Calloc(region_count * (size_t)dim_fields / DIM_FIELDS, sizeof(Dim));
+    if (!held->views || !held->memory || !held->reads || !held->regions || !held->dims) return PyErr_NoMemory();
+
+    int64_t available = 0;
+    for (Py_ssize_t number = 0; number < buffer_count; number++) {
+        PyObject *buffer = PySequence_GetItem(source, number);
+        bool found = hold(held, buffer, PyBUF_SIMPLE, held->memory + number);
+        Py_XDECREF(buffer);
+        if (!found) return false;
+        available += held->memory[number].size;
+    }
+    Span found;
+    if (!hold(held, digests, PyBUF_WRITABLE, &found)) return false;
+    if (found.size != reads->shape[0] * DIGEST_BYTES) return refuse("there is not one digest for each read");
+    if (files && !hold(held, scratch, PyBUF_WRITABLE, &batch->scratch)) return false;
+    if (files && (!batch->scratch.size || batch->scratch.size % PAGE)) return refuse("scratch is not whole pages");
+    batch->digests = found.bytes;
+    batch->memory = files ? NULL : held->memory;
+    batch->reads = held->reads;
+    batch->read_count = reads->shape[0];
+    return parse_reads(held, reads, files ? source : NULL, available, regions->shape[0]) &&
+           parse_regions(held, regions, reads->shape[0], targets);
+}
+
+static PyObject *move_batch(PyObject *module, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"source", "reads", "regions", "targets", "digests", "scratch", "access", "kernel", NULL};
+    PyObject *source, *read_table, *region_table, *targets, *digests, *scratch = Py_None, *result = NULL;
+    int access = BUFFERED, kernel = 0;
+    (void)module;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OOOOO|Oii", names, &source, &read_table, &region_table,
+                                     &targets, &digests, &scratch, &access, &kernel))
+        return NULL;
+    if (access < BUFFERED || access > DIRECT || kernel < 0 || (size_t)kernel >= kernel_count) {
+        refuse("there is no such access or kernel");
+        return NULL;
+    }
+
+    Batch batch = {.access = (Access)access, .kernel = kernels + kernel};
+    Py_buffer reads = {0}, regions = {0};
+    Held held = {0};
+    if (get_table(read_table, &reads) && get_table(region_table, &regions) &&
+        parse(&batch, &held, source, &reads, &regions, targets, digests, scratch)) {
+        Outcome outcome;
+        Py_BEGIN_ALLOW_THREADS
+        outcome = move(&batch);
+        Py_END_ALLOW_THREADS
+        result = Py_BuildValue("Lddd", (long long)outcome.done, outcome.reading, outcome.hashing, outcome.copying);
+    }
+    while (held.view_count) PyBuffer_Release(held.views + --held.view_count);
+    PyBuffer_Release(&reads);
+    PyBuffer_Release(&regions);
+    PyMem_Free(held.views);
+    PyMem_Free(held.memory);
+    PyMem_Free(held.reads);
+    PyMem_Free(held.regions);
+    PyMem_Free(held.dims);
+    return result;
+}
+
+static PyObject *kernel_names(PyObject *module, PyObject *nothing) {
+    (void)module, (void)nothing;
+    PyObject *names = PyList_New((Py_ssize_t)kernel_count);
+    for (size_t number = 0; names && number < kernel_count; number++) {
+        PyObject *name = PyUnicode_FromString(kernels[number].name);
+        if (!name || PyList_SetItem(names, (Py_ssize_t)number, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"move", (PyCFunction)(void (*)(void))move_batch, METH_VARARGS | METH_KEYWORDS,
+     "Read, hash and scatter a batch without the GIL."},
+    {"kernels", kernel_names, METH_NOARGS, "The names of the loops that this processor can run, the fastest first."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "compiled", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit_compiled(void) {
+    kernel_count = usable_kernels(kernels);
+    return PyModuleDef_Init(&definition);
+}

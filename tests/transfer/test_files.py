@@ -1,0 +1,121 @@
+"""Local files under the data plane: direct I/O, the page cache, and files that change or fail."""
+
+import fcntl
+import os
+import shutil
+
+import dask
+import numpy as np
+import psutil
+import pytest
+
+import dask_weights as dw
+from dask_weights import native
+from dask_weights.storage import page_cache
+from dask_weights.transfer import files
+from tests.support.checkpoints import assert_shards
+from tests.support.files import evict
+from workflows.benchmark.page_cache import resident_share
+
+
+@pytest.fixture(params=["plain", "model.zarr"])
+def cold(request, medium, tmp_path, monkeypatch):
+    """A checkpoint that is on the disk alone, its tensors, and the accesses that the data plane gets."""
+    if page_cache.filesystem_type(tmp_path.stat().st_dev) not in page_cache.DISKS:
+        pytest.skip("the temporary folder is not on a local disk")
+    folder = shutil.copytree(medium[0] / request.param, tmp_path / "model")
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        evict(path)
+    monkeypatch.setattr(files, "LEAST_DIRECT", 4096)
+    monkeypatch.setattr(files, "_allowance", page_cache.FillAllowance())
+    return folder, medium[1], before_each_move(monkeypatch, lambda source: None)
+
+
+def before_each_move(monkeypatch, action):
+    move, accesses = native.compiled.move, []
+
+    def watched(source, *arguments):
+        if isinstance(source, dict):
+            accesses.append(arguments[-1])
+            action(source)
+        return move(source, *arguments)
+
+    monkeypatch.setattr(native.compiled, "move", watched)
+    return accesses
+
+
+def test_a_disk_that_is_slow_enough_is_read_through_the_page_cache(cold):
+    folder, tensors, accesses = cold
+    assert_shards([dw.load_rank(folder)], tensors)
+    assert native.DIRECT not in accesses and resident_share(folder) > 0.95
+
+
+@pytest.mark.parametrize("reason", ["the disk is fast", "there is no room"])
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_otherwise_it_is_read_directly(cold, monkeypatch, reason, dtype):
+    folder, tensors, accesses = cold
+    if reason == "the disk is fast":
+        monkeypatch.setattr(page_cache, "FILL_RATE", 1.0)
+    else:
+        monkeypatch.setattr(files, "host_memory_available", lambda: 1 << 20)
+    shard = dw.load_rank(folder, dtype=dtype)
+    for name, values in tensors.items():
+        np.testing.assert_array_equal(shard[name], values.astype(dtype or values.dtype))
+    assert native.DIRECT in accesses and resident_share(folder) < 0.7
+    assert shard.stats.retries_by_cause == {}
+
+
+def test_direct_io_can_be_turned_off(cold, monkeypatch):
+    folder, tensors, accesses = cold
+    monkeypatch.setattr(page_cache, "FILL_RATE", 1.0)
+    with dask.config.set({"weights.direct-io": False}):
+        assert_shards([dw.load_rank(folder)], tensors)
+    assert accesses and native.DIRECT not in accesses
+
+
+def test_a_filesystem_that_refuses_direct_io_is_read_without(cold, monkeypatch):
+    def refuse(*_):
+        raise OSError(22, "Invalid argument")
+
+    monkeypatch.setattr(page_cache, "FILL_RATE", 1.0)
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    shard = dw.load_rank(cold[0])
+    assert_shards([shard], cold[1])
+    assert shard.stats.bytes_transferred == shard.nbytes
+
+
+def test_the_allowance_gives_its_rate_and_little_more(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(page_cache.time, "monotonic", lambda: now[0])
+    allowance, granted = page_cache.FillAllowance(), 0
+    for _ in range(10_000):  # ten seconds of a disk that gives 16 GB/s
+        granted += 16e6 * allowance.take(int(16e6), cores=2)
+        now[0] += 0.001
+    assert granted == pytest.approx(2 * page_cache.FILL_RATE * (10 + page_cache.FILL_SECONDS), rel=0.01)
+
+
+def truncate(descriptor):
+    os.truncate(f"/proc/self/fd/{descriptor}", 10_000)
+
+
+def overwrite(descriptor):
+    before = os.fstat(descriptor).st_ctime_ns
+    while os.fstat(descriptor).st_ctime_ns == before:
+        with open(f"/proc/self/fd/{descriptor}", "r+b") as file:
+            file.seek(-8, os.SEEK_END)
+            file.write(b"new bits")
+
+
+@pytest.mark.parametrize("change", [truncate, overwrite])
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_file_that_changes_while_it_is_read_is_an_error_and_is_closed(
+    medium, tmp_path, monkeypatch, change, tp
+):
+    folder = shutil.copytree(medium[0] / "plain", tmp_path / "model")
+    before_each_move(monkeypatch, lambda source: change(*list(source.values())[:1]))
+    with pytest.raises(dw.SourceChangedError, match=r"Rank 0 cannot load .*safetensors"):
+        dw.load_rank(folder, rank=0, tp=tp)
+    process = psutil.Process()
+    assert not [
+        held.path for held in [*process.open_files(), *process.memory_maps()] if str(folder) in held.path
+    ]
