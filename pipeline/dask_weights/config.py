@@ -33,7 +33,7 @@ class Tuning:
     direct_io: bool = True
     local_readers: int = 16
     remote_readers: int = 32
-    task_bytes: int = 512 * MiB
+    task_bytes: int = 2048 * MiB
     max_tasks: int = 512
     request_bytes: int = 16 * MiB
     gap_bytes: int = 1 * MiB

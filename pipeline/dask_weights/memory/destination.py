@@ -50,8 +50,8 @@ class Destination(ABC):
         """None if the slice can be filled only through a writer."""
         return None
 
-    def prepare(self, regions: np.ndarray) -> None:  # noqa: B027
-        """The data plane is about to write these of its regions into `host_memory`."""
+    def prepare(self, regions: np.ndarray, nbytes: int) -> None:  # noqa: B027
+        """The data plane is about to write these regions, of `nbytes` in all, into `host_memory`."""
 
     @abstractmethod
     def writer(self, context: TaskContext) -> AbstractContextManager[Writer]:

@@ -19,7 +19,6 @@ from dask_weights.memory.host_writer import HostWriter
 from dask_weights.memory.pages import first_array, private_pages
 from dask_weights.memory.scratch import ScratchPool
 from dask_weights.models.slices import Slices
-from dask_weights.native import HASH
 from dask_weights.progress import TaskContext
 
 
@@ -43,8 +42,8 @@ class HostArena(Arena):
         piece = self.slices[index]
         return HostMemory(self._held(), self.starts[index], c_strides(piece.shape, piece.dtype))
 
-    def prepare(self, regions: np.ndarray) -> None:
-        self._touch(int((regions[:, 4::3].prod(1) * regions[:, 3]) @ (regions[:, 0] != HASH)))
+    def prepare(self, regions: np.ndarray, nbytes: int) -> None:
+        self._touch(nbytes)
 
     @contextmanager
     def writer(self, context: TaskContext) -> Iterator[Writer]:

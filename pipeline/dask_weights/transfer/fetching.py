@@ -16,7 +16,6 @@ from dask_weights.progress import (
     CACHE_MISSES,
     RETRY,
     SECONDS,
-    VERIFIED_BYTES,
     TaskContext,
 )
 from dask_weights.storage.base import SOURCE, Body, StoredObject
@@ -51,7 +50,7 @@ class Fetcher:
         self._entry = np.empty(0, np.uint8)
 
     def fetch(self, request: range) -> None:
-        pieces, part = self.pieces, slice(request.start, request.stop)
+        pieces = self.pieces
         self._piece = request.start  # the one that an error is about
         try:
             if pieces.ways[request.start] == ENCODED:
@@ -70,13 +69,11 @@ class Fetcher:
             where = f"Rank {item.targets[0].rank} cannot load {item.tensor.name!r}"
             raise type(error)(f"{where}. {error}") from None
         self.writer.count(request)
-        if verified := int(pieces.needed[part] @ pieces.hashed[part]):
-            self.context.add(VERIFIED_BYTES, verified)
 
     def _from_files(self, request: range) -> bool:
         if self.files is None:
             return False
-        numbers = set(self.pieces.reads[request.start : request.stop, 0].tolist())
+        numbers = set(self.pieces.object[request.start : request.stop])
         files = {number: file for number in numbers if (file := self.storage.file_of(self.objects[number]))}
         damaged = self.files.read(request, files, self.writer) if len(files) == len(numbers) else None
         for piece in damaged or ():
@@ -136,7 +133,8 @@ class Fetcher:
         if not key or not self.cache:
             return False
         self.context.check()
-        entry, began = self._entry_buffer(int(self.pieces.reads[piece, 2])), perf_counter()
+        entry = self._entry_buffer(self.pieces.stop[piece] - self.pieces.start[piece])
+        began = perf_counter()
         found = self.cache.get(key, entry) is not None
         self.context.add(SECONDS + "read", perf_counter() - began)
         if found and self.writer.write(range(piece, piece + 1), [entry])[0]:
@@ -148,7 +146,7 @@ class Fetcher:
         return found
 
     def _cache_key(self, piece: int) -> bytes | None:
-        if self.pieces.hashed[piece]:
+        if self.pieces.verified[piece]:
             known, valid = self.pieces.digests[piece].tobytes(), extent(self.pieces.box(piece))
             shape = self.pieces.items[self.pieces.item[piece]].tensor.chunk_shape
             return known if shape == valid else digest(known + repr((shape, valid)).encode())
@@ -163,5 +161,5 @@ class Fetcher:
         return self._entry[:nbytes].data
 
     def _range(self, run: range) -> tuple[StoredObject, int, int]:
-        (number, start, _, _), (_, last, length, _) = self.pieces.reads[[run.start, run[-1]]].tolist()
-        return self.objects[number], start, last + length
+        pieces = self.pieces
+        return self.objects[pieces.object[run.start]], pieces.start[run.start], pieces.stop[run[-1]]

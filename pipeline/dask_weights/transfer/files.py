@@ -70,15 +70,13 @@ class FileReader:
             for descriptor in descriptors.values():
                 os.close(descriptor)
         self._context.add(REQUESTS, len(files))
-        count_read(
-            self._context, SOURCE, int(self._pieces.needed[request.start : request.stop].sum()), seconds
-        )
+        count_read(self._context, SOURCE, sum(self._pieces.needed[request.start : request.stop]), seconds)
         return damaged
 
     def _goes_direct(self, request: range, descriptor: int) -> bool:
         """A request that is not warm is one range of one file."""
-        reads, size = self._pieces.reads, int(self._pieces.needed[request.start : request.stop].sum())
-        start, stop = int(reads[request.start, 1]), int(reads[request[-1], 1:3].sum())
+        size = sum(self._pieces.needed[request.start : request.stop])
+        start, stop = self._pieces.start[request.start], self._pieces.stop[request[-1]]
         # Not a column cut: the ranks on this host each want a part of the same pages.
         if not self._source.policy.direct_io or size < max(LEAST_DIRECT, stop - start):
             return False

@@ -28,7 +28,11 @@ SCRATCH = 0  # the target that stands for the writer's scratch
 
 
 class Pieces:
-    """In stored order. Arrays have a row for each piece, with every box padded to the same number of dims."""
+    """In stored order. Arrays have a row for each piece, with every box padded to the same number of dims.
+
+    What a reader looks up between two calls is in lists: with the weights passing through the CPU's caches,
+    each call of NumPy there would hold the GIL for tens of microseconds.
+    """
 
     def __init__(self, items: Sequence[ReadItem], destination: Destination, limit: int, verify: bool) -> None:
         """A flat tensor's pieces span at most `limit` bytes."""
@@ -37,15 +41,24 @@ class Pieces:
         self._dims = max([1, *[len(item.box) for item in items]])
         wanted, ways = self._wanted(destination)
         self._cut(limit, verify)
-        self.ways = np.array(ways, np.int64)[self.item]
-        self._tabulate(wanted)
+        ways_by_piece = np.array(ways, np.int64)[self._item]
+        self._tabulate(wanted, ways_by_piece)
+        self.item: list[int] = self._item.tolist()
+        self.ways: list[int] = ways_by_piece.tolist()
+        self.object, self.start = self.reads[:, :2].T.tolist()
+        self.stop: list[int] = self.reads[:, 1:3].sum(1).tolist()
 
     def __len__(self) -> int:
-        return len(self.item)
+        return len(self._item)
 
     def box(self, piece: int) -> Box:
         dims = len(self.items[self.item[piece]].box)
         return tuple(zip(self.low[piece, :dims].tolist(), self.high[piece, :dims].tolist(), strict=True))
+
+    def is_below(self, piece: int) -> bool:
+        """Whether a piece continues the one before it in the first dim, so that they make one array."""
+        earlier, later = self.low[piece - 1 : piece + 1].tolist()
+        return self.item[piece] == self.item[piece - 1] and later == [self.high[piece - 1, 0], *earlier[1:]]
 
     def regions_of(self, pieces: range) -> slice:
         return slice(self._first_region[pieces.start], self._first_region[pieces.stop])
@@ -103,36 +116,40 @@ class Pieces:
         )
         digests = np.zeros(len(item), f"V{DIGEST_BYTES}")
         digests[chunked] = chunks["digest"]
+        hashed = chunked & has_digest.astype(bool) & verify
+        digests[~hashed] = bytes(DIGEST_BYTES)
 
         order = np.lexsort((offset, source))
-        self.item, self.low, self.high, self.digests = item[order], low[order], high[order], digests[order]
+        self._item, self.low, self.high, self.digests = item[order], low[order], high[order], digests[order]
         self._strides, self._itemsize = strides[order], itemsize[order]
-        self.hashed = (chunked & has_digest.astype(bool) & verify)[order]
+        self._hashed = hashed[order]
         self.reads = np.stack([source, offset, length, length], 1)[order]
         self.sizes = (self.high - self.low).prod(1) * self._itemsize  # of the values alone
         # What storage has to deliver. It is less than the length where a column cut leaves gaps.
-        self.needed = np.where(chunked[order], self.reads[:, 2], self.sizes)
+        self.needed: list[int] = np.where(chunked[order], self.reads[:, 2], self.sizes).tolist()
+        self.verified: list[int] = (self.reads[:, 2] * self._hashed).tolist()
 
-    def _tabulate(self, wanted: np.ndarray) -> None:
+    def _tabulate(self, wanted: np.ndarray, ways: np.ndarray) -> None:
         """Intersect each piece with its item's targets."""
         counts = np.bincount(wanted[:, 0], minlength=len(self.items))
-        piece, nth = _spread(counts[self.item])
-        wanted = wanted[(np.cumsum(counts) - counts)[self.item[piece]] + nth]
+        piece, nth = _spread(counts[self._item])
+        wanted = wanted[(np.cumsum(counts) - counts)[self._item[piece]] + nth]
         first, last, offset, strides = wanted[:, 4:].reshape(-1, 4, self._dims).transpose(1, 0, 2)
         low = np.maximum(first, self.low[piece])
         shape = np.maximum(0, np.minimum(last, self.high[piece]) - low)
         kept = shape.prod(1) * wanted[:, 3]
-        self.kept = np.bincount(piece, kept, len(self))  # bytes of the slices that a piece fills
+        # The bytes of slices that each piece fills.
+        self.kept: list[int] = np.bincount(piece, kept, len(self)).astype(np.int64).tolist()
         start = ((low - self.low[piece]) * self._strides[piece]).sum(1)
         place = wanted[:, 2] + ((offset + low - first) * strides).sum(1)
         copies = self._regions(piece, wanted[:, 1], start, place, shape, strides)
-        placed = (kept > 0) & (self.ways[piece] == PLACED)
+        placed = (kept > 0) & (ways[piece] == PLACED)
 
         every, shape = np.arange(len(self)), self.high - self.low
         staged = self._regions(every, SCRATCH, 0, 0, shape, _strides(shape) * self._itemsize[:, None])
-        hashes, is_staged = staged[self.hashed], self.ways == STAGED
+        hashes, is_staged = staged[self._hashed], ways == STAGED
         hashes[:, 0] = HASH
-        owners = np.concatenate([every[self.hashed], piece[placed], every[is_staged]])
+        owners = np.concatenate([every[self._hashed], piece[placed], every[is_staged]])
         regions = np.concatenate([hashes, copies[placed], staged[is_staged]])
         self.regions = regions[np.argsort(owners, kind="stable")]
         self.reads[:, 3] = np.bincount(owners, minlength=len(self))

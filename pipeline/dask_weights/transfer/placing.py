@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +13,14 @@ from dask_weights.boxes import Box, extent, relative, selection, volume, with_di
 from dask_weights.dtypes import ITEMSIZE, OPAQUE
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.planning.reads import ReadItem, clipped
-from dask_weights.progress import LAYER_BYTES, PLACED_BYTES, REUSED_BYTES, SECONDS, TaskContext
+from dask_weights.progress import (
+    LAYER_BYTES,
+    PLACED_BYTES,
+    REUSED_BYTES,
+    SECONDS,
+    VERIFIED_BYTES,
+    TaskContext,
+)
 from dask_weights.transfer.pieces import SCRATCH, STAGED, Pieces
 
 
@@ -39,7 +46,7 @@ class PieceWriter:
             staged = self._writer.scratch(int(sizes.sum()))
             targets = [staged]
         else:
-            self._destination.prepare(regions)
+            self._destination.prepare(regions, sum(pieces.kept[part]))
 
         found = np.zeros(len(step), pieces.digests.dtype)
         done, reading, hashing, copying = self._move(
@@ -55,13 +62,12 @@ class PieceWriter:
             item = pieces.items[pieces.item[step.start]]
             self.place(item, box, np.ndarray(extent(box), OPAQUE[item.tensor.dtype], staged))
 
-        hashed = pieces.hashed[part]
-        if not hashed.any():
+        if not any(pieces.verified[part]):
             return [], reading
         self._context.add(SECONDS + "verify", hashing)
         if found.tobytes() == pieces.digests[part].tobytes():
             return [], reading
-        return [step[at] for at in np.flatnonzero(hashed & (found != pieces.digests[part]))], reading
+        return [step[at] for at in np.flatnonzero(found != pieces.digests[part])], reading
 
     def place(self, item: ReadItem, box: Box, values: np.ndarray) -> None:
         """`values` begin at the first element of `box`."""
@@ -71,10 +77,13 @@ class PieceWriter:
     def count(self, request: range) -> None:
         """These pieces are in place."""
         pieces, part = self._pieces, slice(request.start, request.stop)
-        kept = np.bincount(pieces.item[part], pieces.kept[part])
-        items = kept.nonzero()[0]
-        layers = [pieces.items[item].layer for item in items.tolist()]
-        _count_placed(zip(layers, kept[items].astype(np.int64).tolist(), strict=True), self._context)
+        sizes = [
+            (pieces.items[item].layer, size)
+            for item, size in zip(pieces.item[part], pieces.kept[part], strict=True)
+        ]
+        _count_placed(sizes, self._context)
+        if verified := sum(pieces.verified[part]):
+            self._context.add(VERIFIED_BYTES, verified)
 
 
 def count_kept(items: Iterable[ReadItem], destination: Destination, context: TaskContext) -> None:
@@ -88,11 +97,11 @@ def count_kept(items: Iterable[ReadItem], destination: Destination, context: Tas
 
 
 def _count_placed(sizes: Iterable[tuple[str | None, int]], context: TaskContext) -> int:
-    by_layer: Counter[str] = Counter()
+    by_layer: dict[str, int] = defaultdict(int)
     for layer, nbytes in sizes:
         if layer is not None:
             by_layer[layer] += nbytes
     for layer, nbytes in by_layer.items():
         context.add(LAYER_BYTES + layer, nbytes)
-    context.add(PLACED_BYTES, by_layer.total())
-    return by_layer.total()
+    context.add(PLACED_BYTES, total := sum(by_layer.values()))
+    return total

@@ -115,10 +115,10 @@ def _read_pieces(
 
 
 def _is_warm(source: Source, batch: Batch, pieces: Pieces) -> bool:
-    storage, samples = source.connect(), pieces.reads[:: -(-len(pieces) // _WARMTH_SAMPLES)].tolist()
-    return not (pieces.ways == ENCODED).any() and all(
-        storage.is_warm(batch.objects[number].path, start, start + length)
-        for number, start, length, _ in samples
+    storage, samples = source.connect(), range(0, len(pieces), -(-len(pieces) // _WARMTH_SAMPLES))
+    return ENCODED not in pieces.ways and all(
+        storage.is_warm(batch.objects[pieces.object[piece]].path, pieces.start[piece], pieces.stop[piece])
+        for piece in samples
     )
 
 

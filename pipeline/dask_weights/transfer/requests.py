@@ -6,38 +6,33 @@ from collections.abc import Iterable, Iterator
 
 from dask_weights.transfer.pieces import ENCODED, PLACED, Pieces
 
-MOST_FILES = 16  # that one reader has open
+MOST_FILES = 32  # that one reader has open
 # Between two calls a reader takes the GIL, and looks whether the load was stopped.
-LEAST_WARM_BYTES, MOST_WARM_BYTES = 4 << 20, 128 << 20
+LEAST_WARM_BYTES, MOST_WARM_BYTES = 16 << 20, 256 << 20
 
 
 def byte_ranges(pieces: Pieces, numbers: Iterable[int], limit: int) -> list[range]:
     """Runs of the pieces that are each one range of an object, of at most `limit` bytes or of one piece."""
-    numbers = list(numbers)
-    reads = pieces.reads[numbers]
-    alone = (pieces.ways[numbers] == ENCODED) | (pieces.needed[numbers] != reads[:, 2])
     starts: list[int] = []
     stops: list[int] = []
     follows, room = None, 0
-    for number, (source, offset, length, _), single in zip(
-        numbers, reads.tolist(), alone.tolist(), strict=True
-    ):
-        if single or (number, source, offset) != follows or length > room:
+    for number in numbers:
+        source, start, stop = pieces.object[number], pieces.start[number], pieces.stop[number]
+        alone = pieces.ways[number] == ENCODED or pieces.needed[number] != stop - start
+        if alone or (number, source, start) != follows or stop - start > room:
             starts.append(number)
             stops.append(number)
             room = limit
         stops[-1] += 1
-        room -= length
-        follows = None if single else (number + 1, source, offset + length)
+        room -= stop - start
+        follows = None if alone else (number + 1, source, stop)
     return list(map(range, starts, stops))
 
 
 def warm_requests(pieces: Pieces, readers: int) -> list[range]:
     """For files in the page cache, where gaps cost nothing. They shrink, so that the readers end together."""
-    starts, left, room, files, latest = [], int(pieces.needed.sum()), 0, 0, None
-    for number, (source, size) in enumerate(
-        zip(pieces.reads[:, 0].tolist(), pieces.needed.tolist(), strict=True)
-    ):
+    starts, left, room, files, latest = [], sum(pieces.needed), 0, 0, None
+    for number, (source, size) in enumerate(zip(pieces.object, pieces.needed, strict=True)):
         files += source != latest
         if room <= 0 or files > MOST_FILES:
             starts.append(number)
@@ -52,18 +47,17 @@ def steps(pieces: Pieces, request: range, limit: int, buffered: bool) -> Iterato
     Staged pieces go together only where they make one array, by following each other in the first dim.
     """
     part = slice(request.start, request.stop)
-    ways, lengths = pieces.ways[part].tolist(), pieces.reads[part, 2].tolist()
-    if not any(ways) and (not buffered or sum(lengths) <= limit):
+    ways = pieces.ways[part]
+    if not any(ways) and (not buffered or pieces.stop[request[-1]] - pieces.start[request.start] <= limit):
         yield request
         return
-    items, low, high = pieces.item[part].tolist(), pieces.low[part].tolist(), pieces.high[part].tolist()
+    lengths = [stop - start for start, stop in zip(pieces.start[part], pieces.stop[part], strict=True)]
     start, room = 0, limit - lengths[0]
     for at in range(1, len(request)):
         if ways[at] == PLACED:
             joins = ways[at - 1] == PLACED and (lengths[at] <= room or not buffered)
         else:
-            below = items[at] == items[at - 1] and low[at] == [high[at - 1][0], *low[at - 1][1:]]
-            joins = below and lengths[at] <= room
+            joins = lengths[at] <= room and pieces.is_below(request[at])
         if not joins:
             yield request[start:at]
             start, room = at, limit

@@ -34,8 +34,8 @@ class SharedHostArena(HostArena):
     def withdraw(self) -> None:
         self._file.withdraw()
 
-    def prepare(self, regions: np.ndarray) -> None:
-        super().prepare(regions)
+    def prepare(self, regions: np.ndarray, nbytes: int) -> None:
+        super().prepare(regions, nbytes)
         copies = regions[regions[:, 0] != HASH]
         spans = ((copies[:, 4::3] - 1) * copies[:, 6::3]).sum(1) + copies[:, 3]
         for start, span in zip(copies[:, 2].tolist(), spans.tolist(), strict=True):
