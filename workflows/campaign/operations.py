@@ -116,7 +116,9 @@ class Convert(_Batch):
     """From S3 it writes to S3, so that its writes meet the fault too."""
 
     def prepare(self, stack):
-        self._path, self._to_s3 = f"written/{self.trial.number}", self.trial.source == "s3"
+        # An outage would take the destination with it, and no mirror stands in for that.
+        self._to_s3 = self.trial.source == "s3" and self.trial.fault.name != "source_outage"
+        self._path = f"written/{self.trial.number}"
         self._folder = self.bed.root / self._path
         self._destination = self.bed.locate("s3" if self._to_s3 else "local", self._path)[0]
         stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
