@@ -53,8 +53,8 @@ def test_a_spilled_block_holds_its_bytes():
     [("a1 a1 a1", True), ("a1 a1 a2", False), ("a1 b1", False), ("a a", False)],
 )
 def test_only_workers_of_one_host_and_process_space_are_near(places, expected):
-    seats = [Placement("node", host=place[0], process_space=place[1:]) for place in places.split()]
-    assert share_memory(seats) is expected
+    placements = [Placement("node", host=place[0], process_space=place[1:]) for place in places.split()]
+    assert share_memory(placements) is expected
 
 
 def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, caplog):

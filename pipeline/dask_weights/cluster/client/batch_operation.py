@@ -125,6 +125,8 @@ class BatchOperation(Operation):
                 fetch = background(self._scheduler.client.gather([futures[number] for number in numbers]))
                 self._results.update(zip(numbers, await asyncio.shield(fetch), strict=True))
                 self._fruitless = 0
+                for number in numbers:  # or Dask would run it again if its worker died
+                    futures[number].release()
         finally:
             for wait in waits:
                 wait.cancel()

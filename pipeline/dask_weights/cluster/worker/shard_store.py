@@ -108,6 +108,11 @@ class ShardStore(WorkerPlugin):
             )
         return state
 
+    def is_past(self, ref: ShardRef) -> bool:
+        """Whether that version of the shard has been released or reloaded since."""
+        state = self.slots.get(ref.slot)
+        return ref.slot in self._released if state is None else state.generation > ref.generation
+
     def handle(self, slot: str) -> dict[str, Any] | None:
         state = self.slots.get(slot)
         return state.handle if state else None

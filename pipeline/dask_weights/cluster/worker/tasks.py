@@ -104,6 +104,8 @@ def copy_bytes(ref: ShardRef, start: int, layers: dict[str, int], block: Block, 
 
 def seal_shard(ref: ShardRef, *_after: object) -> ShardRef:
     """Make the shard visible, if its ledger says that it is whole."""
+    if store_of(ref).is_past(ref):  # its last task sealed it, and the caller has moved on already
+        return ref
     state = state_of(ref)
     reporter = TaskReporter(ref.load, ref.rank, TaskContext(), state.note)
     for name, nbytes in () if state.sealed else state.padding():
