@@ -5,18 +5,15 @@ import pytest
 from hypothesis import settings
 
 import dask_weights as dw
+from dask_weights import preload
 from tests.support.checkpoints import MEDIUM, llama, save
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# An idle worker that profiles itself takes a tenth of a core, and the tests keep many of them.
-for name, value in {
-    "WORKER__PROFILE__ENABLED": "False",
-    "ADMIN__TICK__INTERVAL": "500ms",
-    "ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
-}.items():
-    os.environ[f"DASK_DISTRIBUTED__{name}"] = value
+# Clusters run on Dask's stock settings, profiler on, with the guard that the manual advises for Python 3.11.
+preload.dask_setup()
+os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr([preload.__name__])
 dask.config.refresh()
 
 
@@ -55,9 +52,7 @@ def cluster_client():
         "dashboard_address": None,
         "memory_limit": "4GiB",
     }
-    with dask.config.set({"distributed.worker.memory.monitor-interval": "2s"}):
-        cluster = LocalCluster(n_workers=4, **options)
-    with cluster, Client(cluster, set_as_default=False) as client:
+    with LocalCluster(n_workers=4, **options) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 

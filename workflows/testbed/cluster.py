@@ -17,15 +17,6 @@ import psutil
 from dask_weights.cluster.dask_private import close_client, open_client
 
 HOST = "127.0.0.1"
-# Several such clusters share a small machine, so they do not profile themselves.
-QUIET = {
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "500ms",
-    "distributed.admin.system-monitor.interval": "5s",
-    "distributed.admin.system-monitor.gil.enabled": False,
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-}
 
 
 def wait_until(condition, seconds=60.0):
@@ -63,12 +54,11 @@ class Forks:
 
 
 class Cluster:
-    """`config` is Dask's on every node; `log` holds all that they print."""
+    """On Dask's stock settings, but for `config` on every node; `log` holds all that they print."""
 
     def __init__(self, forks, workers, config=None, protocol="tcp", dashboard=False, **worker_options):
         self._forks, self._folder, self._names = forks, tempfile.TemporaryDirectory(), itertools.count()
-        self._config = {key: value for key, value in QUIET.items() if not (dashboard and "routes" in key)}
-        self._config |= config or {}
+        self._config = config or {}
         self._processes, self._by_address, self._worker_options = [], {}, worker_options
         self.log, self.client, self.protocol = Path(self._folder.name, "log"), None, protocol
         try:

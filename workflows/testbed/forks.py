@@ -18,6 +18,7 @@ from distributed import Scheduler, Worker
 import dask_weights.checkpoint.codecs
 import dask_weights.cluster.scheduler.install
 import dask_weights.cluster.worker.tasks  # noqa: F401
+from dask_weights import preload
 
 with suppress(ImportError):
     import s3fs  # noqa: F401
@@ -44,6 +45,7 @@ def child(role, options, config, log):
 
 def main():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    preload.dask_setup()
     gc.freeze()
     try:
         for line in sys.stdin:
