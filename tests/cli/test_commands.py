@@ -115,6 +115,13 @@ def test_cache_is_warmed_shown_and_cleared(tiny_store, client, tmp_path):
     assert "0 chunks" in run("cache", "clear", *cache).stdout
 
 
+def test_warming_a_cache_on_a_full_disk_fails_with_the_cause(tiny_store, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "writev", lambda *_: 0)  # a write ends short
+    with http_server(tiny_store[0]) as server:
+        failure = answer("cache", "warm", server.url, "--cache-dir", tmp_path, status=1)
+    assert failure["type"] == "StorageError" and "No space left" in failure["error"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

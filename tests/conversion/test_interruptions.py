@@ -110,7 +110,8 @@ def test_a_full_disk_leaves_an_unfinished_store_that_resumes(place, source, tmp_
     assert place.files() == contents(tmp_path / "undisturbed")
 
 
-def test_a_write_that_the_kernel_refuses_leaves_no_part_of_a_file(source, tmp_path):
+def test_a_write_that_the_kernel_refuses_leaves_no_part_of_a_file(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a late import would leave a cut .pyc behind
     place, before = Place(tmp_path / "store"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, before[1]))
     try:
