@@ -24,7 +24,7 @@ def dask_setup(server: object = None) -> None:
 
     def current_frames() -> Any:
         # No bytecode runs between the steps, so no other sampler can turn collection on in between.
-        results = list(map(operator.call, steps))  # type: ignore[arg-type]
+        results: list[Any] = list(map(operator.call, steps))  # type: ignore[arg-type]
         if results[0]:
             gc.enable()
         return results.pop()  # this frame is among them, and holding them would keep them all in a cycle

@@ -48,4 +48,5 @@ def mover(fast: bool) -> Callable[..., tuple[int, float, float, float]]:
 
 def description() -> dict[str, str | None]:
     """This process's data plane, and which of the compiled loops it runs."""
-    return {"data_plane": "native" if compiled else "numpy", "kernel": compiled and compiled.kernels()[0]}
+    kernel = compiled.kernels()[0] if compiled else None
+    return {"data_plane": "native" if compiled else "numpy", "kernel": kernel}

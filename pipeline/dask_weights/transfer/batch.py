@@ -36,7 +36,8 @@ def pack(
     rows, tables, used = [], [], set()
     for number, item in items:
         tensor, box, table = item.tensor, item.box, None
-        shape, targets = tensor.shape, [tuple(target) for target in item.targets if target.rank == rank]
+        shape = tensor.shape
+        targets: list[tuple] = [tuple(target) for target in item.targets if target.rank == rank]
         if located and tensor.chunks is not None:
             table = tensor.chunks[selection(cells(box, tensor.chunk_shape))].tobytes()
             tables.append(table)

@@ -40,7 +40,7 @@ class Pieces:
         self.targets: list[Any] = [b""]
         self._dims = max([1, *[len(item.box) for item in items]])
         wanted, ways = self._wanted(destination)
-        self._cut(limit, verify)
+        self._cut(*self._stored(limit, verify))
         ways_by_piece = np.array(ways, np.int64)[self._item]
         self._tabulate(wanted, ways_by_piece)
         self.item: list[int] = self._item.tolist()
@@ -83,8 +83,8 @@ class Pieces:
                 rows.append(head + low + zeros + high + ones + tuple(offset) + zeros + tuple(strides) + zeros)
         return np.array(rows, np.int64).reshape(-1, 4 + 4 * self._dims), ways
 
-    def _cut(self, limit: int, verify: bool) -> None:
-        """Tile each item's box, and sort the tiles by where they are stored."""
+    def _stored(self, limit: int, verify: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each item that says how it is stored and tiled, and the chunks of all in turn."""
         rows, tables = [], []
         for item in self.items:
             tensor, (ones, zeros) = item.tensor, self._padding(item)
@@ -95,28 +95,29 @@ class Pieces:
                 tables.append(tensor.chunks[selection(cells(item.box, tile))].tobytes())
             low, high = zip(*item.box, strict=True) if item.box else ((), ())
             chunked = tensor.chunks is not None
-            head = (ITEMSIZE[tensor.dtype], tensor.object, tensor.offset, chunked, tensor.has_digests)
+            hashed = verify and chunked and tensor.has_digests and tensor.codec is None
+            head = (ITEMSIZE[tensor.dtype], tensor.object, tensor.offset, chunked, hashed)
             rows.append(head + low + zeros + high + ones + tuple(tile) + ones + tuple(stored) + ones)
-        table = np.array(rows, np.int64).reshape(-1, 5 + 4 * self._dims)
+        chunks = np.frombuffer(b"".join(tables), CHUNK)
+        return np.array(rows, np.int64).reshape(-1, 5 + 4 * self._dims), chunks
+
+    def _cut(self, table: np.ndarray, chunks: np.ndarray) -> None:
+        """Tile each item's box, and sort the tiles by where they are stored."""
         low, high, tile, stored = table[:, 5:].reshape(-1, 4, self._dims).transpose(1, 0, 2)
         grid = -((low - high) // tile)
         item, nth = _spread(grid.prod(1))
-        itemsize, source, offset, chunked, has_digest = table[item, :5].T
+        itemsize, source, offset = table[item, :3].T
+        chunked, hashed = table[item, 3:5].T.astype(bool)
 
         low = low[item] + nth[:, None] // _strides(grid)[item] % grid[item] * tile[item]
         high = np.minimum(low + tile[item], high[item])
         strides = _strides(stored)[item] * itemsize[:, None]
         offset += (low * strides).sum(1)
         length = ((high - low - 1) * strides).sum(1) + itemsize
-        chunks, chunked = np.frombuffer(b"".join(tables), CHUNK), chunked.astype(bool)
-        source[chunked], offset[chunked], length[chunked] = (
-            chunks["object"],
-            chunks["offset"],
-            chunks["length"],
-        )
+        for column, field in ((source, "object"), (offset, "offset"), (length, "length")):
+            column[chunked] = chunks[field]
         digests = np.zeros(len(item), f"V{DIGEST_BYTES}")
         digests[chunked] = chunks["digest"]
-        hashed = chunked & has_digest.astype(bool) & verify
         digests[~hashed] = bytes(DIGEST_BYTES)
 
         order = np.lexsort((offset, source))
