@@ -2,34 +2,63 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
+import dask.config
 import pytest
+import torch
+import yaml
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import dask_weights as dw
 from dask_weights.cli import weights
 from dask_weights.config import Tuning
+from tests.support.servers import shared_s3
+from tests.support.transformers_models import SIZES, saved
+from workflows.testbed.servers import free_ports
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def listings(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert found
+    return found
 
 
 def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert found
-    return "\n".join(found)
+    return "\n".join(listings(page, language))
+
+
+def environment(variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return os.environ | variables | {"PATH": path}
 
 
 def run(folder, *command, **variables):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | variables | {"PATH": path}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=folder, env=environment(variables), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextmanager
+def running(line, **variables):
+    """A command in a terminal of its own, which ends with Ctrl-C."""
+    options = {"env": environment(variables), "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["bash", "-c", f"exec {line}"], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.communicate()
 
 
 @pytest.mark.hub
@@ -60,6 +89,101 @@ def test_the_api_page_runs(folder):
     assert shown.splitlines()[-2:] == [str(2 * 87168), "[19, 20]"]
 
 
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """The working folder, in which small models lie under the names of the recipes' published ones."""
+    saved(tmp_path / GPT2, "gpt2")
+    saved(tmp_path / SMOL, "llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3)
+    words = ["Why", "is", "the", "sky", "blue", "?", *map(str, range(SIZES["vocab_size"] - 6))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(reversed(words))}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token=words[-1 - SIZES["eos_token_id"]],
+        chat_template="{{ messages[0].content }}",
+    ).save_pretrained(tmp_path / SMOL)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def recipe(name, language):
+    return [code.replace("hf://", "") for code in listings(f"docs/recipes/{name}.md", language)]
+
+
+def test_the_recipe_for_serving_runs(stand_ins, client, monkeypatch):
+    [command], (server, split), scope = recipe("serve", "console"), recipe("serve", "python"), {}
+
+    def greedy(dtype):
+        prompt, model = scope["prompt"], AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+        return model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :].tolist()
+
+    with running(command, DASK_WEIGHTS__DASHBOARD="False", CUDA_VISIBLE_DEVICES="") as process:
+        last = next(line for line in process.stderr if line.startswith("Staying up"))
+        monkeypatch.setenv("SCHEDULER", re.search(r"tcp://[\d.]+:\d+", last)[0])
+        exec(server, scope)
+    assert scope["answer"].tolist() == greedy("auto")
+    for name, parameter in scope["llama"].named_parameters():
+        assert parameter.data_ptr() == scope["weights"][name].data_ptr()
+
+    with client.as_current():
+        exec(split, scope)
+    assert scope["answers"] == [greedy(torch.float32)] * 3
+
+
+def test_the_recipe_for_filling_runs(stand_ins):
+    module, engine, sharded = recipe("fill", "python")
+    expected, scope = AutoModelForCausalLM.from_pretrained(SMOL), {}
+    exec(module + engine, scope)
+    torch.testing.assert_close(scope["model"].state_dict(), expected.state_dict(), rtol=0, atol=0)
+    middle_third = expected.model.layers[1].mlp.down_proj.weight.chunk(3, dim=1)[1]
+    assert torch.equal(scope["tensors"]["model.layers.1.mlp.down_proj.weight"], middle_third.float())
+
+    (stand_ins / "fill.py").write_text(sharded)
+    loopback = {"PET_LOCAL_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    shown = run(stand_ins, "bash", "-ec", *recipe("fill", "console"), **loopback)
+    token = str(int(expected(torch.arange(8)[None]).logits[0, -1].argmax()))
+    assert sorted(re.findall(r"Rank (\d).*? token (\d+)", shown)) == [("0", token), ("1", token)]
+
+
+def test_the_recipe_for_converting_runs(stand_ins, client, capsys):
+    shared_s3().bucket("weights")
+    commands = "".join(recipe("convert", "console"))
+    shown = run(stand_ins, "bash", "-ec", commands, **shared_s3().environment())
+    assert re.search(r"s3://weights/gpt2.zarr: .*: intact", shown) and "tensor tp=2" in shown
+    original, exported = (AutoModelForCausalLM.from_pretrained(name) for name in (GPT2, "gpt2-exported"))
+    torch.testing.assert_close(exported.state_dict(), original.state_dict(), rtol=0, atol=0)
+
+    with client.as_current():
+        exec(*recipe("convert", "python"), {})
+    kept = [rank.bytes_kept for rank in dw.plan(GPT2, tp=2, pp=2).ranks]
+    assert capsys.readouterr().out.splitlines()[-2:] == [str(kept), "True"]
+
+
+def test_the_recipe_for_a_cluster_runs(stand_ins, monkeypatch, capsys):
+    [port] = free_ports(1)
+    start, commands, script = (
+        code.replace("8786", str(port)) for code in recipe("cluster", "console") + recipe("cluster", "python")
+    )
+    scheduler, workers = start.splitlines()
+    monkeypatch.setenv("HEAD", "127.0.0.1")
+    with running(f"{scheduler} --no-dashboard"), running(workers, CUDA_VISIBLE_DEVICES=""):
+        exec(script, {})
+        shown = run(stand_ins, "bash", "-ec", commands)
+    assert capsys.readouterr().out.endswith("[(0, 'cpu'), (1, 'cpu')]\n")
+    assert re.search(r"^chat +ready", shown, re.M) and shown.endswith("Unloaded 'chat'.\n")
+
+
+def test_the_page_on_loaded_models_runs(folder, tiny_store, client, monkeypatch, capsys):
+    count, attach, reload, _ = listings("docs/loaded-models.md", "python")
+    scope = {"address": client.scheduler.address}
+    monkeypatch.chdir(folder)
+    with client.as_current():
+        exec(count + attach + reload, scope)
+    tensors = tiny_store[1]
+    unchanged = dw.plan("gpt2.zarr", tp=2).bytes_kept - tensors[min(tensors)].nbytes
+    assert capsys.readouterr().out.splitlines() == ["[2, 2, 2, 2]", str(unchanged)]
+
+
 def test_the_load_and_reload_workflows_run(folder, client):
     cluster = ["--scheduler", client.scheduler.address]
     shown = run(folder, sys.executable, ROOT / "workflows/load_model.py", "gpt2.zarr", "--tp", "2", *cluster)
@@ -83,7 +207,26 @@ def test_every_option_setting_and_command_is_in_the_reference():
     )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_settings_have_the_defaults_that_the_reference_gives():
+    rows = re.findall(
+        r"^\| `(weights\.[\w-]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.M
+    )
+    with dask.config.set({name: yaml.safe_load(default) for name, default in rows}):
+        assert Tuning.current() == Tuning()
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *manual = PAGES
+    assert [page for page in manual if f"]({page.relative_to(ROOT)})" not in readme.read_text()] == []
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    named = {name for page in PAGES for name in re.findall(r"`(\w+/[\w/]*(?:\.py|/))`", page.read_text())}
+    roots = ROOT, ROOT / "pipeline/dask_weights"
+    assert named and [name for name in named if not any((root / name).exists() for root in roots)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
