@@ -123,7 +123,8 @@ class LoadGraph(Graph):
             request_bytes = job.source.request_bytes(job.assignment.slices[rank].nbytes)
             for numbers in schedule.batches[rank] if together else schedule.alone(rank):
                 args: tuple[Any, ...] = job.packed(rank, numbers), request_bytes
-                if self._filled[rank]:
+                # Two, as the first may take a worker's only thread before the task that the rest wait for.
+                if len(self._filled[rank]) >= 2:
                     key = self.pin("load", tasks.load_slices, ref, *args, after=[self._opened[rank]])
                 else:
                     key = self.pin("load", tasks.allocate_and_load, ref, self._specs[rank], *args)

@@ -38,7 +38,7 @@ def allocate_shard(ref: ShardRef, spec: ShardSpec) -> None:
 
 
 def allocate_and_load(ref: ShardRef, spec: ShardSpec, *args: Any) -> None:
-    """A rank's first batch. Waiting for `allocate_shard` would cost it a round trip to the scheduler."""
+    """For a rank's first batches, which waiting for `allocate_shard` would cost a trip to the scheduler."""
     allocate_shard(ref, spec)
     load_slices(ref, *args)
 
