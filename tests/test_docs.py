@@ -27,6 +27,20 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Imports are most of an example's cost, so a page's commands share a process and torchrun forks its ranks.
+COMMANDS = """
+import os, shlex, sys
+from dask_weights.cli import weights
+
+for program, *arguments in filter(None, map(shlex.split, os.path.expandvars(sys.argv[1]).splitlines())):
+    assert program == "dask-weights"
+    try:
+        weights(arguments)
+    except SystemExit as end:
+        assert not end.code, arguments
+"""
+TORCHRUN = "from transformers import LlamaForCausalLM; from torch.distributed.run import main; main()"
+
 
 def listings(page, language):
     found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
@@ -80,7 +94,8 @@ def folder(tiny_store, tmp_path):
 
 
 def test_the_command_line_page_runs(folder, client):
-    shown = run(folder, "bash", "-ec", blocks("docs/cli.md", "console"), SCHEDULER=client.scheduler.address)
+    commands = blocks("docs/cli.md", "console")
+    shown = run(folder, sys.executable, "-c", COMMANDS, commands, SCHEDULER=client.scheduler.address)
     assert "Unloaded 'chat'." in shown and (folder / "load.html").exists()
 
 
@@ -139,8 +154,10 @@ def test_the_recipe_for_filling_runs(stand_ins):
     assert torch.equal(scope["tensors"]["model.layers.1.mlp.down_proj.weight"], middle_third.float())
 
     (stand_ins / "fill.py").write_text(sharded)
-    loopback = {"PET_LOCAL_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    shown = run(stand_ins, "bash", "-ec", *recipe("fill", "console"), **loopback)
+    [[program, *arguments]] = map(str.split, recipe("fill", "console"))
+    assert program == "torchrun"
+    options = ["--start-method=fork", "--run-path", "--local-addr=127.0.0.1"]
+    shown = run(stand_ins, sys.executable, "-c", TORCHRUN, *options, *arguments, GLOO_SOCKET_IFNAME="lo")
     token = str(int(expected(torch.arange(8)[None]).logits[0, -1].argmax()))
     assert sorted(re.findall(r"Rank (\d).*? token (\d+)", shown)) == [("0", token), ("1", token)]
 
@@ -148,7 +165,7 @@ def test_the_recipe_for_filling_runs(stand_ins):
 def test_the_recipe_for_converting_runs(stand_ins, client, capsys):
     shared_s3().bucket("weights")
     commands = "".join(recipe("convert", "console"))
-    shown = run(stand_ins, "bash", "-ec", commands, **shared_s3().environment())
+    shown = run(stand_ins, sys.executable, "-c", COMMANDS, commands, **shared_s3().environment())
     assert re.search(r"s3://weights/gpt2.zarr: .*: intact", shown) and "tensor tp=2" in shown
     original, exported = (AutoModelForCausalLM.from_pretrained(name) for name in (GPT2, "gpt2-exported"))
     torch.testing.assert_close(exported.state_dict(), original.state_dict(), rtol=0, atol=0)
@@ -166,9 +183,12 @@ def test_the_recipe_for_a_cluster_runs(stand_ins, monkeypatch, capsys):
     )
     scheduler, workers = start.splitlines()
     monkeypatch.setenv("HEAD", "127.0.0.1")
-    with running(f"{scheduler} --no-dashboard"), running(workers, CUDA_VISIBLE_DEVICES=""):
+    with (
+        running(f"{scheduler} --no-dashboard"),
+        running(f"{workers} --no-dashboard", CUDA_VISIBLE_DEVICES=""),
+    ):
         exec(script, {})
-        shown = run(stand_ins, "bash", "-ec", commands)
+        shown = run(stand_ins, sys.executable, "-c", COMMANDS, commands)
     assert capsys.readouterr().out.endswith("[(0, 'cpu'), (1, 'cpu')]\n")
     assert re.search(r"^chat +ready", shown, re.M) and shown.endswith("Unloaded 'chat'.\n")
 
