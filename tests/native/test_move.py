@@ -86,6 +86,22 @@ def test_files_are_hashed_and_scattered_up_to_the_read_that_they_are_too_short_f
         os.close(file)
 
 
+@pytest.mark.parametrize("whole", [9, 6, 3])
+def test_direct_reads_that_continue_each_other_are_each_hashed_and_counted(tmp_path, whole):
+    size, data = 1 << 20, np.random.default_rng(1).integers(0, 256, 9 << 20, np.uint8)
+    (tmp_path / "data").write_bytes(data[: whole * size + 4096])
+    places = [0, 1, 2, 3, 4, 5, 8, 6, 7]
+    reads = table(*[[0, n * size, size, 2] for n in range(9)])
+    regions = table(*[row for at in places for row in ([native.HASH, 0, 0, size], [0, 0, at * size, size])])
+    target, found = np.frombuffer(pages(9 * 256), np.uint8), np.zeros(9, "V16")
+    with open(tmp_path / "data", "rb") as file:
+        done, *_ = compiled.move({0: file.fileno()}, reads, regions, [target], found, pages(1), native.DIRECT)
+    assert done == whole
+    for n, chunk in enumerate(data.reshape(9, size)[:whole]):
+        assert found[n].tobytes() == xxhash.xxh3_128_digest(chunk)
+        np.testing.assert_array_equal(target.reshape(9, size)[places[n]], chunk)
+
+
 @pytest.mark.parametrize(
     ("read", "region", "reason"),
     [

@@ -27,7 +27,7 @@ def cold(request, medium, tmp_path, monkeypatch):
     for path in filter(os.path.isfile, folder.rglob("*")):
         evict(path)
     monkeypatch.setattr(files, "LEAST_DIRECT", 4096)
-    monkeypatch.setattr(files, "_allowance", page_cache.FillAllowance())
+    monkeypatch.setattr(files, "_pace", page_cache.DiskPace())
     return folder, medium[1], before_each_move(monkeypatch, lambda source: None)
 
 
@@ -84,14 +84,17 @@ def test_a_filesystem_that_refuses_direct_io_is_read_without(cold, monkeypatch):
     assert shard.stats.bytes_transferred == shard.nbytes
 
 
-def test_the_allowance_gives_its_rate_and_little_more(monkeypatch):
-    now = [100.0]
+def test_the_pace_follows_a_disk_that_is_fast_and_then_slow(monkeypatch):
+    now, pace = [100.0], page_cache.DiskPace()
     monkeypatch.setattr(page_cache.time, "monotonic", lambda: now[0])
-    allowance, granted = page_cache.FillAllowance(), 0
-    for _ in range(10_000):  # ten seconds of a disk that gives 16 GB/s
-        granted += 16e6 * allowance.take(int(16e6), cores=2)
-        now[0] += 0.001
-    assert granted == pytest.approx(2 * page_cache.FILL_RATE * (10 + page_cache.FILL_SECONDS), rel=0.01)
+
+    def answers(speed):
+        for _ in range(500):
+            now[0] += 16e6 / (speed * 2 * page_cache.FILL_RATE)
+            yield pace.is_slow(int(16e6), cores=2)
+
+    assert not any(list(answers(1.5))[50:])
+    assert all(list(answers(0.7))[50:])
 
 
 def truncate(descriptor):

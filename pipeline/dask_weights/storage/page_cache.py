@@ -16,7 +16,7 @@ MAPPABLE = DISKS | {"btrfs", "tmpfs", "overlay"}
 PROBES = 2
 # Bytes a second, for each core, that go through the cache at no cost in time. A third of a core's limit.
 FILL_RATE = 400e6
-FILL_SECONDS = 0.25  # of that rate may be saved up
+BACKLOG_SECONDS = 0.2  # of that rate, for the reads that begin together
 
 _random = random.Random()
 
@@ -60,21 +60,20 @@ def is_resident(fd: int, start: int, stop: int) -> bool | None:
     return True
 
 
-class FillAllowance:
-    """Rations the cold reads that go through the page cache, which costs more CPU time than direct I/O.
+class DiskPace:
+    """Tells whether the disk is slow enough for reading through the page cache to cost no time.
 
-    A disk that is slower than the ration is read through the cache altogether. Of a faster one the rest is
-    read directly, and the next load finds that much less to fetch.
+    That takes more CPU time than direct I/O does, which shows only once the cores fall behind the disk.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._spent_until = 0.0
+        self._busy_until = 0.0  # when the cores would be done with all that was asked of the disk
 
-    def take(self, nbytes: int, cores: float) -> bool:
+    def is_slow(self, nbytes: int, cores: float) -> bool:
+        """To be asked for each cold read as it begins. The readers ask only as fast as the disk answers."""
         with self._lock:
             now = time.monotonic()
-            if self._spent_until > now:
-                return False
-            self._spent_until = max(self._spent_until, now - FILL_SECONDS) + nbytes / (FILL_RATE * cores)
-            return True
+            backlog = max(0.0, self._busy_until - now)
+            self._busy_until = now + min(backlog + nbytes / (FILL_RATE * cores), 2 * BACKLOG_SECONDS)
+            return backlog <= BACKLOG_SECONDS

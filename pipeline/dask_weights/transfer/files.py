@@ -16,7 +16,7 @@ from dask_weights.memory.pages import private_pages
 from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, StoredObject, count_read
 from dask_weights.storage.local import check_unchanged, open_planned
-from dask_weights.storage.page_cache import DISKS, MAPPABLE, FillAllowance, filesystem_type, is_resident
+from dask_weights.storage.page_cache import DISKS, MAPPABLE, DiskPace, filesystem_type, is_resident
 from dask_weights.storage.retries import Fault
 from dask_weights.transfer.pieces import Pieces
 from dask_weights.transfer.placing import PieceWriter
@@ -24,10 +24,10 @@ from dask_weights.transfer.requests import steps
 from dask_weights.transfer.source import Source
 
 BUFFERED_BYTES = 128 << 10  # stays in a core's own cache
-DIRECT_BYTES = 2 << 20  # a disk is kept busy only by long reads
+DIRECT_BYTES = 4 << 20  # a disk is kept busy only by long reads
 LEAST_DIRECT = 1 << 20  # shorter ranges gain more from the kernel's read-ahead
 
-_allowance = FillAllowance()
+_pace = DiskPace()
 
 
 class FileReader:
@@ -82,7 +82,7 @@ class FileReader:
             return False
         if is_resident(descriptor, start, stop) is not False:
             return False
-        return not (self._cache_has_room and _allowance.take(size, self._source.cores))
+        return not (_pace.is_slow(size, self._source.cores) and self._cache_has_room)
 
     @cached_property
     def _cache_has_room(self) -> bool:

@@ -10,6 +10,7 @@
 enum {
     STEP = 64 << 10,           /* hashed and then copied, so it is fetched from memory once */
     STRAIGHT_STEP = 256 << 10, /* with its source in the page cache, it fits a core's own cache */
+    DIRECT_STEP = 4 << 20,     /* a disk is kept busy only by long reads */
     LEAST_STRAIGHT = 32 << 10, /* shorter reads are better joined in scratch */
     LEAST_GATHERED = 128,      /* below this, the kernel's cost for each run outweighs the saved copy */
     MOST_RUNS = 1024,          /* IOV_MAX */
@@ -69,6 +70,7 @@ typedef struct {
     Span held;
     int64_t held_from;
     const Span *next_buffer;
+    int64_t ahead; /* bytes of the next reads that are in place already */
     /* Runs that the kernel is yet to copy. */
     struct iovec from[MOST_RUNS], to[MOST_RUNS];
     size_t from_count, to_count, gathered;
@@ -156,12 +158,29 @@ static uint8_t *straight_target(const Batch *batch, const Read *read) {
     return hashed && batch->kernel->streams ? NULL : copy->target;
 }
 
+/* The length of a read together with those that continue it, both in the file and in the target. */
+static int64_t joined_length(const Batch *batch, const Read *read, const uint8_t *target) {
+    int64_t length = read->length;
+    for (const Read *next = read + 1; next < batch->reads + batch->read_count; next++) {
+        if (next->file != read->file || next->offset != read->offset + length) break;
+        if (length + next->length > DIRECT_STEP || straight_target(batch, next) != target + length) break;
+        length += next->length;
+    }
+    return length;
+}
+
 static bool read_straight(Mover *mover, const Read *read, uint8_t *target) {
-    bool stepped = hashed_region(read) && mover->batch->access != DIRECT;
+    bool direct = mover->batch->access == DIRECT, hashed = hashed_region(read);
     for (int64_t at = 0, count; at < read->length; at += count) {
-        int64_t size = least(read->length - at, stepped ? STRAIGHT_STEP : read->length);
-        if ((count = read_file(mover, read->file, target + at, size, read->offset + at)) <= 0) return false;
-        if (hashed_region(read)) take(mover, read, target + at, at, count, true);
+        if (!mover->ahead) {
+            int64_t size = (direct ? joined_length(mover->batch, read, target) : read->length) - at;
+            if (hashed && !direct) size = least(size, STRAIGHT_STEP);
+            mover->ahead = read_file(mover, read->file, target + at, size, read->offset + at);
+            if (mover->ahead <= 0) return false;
+        }
+        count = least(mover->ahead, read->length - at);
+        mover->ahead -= count;
+        if (hashed) take(mover, read, target + at, at, count, true);
     }
     return true;
 }
