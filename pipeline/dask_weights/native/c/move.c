@@ -13,6 +13,7 @@ enum {
     DIRECT_STEP = 4 << 20,     /* a disk is kept busy only by long reads */
     LEAST_STRAIGHT = 32 << 10, /* shorter reads are better joined in scratch */
     LEAST_GATHERED = 128,      /* below this, the kernel's cost for each run outweighs the saved copy */
+    AHEAD = 2048,              /* of a run's target is fetched before its turn */
     MOST_RUNS = 1024,          /* IOV_MAX */
 };
 
@@ -78,6 +79,7 @@ typedef struct {
 } Mover;
 
 typedef void Visit(Mover *mover, uint8_t *to, const uint8_t *from, size_t size);
+static Visit copy_run;
 
 /* Adds the time since the last call to `seconds`. */
 static void charge(Mover *mover, double *seconds) {
@@ -100,8 +102,13 @@ static void walk(Mover *mover, Visit *visit, const Region *region, int dims, int
     }
     const Dim *dim = region->dims + dims - 1;
     int64_t passed = mover->start - at - dim->inner, step = passed < 0 ? 0 : passed / dim->source_stride + 1;
-    for (; step < dim->count && at + step * dim->source_stride < mover->stop; step++)
+    bool scatters = dims == 1 && visit == copy_run && !mover->batch->kernel->streams;
+    for (; step < dim->count && at + step * dim->source_stride < mover->stop; step++) {
+        /* The processor cannot foresee the jump to the next run's target. */
+        for (int64_t line = 0; scatters && step + 1 < dim->count && line < least(region->width, AHEAD); line += 64)
+            __builtin_prefetch(region->target + to + (step + 1) * dim->target_stride + line, 1);
         walk(mover, visit, region, dims - 1, at + step * dim->source_stride, to + step * dim->target_stride);
+    }
 }
 
 static void walk_regions(Mover *mover, Visit *visit, const Read *read, bool copies) {
