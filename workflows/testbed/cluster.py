@@ -116,7 +116,8 @@ class Cluster:
 
     def close(self):
         if self.client is not None:
-            close_client(self.client, timeout=1)
+            with suppress(TimeoutError):  # its scheduler may be dead, and the processes must go all the same
+                close_client(self.client, timeout=1)
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
