@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from dask_weights.models.architecture import Architecture
-from dask_weights.models.quantization import Quantization
+from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.strategy import Strategy
 

@@ -11,7 +11,9 @@ from dask_weights.errors import PlanError, PluginError
 from dask_weights.models.architecture import Site
 from dask_weights.models.cuts import Cut
 from dask_weights.models.patterns import Match
-from dask_weights.models.quantization import (
+from dask_weights.models.quantization.cache_scales import cache_scale_cut
+from dask_weights.models.quantization.schemes import (
+    CACHE_LEAVES,
     PackedWeight,
     Quantization,
     is_packed,
@@ -19,9 +21,12 @@ from dask_weights.models.quantization import (
     method_of,
     quantization_config,
 )
+from dask_weights.models.quantization.stacked import Expert, serves_all_experts, takes_leaf
 from dask_weights.models.rules import Rule, RuleSource, Settings, uncut, whole_floats
 
 Module = Mapping[str, StoredTensor]  # the tensors under one rule's name, by what follows it
+
+_CACHE_ENDINGS = tuple("." + leaf for leaf in CACHE_LEAVES)
 
 
 class Treatment(NamedTuple):
@@ -47,16 +52,25 @@ class Cutter:
     def treat(
         self, rules: Mapping[str, Match[Rule]], tensors: Mapping[str, StoredTensor]
     ) -> dict[str, Treatment]:
-        """The treatment of each tensor that has a rule. A module's tensors are looked at together."""
+        """The treatment of each tensor that has a rule, and of the KV cache's scales.
+
+        A module's tensors are looked at together.
+        """
+        scales = {
+            name: tensor
+            for name, tensor in (tensors.items() if self._scheme else ())
+            if name.endswith(_CACHE_ENDINGS) and not _rule_decides(rules.get(name))
+        }
         modules: dict[tuple[str, int], dict[str, StoredTensor]] = defaultdict(dict)
         for name, match in rules.items():
-            modules[name.removesuffix(match.leaf), id(match.value)][match.leaf] = tensors[name]
+            if name not in scales:
+                modules[name.removesuffix(match.leaf), id(match.value)][match.leaf] = tensors[name]
         treatments = {}
         for (stem, _), module in modules.items():
             rule = rules[stem + next(iter(module))].value
             for leaf, treatment in self._treat_module(rule, module).items():
                 treatments[stem + leaf] = treatment
-        return treatments
+        return treatments | _treat_cache_scales(scales, treatments) if scales else treatments
 
     def unmatched(self, tensor: StoredTensor, family: str) -> Treatment:
         """A tensor inside a layer that no rule names."""
@@ -74,16 +88,19 @@ class Cutter:
 
     def _treat(self, rule: Rule, leaf: str, module: Module) -> Treatment:
         experts = 0
+        if rule.stacked and serves_all_experts(leaf, module[leaf]):
+            return Treatment()
         try:
             experts = self._experts(rule, module[leaf])
             if rule.kind == "uncut":
                 raise PlanError(rule.reason)
             if rule.kind == "whole":
                 return Treatment(None, rule.add_after_reduce, None, experts)
-            packed = self._packed(rule, module)
-            if leaf == "bias" and rule.kind == "input":
-                return Treatment(None, True, None, experts)
-            return Treatment(self._cut(rule, leaf, module[leaf], packed), False, None, experts)
+            if not rule.stacked or rule.kind == "along":
+                return Treatment(*self._cut(rule, leaf, module), None, experts)
+            expert, leaf = Expert.of(rule, module), Expert.leaf(leaf)
+            cut, add_after_reduce = self._cut(expert.rule, leaf, expert.tensors)
+            return Treatment(cut and expert.in_stack(leaf, cut), add_after_reduce, None, experts)
         except PlanError as error:
             return Treatment(None, False, str(error), experts, understood=rule.experts is None or experts > 0)
 
@@ -95,6 +112,15 @@ class Cutter:
             raise PlanError(f"its shape is {list(tensor.shape)}, but the config gives {count} experts")
         return count
 
+    def _cut(self, rule: Rule, leaf: str, module: Module) -> tuple[Cut | None, bool]:
+        """The cut, and whether the tensor is added after the reduce."""
+        packed = self._packed(rule, module)
+        if leaf == "bias" and rule.kind == "input":
+            return None, True
+        if packed and packed.knows(leaf):
+            return self._packed_cut(rule, leaf, module[leaf], packed), False
+        return self._plain_cut(rule, leaf, module[leaf]), False
+
     def _packed(self, rule: Rule, module: Module) -> PackedWeight | None:
         if self._method and not self._scheme:
             raise PlanError(
@@ -104,7 +130,7 @@ class Cutter:
         if self._scheme and self._quantization and rule.kind != "along":
             read, quantization = self._scheme.read, self._quantization
             packed = self._settings.evaluate(lambda _: read(quantization, module), "quantization_config")
-        if packed and rule.transposed and "weight" in module:
+        if packed and rule.transposed and ("weight" in module or "weight_packed" in module):
             raise PlanError(f"{self._method!r} weights that are stored [in, out] load whole or by pipeline")
         if packed is None and any(
             is_packed(leaf or "weight", t.dtype) or is_scale(leaf) for leaf, t in module.items()
@@ -114,9 +140,7 @@ class Cutter:
             raise PlanError("it looks quantised, but the config has no quantization_config to say how")
         return packed
 
-    def _cut(self, rule: Rule, leaf: str, tensor: StoredTensor, packed: PackedWeight | None) -> Cut | None:
-        if packed and packed.knows(leaf):
-            return self._packed_cut(rule, leaf, tensor, packed)
+    def _plain_cut(self, rule: Rule, leaf: str, tensor: StoredTensor) -> Cut:
         if leaf not in ("", "weight", "bias") or (leaf == "bias" and rule.kind == "along"):
             raise PlanError("its module's rule covers a weight and a bias, and this is neither")
         if rule.kind == "along":
@@ -147,6 +171,29 @@ class Cutter:
         return cut._replace(packing=packing)
 
 
+def _rule_decides(match: Match[Rule] | None) -> bool:
+    """Whether a tensor that is named like a cache scale has a rule of its own, or is in a whole module."""
+    return match is not None and (not match.leaf or match.value.kind == "whole")
+
+
+def _treat_cache_scales(
+    scales: Mapping[str, StoredTensor], others: Mapping[str, Treatment]
+) -> dict[str, Treatment]:
+    neighbours: dict[str, list[Cut | None]] = {name.rpartition(".")[0]: [] for name in scales}
+    for name, treatment in others.items():
+        module = name.rpartition(".")[0]
+        for owner in (module, module.rpartition(".")[0]):
+            if owner in neighbours:
+                neighbours[owner].append(treatment.cut)
+    treatments = {}
+    for name, scale in scales.items():
+        try:
+            treatments[name] = Treatment(cache_scale_cut(scale, neighbours[name.rpartition(".")[0]]))
+        except PlanError as error:
+            treatments[name] = Treatment(refusal=str(error))
+    return treatments
+
+
 def choose_rules(sites: Mapping[str, Site], settings: Settings) -> dict[str, Match[Rule]]:
     """Each tensor's rule, once the config has chosen among those that depend on it."""
     chosen: dict[RuleSource, Rule] = {}
@@ -166,4 +213,4 @@ def choose_rules(sites: Mapping[str, Site], settings: Settings) -> dict[str, Mat
             if not isinstance(chosen[source], Rule):
                 raise PluginError(f"The family's function for {name} gave {chosen[source]!r}, not a rule.")
         rules[name] = site.match._replace(value=chosen[source])
-    return rules
+    return {name: match for name, match in rules.items() if takes_leaf(match.value, match.leaf)}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dask_weights.models.patterns import Match, Patterns, is_number
+from dask_weights.models.quantization.stacked import match_companion
 from dask_weights.models.rules import Rule, RuleSource, Size
 
 Table = Mapping[str, RuleSource]
@@ -115,7 +116,8 @@ class _Finder:
             return None
         stack, number, rest = layer
         if (stack, rest) not in self._matches:
-            self._matches[stack, rest] = self._inner[stack].match(rest)
+            inner = self._inner[stack]
+            self._matches[stack, rest] = inner.match(rest) or match_companion(inner, rest)
         return Site("layer", stack, number, self._matches[stack, rest])
 
     def _layer(self, name: str) -> tuple[int, int, str] | None:

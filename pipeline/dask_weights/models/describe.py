@@ -14,7 +14,7 @@ from dask_weights.models.apply_rules import Cutter, Treatment, choose_rules
 from dask_weights.models.architecture import Architecture, Site, find_sites
 from dask_weights.models.layers import LayerNumbers, guess_position, guess_sites, guess_tie
 from dask_weights.models.patterns import Match
-from dask_weights.models.quantization import Quantization
+from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.models.roles import Role, valid_tp
 from dask_weights.models.rules import Rule, Settings
 from dask_weights.models.tp_plan import apply_tp_plan

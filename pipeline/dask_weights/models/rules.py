@@ -186,5 +186,9 @@ def expert(count: Size, rule: Rule) -> Rule:
 
 
 def stacked(count: Size, rule: Rule) -> Rule:
-    """All `count` routed experts along dim 0. `rule` is `along(dim, ...)` with the stored dim, or whole."""
+    """All `count` routed experts along dim 0.
+
+    For weights, `rule` is one expert's `column` or `row`, which also covers the stack's quantised forms.
+    For anything else it is `along(dim, ...)` with the stored dim, or whole.
+    """
     return replace(rule, experts=count, stacked=True)

@@ -9,7 +9,7 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
 from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
-from dask_weights.models.quantization import quantized_names
+from dask_weights.models.quantization.schemes import quantized_names
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, Slices, TensorSlice
 from dask_weights.planning.catalog import Catalog

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.models.architecture import Architecture
 from dask_weights.models.describe import Description, describe
-from dask_weights.models.quantization import Quantization
+from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.planning.strategy import Strategy
 
 

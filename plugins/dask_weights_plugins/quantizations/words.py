@@ -1,4 +1,4 @@
-"""Low-bit integers packed into 32-bit words and scaled by groups of inputs, as GPTQ and AWQ store them."""
+"""Low-bit integers packed into 32-bit words and scaled by groups of inputs, as in GPTQ and AWQ."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ def per_group(group: int) -> dw.Packing:
     return dw.Packing(0, group, 1, f"a quantisation group (group size {group})")
 
 
-def in_whole_groups(packing: dw.Packing, group: int) -> dw.Packing:
+def in_whole_groups(packing: dw.Packing, group: int, what: str = "") -> dw.Packing:
     """The same packing, to be cut only between groups."""
     if group == -1 or packing.values % group == 0:
         return packing
     values = math.lcm(packing.values, group)
-    return dw.Packing(packing.dim, values, values * packing.stored // packing.values, per_group(group).what)
+    stored = values * packing.stored // packing.values
+    return dw.Packing(packing.dim, values, stored, what or per_group(group).what)

@@ -53,14 +53,25 @@ def quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def method_of(settings: Mapping[str, Any]) -> str:
-    unnamed = "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else "unnamed"
-    return str(settings.get("quant_method") or unnamed).lower()
+    """The scheme's name. Some tools write none, and are known by their other keys."""
+    if settings.get("quant_method"):
+        return str(settings["quant_method"]).lower()
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    if settings.get("qformat_weight") == "fp8_e4m3":
+        return "fp8"
+    return "modelopt" if settings.get("quant_algo") else "unnamed"
 
 
 _PACKED_LEAVES = {"qweight", "weight_packed", "W_q", "codes", "q_weight", "trellis", "B"}
-_SCALE_LEAVES = {"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "input_scale", "output_scale"}
-_SCALE_LEAVES |= {"weight_scale", "weight_scale_inv", "weight_scale_2", "scale_weight", "scale_input"}
+_SCALE_LEAVES = {"input_scale", "input_zero_point", "input_global_scale", "output_scale", "activation_scale"}
+_SCALE_LEAVES |= {"weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"}
+_SCALE_LEAVES |= {"weight_zero_point", "scale_weight", "scale_input", "pre_quant_scale"}
+_SCALE_LEAVES |= {"qscale_weight", "qscale_act"}
 _STATE_LEAVES = {"absmax", "quant_map", "nested_absmax", "nested_quant_map"}
+# Of the keys, values and queries that attention quantises as it runs.
+CACHE_LEAVES = {f"{kind}_{role}" for kind in ("k", "v", "q") for role in ("scale", "zero_point")}
+CACHE_LEAVES |= {"kv_scale", "prob_scale"}
 
 
 def is_packed(leaf: str, dtype: str) -> bool:
@@ -71,28 +82,40 @@ def is_packed(leaf: str, dtype: str) -> bool:
 
 
 def is_scale(leaf: str) -> bool:
-    return leaf in _SCALE_LEAVES
+    return leaf in _SCALE_LEAVES or leaf in CACHE_LEAVES
 
 
 def quantized_names(tensors: Mapping[str, StoredTensor]) -> set[str]:
-    """Packed weights and whatever is stored with them, apart from biases. This holds for any scheme."""
+    """Packed weights and whatever is stored with them, apart from biases. This holds for any scheme.
+
+    Companions stand beside a module's `weight` or below it, or extend the name of a bare parameter.
+    """
     names, modules, parameters = set(), set(), defaultdict(list)
-    for name, tensor in tensors.items():
-        module, _, leaf = name.rpartition(".")
+    places = {name: _place(name) for name in tensors}
+    for name, (module, leaf) in places.items():
+        dtype = tensors[name].dtype
         if is_scale(leaf):
             names.add(name)
-        elif module in tensors:
-            # bitsandbytes keeps its state below the weight's name, and may pack into a floating dtype.
-            if leaf in _STATE_LEAVES:
-                names |= {name, module}
-        elif is_packed(leaf, tensor.dtype):
-            if leaf == "weight" or leaf in _PACKED_LEAVES:
-                modules.add(module)
-            else:
-                parameters[module].append(leaf + "_")
-    for name in tensors if modules or parameters else ():
-        module, _, leaf = name.rpartition(".")
-        owned = module in modules or leaf.startswith(tuple(parameters.get(module, ())))
-        if owned and leaf != "bias" and not leaf.endswith("_bias"):
+        elif (state := name.rpartition("."))[2] in _STATE_LEAVES and state[0] in tensors:
+            # bitsandbytes may pack into a floating dtype, so only its state gives it away.
+            names |= {name, state[0]}
+        elif dtype in CASTABLE:
+            continue
+        elif leaf.lstrip("_").startswith("weight") or leaf in _PACKED_LEAVES:
+            modules.add(module)
+        elif dtype not in ("int64", "bool"):
+            parameters[module].append(leaf.removesuffix("_blocks").removesuffix("_packed") + "_")
+    for name, (module, leaf) in places.items():
+        if module in modules and leaf != "bias":
+            names.add(name)
+        if module in parameters and leaf.startswith(tuple(parameters[module])) and not leaf.endswith("_bias"):
             names.add(name)
     return names
+
+
+def _place(name: str) -> tuple[str, str]:
+    """The module and the leaf. What lies below a weight, as in `weight._scale`, counts as that weight."""
+    if ".weight." in name:
+        return name.partition(".weight.")[0], "weight"
+    module, _, leaf = name.rpartition(".")
+    return module, leaf
