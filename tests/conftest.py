@@ -17,6 +17,14 @@ os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr([preload.__name__])
 dask.config.refresh()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Side files go here and not into the home folder. The hub's downloads stay where they are."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A read-only folder with the default small Llama, and its tensors."""

@@ -3,8 +3,10 @@ from . import registry as registry
 from .api.convert import ConvertResult as ConvertResult, convert as convert
 from .api.export import ExportResult as ExportResult, export as export
 from .api.iteration import iter_weights as iter_weights
+from .api.lazy_tensor import LazyTensor as LazyTensor
 from .api.loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
 from .api.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
+from .api.open import OpenCheckpoint as OpenCheckpoint, open as open, side_files as side_files
 from .api.rank import load_rank as load_rank
 from .api.resident import (
     attach as attach,
@@ -74,5 +76,6 @@ from .telemetry.statistics import (
     DistributedStats as DistributedStats,
     TensorParallelismStatistics as TensorParallelismStatistics,
 )
+from .transfer.box_reader import ReadRequest as ReadRequest
 
 __version__: str

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dask_weights as dw
-from dask_weights.api import iteration
+from dask_weights.transfer.box_reader import BoxReader
 from tests.support.checkpoints import save
 from workflows import stream_weights
 
@@ -25,13 +25,13 @@ def big(tmp_path_factory):
 @pytest.fixture
 def batches(monkeypatch):
     """The batches whose reading has begun."""
-    begun, real = [], iteration.read_arrays
+    begun, real = [], BoxReader.read
 
-    def read_arrays(checkpoint, batch, *rest):
-        begun.append(batch)
-        return real(checkpoint, batch, *rest)
+    def read(reader, batch, *rest):
+        begun.append([request.piece for request in batch])
+        return real(reader, batch, *rest)
 
-    monkeypatch.setattr(iteration, "read_arrays", read_arrays)
+    monkeypatch.setattr(BoxReader, "read", read)
     return begun
 
 
@@ -75,14 +75,14 @@ def test_read_ahead_stays_within_the_budget_and_a_larger_tensor_comes_alone(big,
 
 
 def test_later_tensors_are_read_while_the_caller_holds_the_first(big, monkeypatch):
-    done, real = threading.Semaphore(0), iteration.read_arrays
+    done, real = threading.Semaphore(0), BoxReader.read
 
-    def read_arrays(*args):
+    def read(*args):
         arrays = real(*args)
         done.release()
         return arrays
 
-    monkeypatch.setattr(iteration, "read_arrays", read_arrays)
+    monkeypatch.setattr(BoxReader, "read", read)
     weights = dw.iter_weights(big[0], budget="4MiB")
     next(weights)
     assert all(done.acquire(timeout=60) for _ in range(4))

@@ -108,7 +108,7 @@ def _place_here(
     rank: int, slices: Slices, loading: WeightLoadingConfig, distributed: DistributedConfig
 ) -> Placement:
     placer = Placer(distributed, [this_node(f"rank-{rank}", gpus=loading.device != "cpu")])
-    placement, notes = placer.own_rank(rank, Need(slices.nbytes, 0), loading.device, _neighbours(), _gpu)
+    placement, notes = placer.own_rank(rank, Need(slices.nbytes, 0), loading.device, local_ranks(), _gpu)
     for note in notes:
         logger.warning(note)
     return placement
@@ -124,7 +124,7 @@ def _fill(
     checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int
 ) -> DistributedStats:
     def run(context: TaskContext) -> None:
-        fill(checkpoint, destination, loading, context, _neighbours())
+        fill(checkpoint, destination, loading, context, local_ranks())
         destination.finish()
 
     placement, slices = Placement(f"rank-{rank}", device=destination.device), destination.slices
@@ -132,7 +132,7 @@ def _fill(
     return distributed_stats(run_here(TaskBatch("load", [BatchTask(run, slices.nbytes)], loading, facts))[1])
 
 
-def _neighbours() -> int:
+def local_ranks() -> int:
     return _environment("LOCAL_WORLD_SIZE") or 1
 
 

@@ -82,6 +82,13 @@ def read_side_files(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dic
     return files
 
 
+def with_unlisted_side_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+    """Where nothing can be listed, the usual names are asked for one by one. A store names its own."""
+    if checkpoint.format == "store" or folder.names is not None:
+        return checkpoint
+    return replace(checkpoint, side_files=sorted({*checkpoint.side_files, *probed_side_files(folder)}))
+
+
 def with_versions(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Checkpoint:
     """The checkpoint with the version of every object, by which a later run can tell that it was rewritten.
 
@@ -136,9 +143,7 @@ def _open_folder(folder: Folder, formats: Formats, converting: bool) -> Checkpoi
     )
     if not checkpoint.tensors:
         raise CheckpointError(f"{folder.label()} holds no tensors.")
-    if converting and checkpoint.format != "store" and folder.names is None:
-        return replace(checkpoint, side_files=sorted({*checkpoint.side_files, *probed_side_files(folder)}))
-    return checkpoint
+    return with_unlisted_side_files(checkpoint, folder) if converting else checkpoint
 
 
 # The readers below are imported on first use, which the load of a store or of safetensors never reaches.

@@ -15,10 +15,11 @@ from dask_weights.memory.borrowed import Borrowed
 from dask_weights.memory.destination import Destination
 from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.reads import reads_of
+from dask_weights.planning.sharing import merge_overlaps
 from dask_weights.progress import TaskContext
 from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.ledger import Ledger, work_of
-from dask_weights.transfer.readers import read_batch
+from dask_weights.transfer.readers import Observer, read_batch
 from dask_weights.transfer.source import Source
 
 
@@ -28,6 +29,7 @@ def fill(
     loading: WeightLoadingConfig,
     context: TaskContext | None = None,
     neighbours: int = 1,
+    observer: Observer | None = None,
 ) -> None:
     """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so."""
     slices = destination.slices
@@ -37,10 +39,15 @@ def fill(
     source, costs = Source.of(checkpoint, loading, (checkpoint.tensors[piece.name] for piece in slices))
     source = replace(source, neighbours=neighbours)
     items = reads_of(checkpoint, rank, slices, costs)
+    if len(slices.positions) < len(slices):
+        # Slices of one tensor can widen to the same bytes. Those that are gathered from a file do not widen.
+        exact = [item for item in items if item.strided]
+        items = exact + merge_overlaps(item for item in items if not item.strided)
     batch = Batch([item._replace(number=number) for number, item in enumerate(items)], checkpoint.objects)
     ledger = Ledger()
     with ledger.claim(work_of(batch.items)):
-        read_batch(source, batch, destination, context or TaskContext(), source.request_bytes(slices.nbytes))
+        request_bytes = source.request_bytes(slices.nbytes)
+        read_batch(source, batch, destination, context or TaskContext(), request_bytes, observer)
     ledger.check(rank, slices)
 
 

@@ -1,0 +1,188 @@
+"""A checkpoint as a mapping of lazy tensors: the base of the integrations."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from dask_weights import plugins
+from dask_weights.api.lazy_tensor import LazyTensor
+from dask_weights.api.rank import local_ranks, own_rank
+from dask_weights.api.side_files import local_copy
+from dask_weights.checkpoint.open import open_checkpoint
+from dask_weights.config import DistributedConfig, WeightLoadingConfig, byte_count, split_options
+from dask_weights.errors import CancelledError, ConfigError, ModelStateError
+from dask_weights.planning.assignment import target_dtypes
+from dask_weights.progress import TaskContext
+from dask_weights.storage.secrets import redact
+from dask_weights.telemetry.record import LoadRecord
+from dask_weights.telemetry.statistics import DistributedStats, distributed_stats
+from dask_weights.transfer.box_reader import BoxReader, CheckedRequest
+from dask_weights.transfer.job import describe_source
+from dask_weights.transfer.read_ahead import read_ahead
+from dask_weights.transfer.readers import Observer
+
+Report = dict[str, Any]
+_SENDER = {"load": "open", "rank": 0, "node": "this process"}
+
+
+def open(source: str | os.PathLike[str], **options: Any) -> OpenCheckpoint:
+    """A mapping from stored names to lazy tensors. Only metadata is read here."""
+    return OpenCheckpoint(_reading_options(source, options))
+
+
+def side_files(source: str | os.PathLike[str], **options: Any) -> Path:
+    """A local folder with the source's config, tokenizer and the like, and no weights. Do not write in it."""
+    loading = _reading_options(source, options)
+    return local_copy(open_checkpoint(loading, plugins.formats), loading)
+
+
+def _reading_options(source: Any, options: Mapping[str, Any]) -> WeightLoadingConfig:
+    loading, distributed = split_options(source, options)
+    if distributed != DistributedConfig():
+        raise ConfigError("An open checkpoint is not cut into ranks. Index its tensors, or use dw.load_rank.")
+    if loading.device == "cuda":
+        raise ConfigError(
+            "An open checkpoint gives host arrays. For a GPU, hand read() tensors that are on it."
+        )
+    return loading
+
+
+class OpenCheckpoint(Mapping[str, LazyTensor]):
+    """What `dw.open` gives. Any number of threads may read at once."""
+
+    # Mapping's would compare every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, loading: WeightLoadingConfig) -> None:
+        index = open_checkpoint(loading, plugins.formats)
+        self._index, self._facts = index, describe_source(index, loading)
+        self._reader = BoxReader(index, loading, target_dtypes(index, loading.dtype))
+        self.source: str = index.location.label
+        self.format: str = index.format
+        self.verified: bool = self._facts["verified"]
+        self.config: Mapping[str, Any] = index.config
+        self.notes: Sequence[str] = tuple(index.notes)
+        self.nbytes: int = index.nbytes
+        self.rank: int = own_rank(None) or 0  # named in errors
+        self.local_ranks: int = local_ranks()  # the processes that share this host's cores with us
+        self.closed = False
+        self._lock = threading.Lock()
+        self._under_way: set[TaskContext] = set()
+        self._observers: list[Callable[[Report], object]] = []
+        # Nobody knows how much will be asked for.
+        self._record = LoadRecord(self._facts | _SENDER | {"ranks": [_SENDER | {"bytes_kept": sys.maxsize}]})
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return LazyTensor(self._reader, name, self.read)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.tensors)
+
+    def __len__(self) -> int:
+        return len(self._index.tensors)
+
+    def read(self, requests: Iterable[str | Sequence[Any]]) -> list[Any]:
+        """Read names, or `(name, box)` or `(name, box, out)` tuples, as one batch. Gives each one's array.
+
+        On return, with or without an error, nothing writes any more.
+        """
+        return self._read(list(self._checked(requests)), TaskContext())
+
+    def stream(
+        self, requests: Iterable[str | Sequence[Any]], *, budget: int | str = "1GiB"
+    ) -> Generator[Any, None, None]:
+        """What `read` gives, one by one, with at most `budget` bytes read ahead. Closing it stops that."""
+        return read_ahead(self._checked(requests), self._read, byte_count("budget", budget))
+
+    def side_files(self) -> Path:
+        """As `dw.side_files`."""
+        return local_copy(self._index, self._reader.loading)
+
+    @property
+    def stats(self) -> DistributedStats:
+        """Of all reads so far, each batch as one task."""
+        with self._lock:
+            return distributed_stats(self._record.snapshot())
+
+    def describe(self) -> dict[str, Any]:
+        """The source's part of a load's record."""
+        return dict(self._facts)
+
+    def observe(self, observer: Callable[[Report], object]) -> None:
+        """Have each batch's thread call `observer` with what it has counted since its last call.
+
+        That is under "counts". A batch's last report also has a "task", which says how it ended.
+        """
+        self._observers.append(observer)
+
+    def close(self) -> None:
+        """Stop the reads that are under way, and refuse others."""
+        with self._lock:
+            self.closed = True
+            self._record.end()
+            for context in self._under_way:
+                context.stop.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<OpenCheckpoint {self.source}: {len(self)} tensors>"
+
+    def _checked(self, requests: Iterable[str | Sequence[Any]]) -> Iterator[CheckedRequest]:
+        if isinstance(requests, str):
+            raise ConfigError(f"Pass a list of requests, such as [{requests!r}].")
+        return (self._reader.check(request, self.rank) for request in requests)
+
+    def _read(self, requests: list[CheckedRequest], context: TaskContext) -> list[Any]:
+        with self._lock:
+            if self.closed:
+                raise self._closed()
+            self._under_way.add(context)
+        reporter = _BatchReporter(context, self._report)
+        try:
+            arrays = self._reader.read(requests, context, self.local_ranks, reporter)
+        except BaseException as error:
+            reporter.end(error)
+            if self.closed and isinstance(error, CancelledError):
+                raise self._closed() from None
+            raise
+        finally:
+            with self._lock:
+                self._under_way.discard(context)
+        reporter.end()
+        return arrays
+
+    def _report(self, report: Report) -> None:
+        with self._lock:
+            self._record.apply(report | _SENDER)
+        for observer in self._observers:
+            observer(report)
+
+    def _closed(self) -> ModelStateError:
+        return ModelStateError(f"{self.source} was closed. Read inside the `with` block, or open it again.")
+
+
+class _BatchReporter(Observer):
+    def __init__(self, context: TaskContext, send: Callable[[Report], None]) -> None:
+        self._context, self._send, self._start = context, send, time.time()
+
+    def tick(self) -> None:
+        self._send({"counts": self._context.drain()})
+
+    def end(self, error: BaseException | None = None) -> None:
+        if isinstance(error, CancelledError):  # the caller's wish is no failure
+            return self.tick()
+        message = error and redact(str(error) or type(error).__name__)
+        task = {"ok": error is None, "start": self._start, "stop": time.time(), "error": message}
+        self._send({"counts": self._context.drain(), "task": task})

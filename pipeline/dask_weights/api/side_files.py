@@ -1,0 +1,62 @@
+"""A checkpoint's side files as a local folder, for libraries that take nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.checkpoint.open import read_side_files, with_unlisted_side_files
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import StorageError
+
+
+def local_copy(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Path:
+    """The files are read anew each time, and the folder is named by their contents, so it is never stale."""
+    location = checkpoint.location
+    found = replace(loading, source=location.url, storage_options=location.options, mirrors=())
+    checkpoint = with_unlisted_side_files(checkpoint, Folder(found))
+    for name in checkpoint.side_files:
+        limits.checked_path(name, location.label)
+    files = read_side_files(checkpoint, loading)
+
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
+    root = cache / "dask-weights" / "side-files"
+    folder = root / _digest(files)
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)  # a private model's files are for this user alone
+        folder.mkdir(exist_ok=True)
+        for name, data in files.items():
+            _ensure(folder / name, data, root)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot keep the side files of {location.label} in {root}: {error}. "
+            "Set XDG_CACHE_HOME to a folder that can be written."
+        ) from error
+    return folder
+
+
+def _digest(files: Mapping[str, bytes]) -> str:
+    listing = sorted((name, hashlib.sha256(data).hexdigest()) for name, data in files.items())
+    return hashlib.sha256(repr(listing).encode()).hexdigest()[:32]
+
+
+def _ensure(path: Path, data: bytes, drafts: Path) -> None:
+    """Other processes may be doing the same, or reading the file, so it appears whole or not at all."""
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == data:
+            return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = drafts / f".{uuid.uuid4().hex}"
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

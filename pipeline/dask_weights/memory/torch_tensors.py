@@ -1,0 +1,63 @@
+"""torch tensors that the data plane cannot write: on a device out of its reach, or of an unusual dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from dask_weights.boxes import Shape
+from dask_weights.config import Tuning
+from dask_weights.dtypes import with_real_dtype
+from dask_weights.memory.destination import Destination, Writer
+from dask_weights.memory.geometry import region
+from dask_weights.memory.handover import to_torch
+from dask_weights.memory.scratch import Scratch, ScratchPool
+from dask_weights.models.slices import Slices
+from dask_weights.progress import SECONDS, TaskContext
+
+
+class TorchTensors(Destination):
+    """One tensor per slice, of its shape. Each reader hands its pieces to torch's own `copy_`."""
+
+    def __init__(self, slices: Slices, tensors: Sequence[Any], tuning: Tuning) -> None:
+        self.slices = slices
+        self._tensors = tensors
+        self._devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+        self.device = "cuda" if self._devices else "cpu"
+        self._pool = ScratchPool(tuning.staging_bytes)
+        self._synchronize()  # the readers do not copy on the caller's stream
+
+    @contextmanager
+    def writer(self, context: TaskContext) -> Iterator[Writer]:
+        # In inference mode any tensor may be written: a parameter, or one that was made in that mode.
+        with torch.inference_mode(), closing(Scratch(self._pool)) as scratch:
+            yield _TorchWriter(self._tensors, scratch, context)
+
+    def array(self, index: int) -> Any:
+        return self._tensors[index]
+
+    def finish(self) -> None:
+        self._pool.clear()
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        for device in self._devices:
+            torch.get_device_module(device).synchronize(*[] if device.type == "mps" else [device])
+
+
+class _TorchWriter(Writer):
+    def __init__(self, tensors: Sequence[Any], scratch: Scratch, context: TaskContext) -> None:
+        self._tensors, self._scratch, self._context = tensors, scratch, context
+
+    def scratch(self, nbytes: int) -> np.ndarray:
+        return self._scratch.get(nbytes)
+
+    def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
+        began, tensor, values = perf_counter(), self._tensors[index], with_real_dtype(values)
+        tensor[region(tensor.shape, offset, values.shape)].copy_(to_torch(values, values.dtype.name))
+        self._context.add(SECONDS + ("cast" if tensor.is_cpu else "upload"), perf_counter() - began)
