@@ -64,7 +64,7 @@ def https(bench):
 def s3_plain(bench):
     """S3 over plain HTTP"""
     store, outcome = bench.model.store, Outcome()
-    file = bench.s3.filesystem.sign(f"{bench.on_s3(bench.model.safetensors)}/{FILE}")
+    file = bench.s3.filesystem.sign(f"{bench.on_s3(bench.model.safetensors)}/{FILE}", expiration=86400)
     for world, label in [(1, "whole model"), (2, "tp=2")]:
         with bench.cluster(world) as client:
             ours = _ours_from_s3(bench, client, bench.s3, f"{OURS}, {label}", store, world)
