@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_weights import native
+import numpy as np
+
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
 from dask_weights.progress import (
@@ -75,7 +77,7 @@ class Body(ABC):
 
     def read(self, nbytes: int) -> Sequence[memoryview]:
         """The next `nbytes` as buffers that follow each other. A remote body's are not copied."""
-        view = memoryview(bytearray(nbytes))
+        view = np.empty(nbytes, np.uint8).data
         self.readinto(view)
         return [view]
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Collection, Sequence
-
-import numpy as np
+from collections.abc import Collection
 
 from dask_weights.progress import REQUESTS, TaskContext
 from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
@@ -123,11 +121,6 @@ class _FileBody(Body):
         self._at += size
         self._delivered += size
         self._seconds += time.perf_counter() - began
-
-    def read(self, nbytes: int) -> Sequence[memoryview]:
-        view = np.empty(nbytes, np.uint8).data
-        self.readinto(view)
-        return [view]
 
     def close(self) -> None:
         if self._fd < 0:

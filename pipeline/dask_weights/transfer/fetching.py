@@ -56,9 +56,8 @@ class Fetcher:
             if pieces.ways[request.start] == ENCODED:
                 self._decode(request.start)
             elif not self._from_files(request):
-                lacking = (
-                    [piece for piece in request if not self._from_cache(piece)] if self.cache else request
-                )
+                # A request for warm files may span several ranges.
+                lacking = [piece for piece in request if not (self.cache and self._from_cache(piece))]
                 for run in byte_ranges(pieces, lacking, self.source.tuning.request_bytes):
                     for piece, origin in self._download(run):
                         self._download_again(piece, {origin})
