@@ -72,6 +72,20 @@ def test_memory_that_errors_hold_in_cycles_does_not_wait_for_the_garbage_collect
     cluster.client.run(gc.enable)
 
 
+def test_a_block_whose_fetch_failed_goes_without_a_collection(link):
+    def never_collect():
+        gc.disable()
+        gc.collect = lambda: 0
+
+    link.configure(link_rate=None)
+    link.script("flip", match=r"/c\.", forever=True)
+    with private_cluster(2) as cluster:
+        cluster.client.run(never_collect)
+        with pytest.raises(dw.IntegrityError):
+            dw.load(f"{link.url}/model.zarr", dp=2, retries=1, client=cluster.client)
+        assert cluster.await_clean(10) == {}
+
+
 @pytest.mark.parametrize("name", [None, "m"])
 def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
     def tangle(shard):

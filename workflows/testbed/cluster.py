@@ -150,11 +150,13 @@ def _on_scheduler(dask_scheduler):
 def _on_worker(dask_worker):
     from dask_weights.memory.host import HostArena
 
+    # A list of all objects would keep garbage alive through a collection that runs meanwhile.
+    found = gc.get_referrers(HostArena, *HostArena.__subclasses__())
     plugin = dask_worker.plugins.get("dask-weights")
     threads = [thread.name for thread in threading.enumerate()]
     return {
         "shards": plugin and len(plugin.slots),
-        "arenas": sum(issubclass(type(it), HostArena) and it._bytes is not None for it in gc.get_objects()),
+        "arenas": sum(issubclass(type(it), HostArena) and it._bytes is not None for it in found),
         "shared files": Path("/proc/self/maps").read_text().count("memfd:"),
         "tasks": len(dask_worker.state.tasks) + len(dask_worker.active_keys),
         "results": len(dask_worker.data),

@@ -85,6 +85,11 @@ class Borrowed(Destination):
         if self._uploads is not None:
             self._uploads.finish()
 
+    def release(self) -> None:
+        """Let go of the tensors, which the frames of a reader's error would otherwise keep."""
+        self._owners.clear()
+        self._targets.clear()
+
     def _zero_padding(self) -> None:
         gaps = [(index, box) for index, piece in enumerate(self.slices) for box in uncovered(piece)]
         if not gaps:

@@ -65,7 +65,10 @@ def fetch_block(
             item._replace(targets=(Target(rank, position, item.box, (0,) * len(item.box)),), layer=None)
         )
     destination = Borrowed(Slices(slices), arrays, source.tuning)
-    read_batch(source, batch._replace(items=items), destination, context, request_bytes, observer)
+    try:
+        read_batch(source, batch._replace(items=items), destination, context, request_bytes, observer)
+    finally:
+        destination.release()
     return seal_block(data, rank, context)
 
 

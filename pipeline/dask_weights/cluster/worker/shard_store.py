@@ -6,7 +6,7 @@ import asyncio
 import gc
 import threading
 from collections import deque
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -26,6 +26,7 @@ from dask_weights.transfer.batch import unpack_slices
 from dask_weights.transfer.this_node import this_node
 
 _RELEASE_WAIT_SECONDS = 2.5
+_SLOWEST_WRITER_SECONDS = 120.0
 
 
 class ShardRef(NamedTuple):
@@ -67,6 +68,8 @@ class ShardStore(WorkerPlugin):
     async def teardown(self, worker: Any) -> None:
         # A worker whose scheduler died may take half a minute more to exit.
         await self.release_and_wait(list(self.slots))
+        for task in self._background:
+            task.cancel()
 
     def describe(self, gpus: bool) -> Node:
         worker = self.worker
@@ -144,13 +147,9 @@ class ShardStore(WorkerPlugin):
 
     async def _free(self, states: Sequence[ShardState]) -> None:
         """Wait a little for released shards' writers, and see to it that their memory goes."""
-        busy = [state for state in states if state.busy]
-        await asyncio.gather(*[asyncio.to_thread(it.wait_for_writers, _RELEASE_WAIT_SECONDS) for it in busy])
-        loads, freed = {state.load for state in states}, [state.arena.freed for state in states]
-        failed = any(state.saw_error for state in states)
-        await _sweep(loads, freed, failed)
-        # By then Dask has dropped the errors and blocks that it still had in hand.
-        self.worker.loop.call_later(_RELEASE_WAIT_SECONDS, lambda: self._later(_sweep(loads, freed, failed)))
+        await _writers_gone(states, _RELEASE_WAIT_SECONDS)
+        await _sweep(states)
+        self._later(_sweep_again(states))
 
     def _later(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.ensure_future(work)
@@ -158,12 +157,23 @@ class ShardStore(WorkerPlugin):
         task.add_done_callback(self._background.discard)
 
 
-async def _sweep(loads: Iterable[str], freed: Iterable[threading.Event], failed: bool) -> None:
+async def _writers_gone(states: Sequence[ShardState], seconds: float) -> None:
+    await asyncio.gather(*[asyncio.to_thread(it.wait_for_writers, seconds) for it in states if it.busy])
+
+
+async def _sweep(states: Sequence[ShardState]) -> None:
     """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
-    for load in loads:
-        close_blocks(load)
-    if failed or not all(event.is_set() for event in freed):
+    for state in states:
+        close_blocks(state.load)
+    if any(state.saw_error or not state.arena.freed.is_set() for state in states):
         await asyncio.to_thread(gc.collect)
+
+
+async def _sweep_again(states: Sequence[ShardState]) -> None:
+    """Once the slowest writer has ended, and Dask has dropped the errors and blocks that it had in hand."""
+    await _writers_gone(states, _SLOWEST_WRITER_SECONDS)
+    await asyncio.sleep(_RELEASE_WAIT_SECONDS)
+    await _sweep(states)
 
 
 def store_of(ref: ShardRef) -> ShardStore:

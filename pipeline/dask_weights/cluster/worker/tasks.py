@@ -17,7 +17,6 @@ from dask_weights.cluster.worker.reporter import TaskReporter
 from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
 from dask_weights.cluster.worker.shard_store import ShardRef, state_of, store_of
 from dask_weights.cluster.worker.shm_blocks import contents, new_shm_block
-from dask_weights.errors import WeightsError
 from dask_weights.progress import (
     LAYER_BYTES,
     PEER_BYTES,
@@ -138,8 +137,7 @@ def _writing(ref: ShardRef) -> Iterator[tuple[ShardState, TaskReporter]]:
             yield state, reporter
         except BaseException as error:
             reporter.end(error)
-            if isinstance(error, WeightsError):
-                _drop_frames(error)
+            _drop_frames(error)
             raise
         reporter.end(None)
     if state.filled:  # a round trip sooner than the graph's own task would
