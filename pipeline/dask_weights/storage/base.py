@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_weights import native
-import numpy as np
-
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import NotFoundError
 from dask_weights.progress import (
