@@ -68,7 +68,7 @@ def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, 
         def refuse(*_):
             raise PermissionError
 
-        shm_blocks.open_nameless = refuse
+        shm_blocks.open_memfd = refuse
 
     root, tensors = medium
     size = sum(tensor.nbytes for tensor in tensors.values())

@@ -14,7 +14,7 @@ from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.shared.attachment import attach
-from dask_weights.memory.shared.file import Lease
+from dask_weights.memory.shared.file import AttachedFile
 from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, eventually, filled, noise, slices_of
@@ -96,7 +96,7 @@ def test_attaching_copies_nothing(device):
 def test_attaching_reads_no_slice_table_and_the_handle_does_not_grow(monkeypatch):
     arena, _, handle = published(slices=slices_of(*[("int8", (1,))] * 2000))
     with monkeypatch.context() as patch:
-        patch.delattr(Lease, "slices")
+        patch.delattr(AttachedFile, "slices")
         shard = attach(handle)
     assert len(msgpack.packb(handle)) < 400
     arena.release()

@@ -18,7 +18,7 @@ from distributed.protocol import dask_deserialize, dask_serialize
 
 from dask_weights.errors import ClusterError, DeviceError
 from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
-from dask_weights.memory.shared.memfd import create_nameless, open_nameless
+from dask_weights.memory.shared.memfd import create_memfd, open_memfd
 
 _open: weakref.WeakValueDictionary[int, ShmBlock] = weakref.WeakValueDictionary()
 
@@ -45,7 +45,7 @@ class ShmBlock:
 def new_shm_block(nbytes: int, load: str) -> ShmBlock | np.ndarray:
     """Zeros to fill before it is sent; a plain array if there is no shared memory to be had."""
     try:
-        block = ShmBlock(*create_nameless(nbytes), nbytes, load, received=False)
+        block = ShmBlock(*create_memfd(nbytes), nbytes, load, received=False)
     except (OSError, DeviceError):
         return np.zeros(nbytes, np.uint8)
     for page in range(nbytes // HUGE_PAGE):
@@ -89,6 +89,6 @@ def _deserialize(header: Mapping[str, Any], frames: list[Any]) -> ShmBlock | np.
         return np.frombuffer(frames[0], np.uint8)
     pid, descriptor, label = header["at"]
     with suppress(OSError, DeviceError):
-        if file := open_nameless(pid, descriptor, label):
+        if file := open_memfd(pid, descriptor, label):
             return ShmBlock(file, label, header["nbytes"], header["load"], received=True)
     return None

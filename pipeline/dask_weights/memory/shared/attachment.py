@@ -18,34 +18,36 @@ from dask_weights.memory.destination import Destination
 from dask_weights.memory.geometry import slice_starts
 from dask_weights.memory.pages import file_pages
 from dask_weights.memory.shard import Shard
-from dask_weights.memory.shared.file import Lease
+from dask_weights.memory.shared.file import AttachedFile
 from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
 
 
 def attach(handle: Mapping[str, Any]) -> Shard:
     """The shard that `Arena.publish` gave `handle` for. It stays attached until its last array has gone."""
-    lease = Lease(handle)
+    attached = AttachedFile(handle)
     try:
-        if lease.header["device"] == "cpu":
-            memory = file_pages(lease.file.fileno(), handle["listing"], attached=True)
+        if attached.header["device"] == "cpu":
+            memory = file_pages(attached.file.fileno(), handle["listing"], attached=True)
         else:
-            memory = _open_on_gpu(lease, in_this_process=handle["pid"] == os.getpid())
+            memory = _open_on_gpu(attached, in_this_process=handle["pid"] == os.getpid())
     except BaseException:
-        lease.file.close()  # a traceback must not count as an attacher
+        attached.file.close()  # a traceback must not count as an attacher
         raise
-    return Shard(_Attached(lease, memory), lease.header["rank"], lease.layout(), lease.header["config"])
+    return Shard(
+        _Attached(attached, memory), attached.header["rank"], attached.layout(), attached.header["config"]
+    )
 
 
 class _Attached(Destination):
-    def __init__(self, lease: Lease, memory: Any) -> None:
-        self.device = lease.header["device"]
-        self._lease = lease
+    def __init__(self, attached: AttachedFile, memory: Any) -> None:
+        self.device = attached.header["device"]
+        self._attached = attached
         self._memory = memory
 
     @cached_property
     def slices(self) -> Slices:  # type: ignore[override]
-        return self._lease.slices()
+        return self._attached.slices()
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -61,8 +63,8 @@ class _Attached(Destination):
         raise ModelStateError("An attached shard is read-only. Reload the model where it was loaded.")
 
 
-def _open_on_gpu(lease: Lease, in_this_process: bool) -> Any:
-    ipc, rank = lease.header["ipc"], lease.header["rank"]
+def _open_on_gpu(attached: AttachedFile, in_this_process: bool) -> Any:
+    ipc, rank = attached.header["ipc"], attached.header["rank"]
     gpu = next((gpu.index for gpu in list_gpus() if gpu.uuid == ipc["uuid"]), None)
     if gpu is None:
         raise DeviceError(
@@ -74,15 +76,15 @@ def _open_on_gpu(lease: Lease, in_this_process: bool) -> Any:
         address = (
             ipc["address"] if in_this_process else runtime.ipcOpenMemHandle(bytes.fromhex(ipc["handle"]))
         )
-    detach = partial(_detach, lease, gpu, None if in_this_process else address)
+    detach = partial(_detach, attached, gpu, None if in_this_process else address)
     return device_memory(gpu, address, ipc["size"], detach)
 
 
-def _detach(lease: Lease, gpu: int, address: int | None) -> None:
+def _detach(attached: AttachedFile, gpu: int, address: int | None) -> None:
     try:
         with suppress(DeviceError), on_gpu(gpu, "Cannot detach") as runtime:
             runtime.deviceSynchronize()  # kernels may still be reading
             if address is not None:
                 runtime.ipcCloseMemHandle(address)
     finally:
-        lease.file.close()
+        attached.file.close()

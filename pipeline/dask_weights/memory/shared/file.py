@@ -1,4 +1,4 @@
-"""The nameless file behind a named model's shard, and the lock on it that says who is attached.
+"""The memfd behind a named model's shard, and the lock on it that says who is attached.
 
 The file holds the arena's bytes if they are on the host, then a listing of what they are. An attacher
 takes a shared `flock`, which the kernel drops however the attacher ends. The owner holds the exclusive
@@ -20,7 +20,7 @@ from dataclasses import asdict
 from typing import Any
 
 from dask_weights.errors import DeviceError, ModelStateError
-from dask_weights.memory.shared.memfd import boot_id, create_nameless, open_nameless
+from dask_weights.memory.shared.memfd import boot_id, create_memfd, open_memfd
 from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 
 _LENGTHS = struct.Struct("<QQ")  # of the header and of the slice table; zero once released
@@ -36,7 +36,7 @@ class SharedFile:
         self._lock = threading.Lock()
         self._published = False
         try:
-            self.file, self._name = create_nameless(reserved + _LENGTHS.size)
+            self.file, self._name = create_memfd(reserved + _LENGTHS.size)
             fcntl.flock(self.file, fcntl.LOCK_EX)
         except OSError as error:
             raise DeviceError(
@@ -94,7 +94,7 @@ class SharedFile:
             done += os.pwrite(self.file.fileno(), listing[done:], self._reserved + done)
 
 
-class Lease:
+class AttachedFile:
     """An attacher's side: the locked file, its header, and its slice table, which is read on demand."""
 
     def __init__(self, handle: Mapping[str, Any]) -> None:
@@ -143,7 +143,7 @@ def _open(handle: Mapping[str, Any]) -> io.FileIO:
             "Attach as the worker's user."
         )
     try:
-        file = open_nameless(handle["pid"], handle["fd"], handle["name"])
+        file = open_memfd(handle["pid"], handle["fd"], handle["name"])
     except OSError as error:
         raise DeviceError(
             f"{refused}: {error}. This process must be allowed to read the worker's entry in /proc."

@@ -15,7 +15,7 @@ import socket
 from pathlib import Path
 
 
-def create_nameless(nbytes: int) -> tuple[io.FileIO, str]:
+def create_memfd(nbytes: int) -> tuple[io.FileIO, str]:
     """A file of zeros, and the random label by which others know it."""
     label = "dask-weights-" + secrets.token_hex(16)
     file = io.FileIO(os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
@@ -30,7 +30,7 @@ def create_nameless(nbytes: int) -> tuple[io.FileIO, str]:
     return file, label
 
 
-def open_nameless(pid: int, descriptor: int, label: str) -> io.FileIO | None:
+def open_memfd(pid: int, descriptor: int, label: str) -> io.FileIO | None:
     """Another process's file, for reading. None if that process no longer holds it."""
     path, expected = f"/proc/{pid}/fd/{descriptor}", f"/memfd:{label} (deleted)"
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -45,11 +45,11 @@ def open_nameless(pid: int, descriptor: int, label: str) -> io.FileIO | None:
 
 @functools.cache
 def process_space() -> str:
-    """Equal for processes that can open each other's nameless files; empty if this one cannot."""
+    """Equal for processes that can open each other's memfds; empty if this one cannot."""
     try:
-        file, label = create_nameless(0)
+        file, label = create_memfd(0)
         with file:
-            again = open_nameless(os.getpid(), file.fileno(), label)
+            again = open_memfd(os.getpid(), file.fileno(), label)
         if again is None:
             return ""
         again.close()
