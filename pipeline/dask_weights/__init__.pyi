@@ -42,6 +42,7 @@ from .errors import (
 )
 from .memory.shard import Shard as Shard
 from .models.architecture import Architecture as Architecture, Stack as Stack
+from .models.casts import Precision as Precision
 from .models.cuts import Block as Block, Cut as Cut, Packing as Packing
 from .models.quantization.schemes import PackedWeight as PackedWeight, Quantization as Quantization
 from .models.roles import Role as Role, check_cuts as check_cuts, expert_ways as expert_ways

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from dask_weights.models.architecture import Architecture
+from dask_weights.models.casts import Precision
 from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.strategy import Strategy
@@ -48,6 +49,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def weights_precisions(self) -> Iterable[Precision]:
+        """What models keep in float32, which a cast leaves alone."""
+        return ()
+
+    @hookspec
     def weights_formats(self) -> Iterable[Format]:
         """Checkpoint formats: where the bytes of each tensor are."""
         return ()
@@ -58,6 +64,7 @@ _KINDS = {
     "strategies": ("name", "axes", "assign"),
     "architectures": ("name", "model_types", "stacks"),
     "quantizations": ("name", "methods", "read"),
+    "precisions": ("name", "float32", "not_float16"),
     "formats": ("name",),
 }
 
@@ -108,7 +115,13 @@ def catalog() -> Catalog:
     """The strategies, families and quantisation schemes to plan with."""
     offers, found = _current()
     problems = tuple(map(str, found.problems))
-    return Catalog(offers["strategies"], offers["architectures"], offers["quantizations"], problems)
+    return Catalog(
+        offers["strategies"], offers["architectures"], offers["quantizations"], offers["precisions"], problems
+    )
+
+
+def precisions() -> Iterable[Precision]:
+    return catalog().precisions.values()
 
 
 def formats() -> dict[str, Format]:

@@ -120,3 +120,20 @@ def test_a_reload_waits_for_submitted_calls(medium, model, publish):
     model.reload(store)
     assert model.client.gather(futures) == [True] * 4
     assert model.run(lambda shard: bool((shard[UP] < 0).all())) == [True] * 4
+
+
+def test_a_loaded_model_keeps_float32_and_takes_a_version_in_16_bits(tmp_path, client):
+    values = np.array([5.001, 5.002], np.float32)
+    first = save(tmp_path / "first", {"h.0.mixer.A_log": values, "h.0.mixer.in": values})
+    narrow = dict.fromkeys(["h.0.mixer.A_log", "h.0.mixer.in"], np.array([1, 2], "bfloat16"))
+
+    def held(model):
+        return model.run(lambda shard: {name: (str(a.dtype), a.tolist()) for name, a in shard.items()})[0]
+
+    with dw.load(first, pp=1, dtype="bfloat16", client=client) as model:
+        assert held(model) == {
+            "h.0.mixer.A_log": ("float32", values.tolist()),
+            "h.0.mixer.in": ("bfloat16", [5, 5]),
+        }
+        model.reload(save(tmp_path / "second", narrow))
+        assert held(model) == {"h.0.mixer.A_log": ("float32", [1, 2]), "h.0.mixer.in": ("bfloat16", [1, 2])}

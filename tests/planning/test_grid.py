@@ -5,7 +5,7 @@ from hypothesis import given, strategies as st
 
 from dask_weights import plugins
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.planning.assignment import target_dtypes
+from dask_weights.models.casts import target_dtypes
 from dask_weights.planning.grid import choose_grids
 from dask_weights.testing import checkpoint_of
 from tests.support.checkpoints import llama
@@ -27,7 +27,9 @@ MODELS = {
 
 def grids_of(tensors, config, tp_plan=None):
     checkpoint = checkpoint_of(tensors, config)
-    return choose_grids(checkpoint, target_dtypes(checkpoint, None), plugins.catalog(), tp_plan)
+    return choose_grids(
+        checkpoint, target_dtypes(checkpoint, None, plugins.precisions), plugins.catalog(), tp_plan
+    )
 
 
 def bytes_read(piece, chunk):

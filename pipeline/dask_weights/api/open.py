@@ -17,7 +17,7 @@ from dask_weights.api.side_files import local_copy
 from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, byte_count, split_options
 from dask_weights.errors import CancelledError, ConfigError, ModelStateError
-from dask_weights.planning.assignment import target_dtypes
+from dask_weights.models.casts import target_dtypes
 from dask_weights.progress import TaskContext
 from dask_weights.storage.secrets import redact
 from dask_weights.telemetry.record import LoadRecord
@@ -63,7 +63,7 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
     def __init__(self, loading: WeightLoadingConfig) -> None:
         index = open_checkpoint(loading, plugins.formats)
         self._index, self._facts = index, describe_source(index, loading)
-        self._reader = BoxReader(index, loading, target_dtypes(index, loading.dtype))
+        self._reader = BoxReader(index, loading, target_dtypes(index, loading.dtype, plugins.precisions))
         self.source: str = index.location.label
         self.format: str = index.format
         self.verified: bool = self._facts["verified"]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from dask_weights import plugins
 from dask_weights.batch import BatchTask, Progress, TaskBatch
 from dask_weights.checkpoint.store.paths import EXPORT_CLAIM
 from dask_weights.cluster.client.runner import Runner
@@ -16,7 +17,7 @@ from dask_weights.conversion.safetensors_files import INDEX, Member, divide, ind
 from dask_weights.conversion.sources import StoredSource, facts_of
 from dask_weights.conversion.store_plan import follow_dtype
 from dask_weights.errors import CheckpointError, ConfigError, StorageError
-from dask_weights.planning.assignment import target_dtypes
+from dask_weights.models.casts import target_dtypes
 
 
 def write_export(
@@ -24,7 +25,7 @@ def write_export(
 ) -> tuple[tuple[str, ...], int]:
     """The files' names and the weights' bytes. `lone` names one file to write in place of a folder."""
     checkpoint, loading = source.checkpoint, source.loading
-    dtypes = target_dtypes(checkpoint, loading.dtype)
+    dtypes = target_dtypes(checkpoint, loading.dtype, plugins.precisions)
     members = [Member(name, dtypes[name], tensor.shape) for name, tensor in checkpoint.tensors.items()]
     files = divide(members, math.inf if lone else max_bytes)
     if lone:

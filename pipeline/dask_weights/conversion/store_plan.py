@@ -22,7 +22,7 @@ from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion.sources import TensorSource
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import ConfigError
-from dask_weights.planning.assignment import target_dtypes
+from dask_weights.models.casts import target_dtypes
 from dask_weights.planning.grid import choose_grids
 from dask_weights.text import counted
 
@@ -64,7 +64,7 @@ def plan_store(
         checkpoint = replace(checkpoint, config=checkpoint.config or earlier.checkpoint.config)
     if config is not None:
         checkpoint = replace(checkpoint, config=config)
-    dtypes = target_dtypes(checkpoint, dtype)
+    dtypes = target_dtypes(checkpoint, dtype, plugins.precisions)
     if config is not None or (checkpoint.config and CONFIG not in files):
         files[CONFIG] = _config_file(checkpoint.config)
     checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
-from dask_weights.dtypes import CASTABLE
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
-from dask_weights.models.quantization.schemes import quantized_names
+from dask_weights.models.casts import target_dtypes
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, Slices, TensorSlice
 from dask_weights.planning.catalog import Catalog
@@ -64,7 +63,7 @@ def assign(
     only: int | None = None,
 ) -> Assignment:
     """Every rank's slices, checked to cover the checkpoint; or those of the rank `only`."""
-    dtypes = target_dtypes(checkpoint, dtype) if dtype else None
+    dtypes = target_dtypes(checkpoint, dtype, catalog.precisions.values) if dtype else None
     description = catalog.describe(checkpoint, distributed.tp_plan, dtypes)
     options = distributed.strategy_options or {}
     slices = run_strategy(_named(strategy, catalog), description.roles, layout, options, only)
@@ -106,15 +105,6 @@ def _checked_group(
         raise
     except Exception as error:
         raise PluginError(f"Strategy {strategy.name!r} failed: {type(error).__name__}: {error}") from error
-
-
-def target_dtypes(checkpoint: Checkpoint, dtype: str | None) -> dict[str, str]:
-    """Each tensor's dtype in memory. A cast changes floating tensors, but no quantised weight or scale."""
-    kept = quantized_names(checkpoint.tensors) if dtype else set()
-    return {
-        name: dtype if dtype and tensor.dtype in CASTABLE and name not in kept else tensor.dtype
-        for name, tensor in checkpoint.tensors.items()
-    }
 
 
 def _on_rank(slices: Sequence[TensorSlice], rank: int) -> Slices:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.models.architecture import Architecture
+from dask_weights.models.casts import Precision
 from dask_weights.models.describe import Description, describe
 from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.planning.strategy import Strategy
@@ -14,11 +15,12 @@ from dask_weights.planning.strategy import Strategy
 
 @dataclass(frozen=True)
 class Catalog:
-    """Strategies, families and quantisation schemes by name. `problems` name the plugins left out."""
+    """What each hook offers, by name. `problems` name the plugins left out."""
 
     strategies: Mapping[str, Strategy]
     architectures: Mapping[str, Architecture]
     quantizations: Mapping[str, Quantization]
+    precisions: Mapping[str, Precision]
     problems: tuple[str, ...] = ()
 
     def describe(

@@ -37,13 +37,19 @@ def check_reloadable(
     after = assign(checkpoint, distributed, before.strategy, before.layout, dtype, catalog)
     for mine, theirs in zip(before.slices[: before.layout.group_size], after.slices, strict=False):
         for piece in mine:
-            if piece.name not in theirs or piece != theirs[piece.name]:
+            if piece.name not in theirs or not _serves(theirs[piece.name], piece, dtype):
                 raise PlanError(f"Cannot reload from {label}: {_difference(piece, theirs)}. {_RELOAD_FIX}")
         if len(theirs) != len(mine):
             extra = next(piece for piece in theirs if piece.name not in mine)
             raise PlanError(
                 f"Cannot reload from {label}: rank {extra.rank} would also need {extra.name!r}. {_RELOAD_FIX}"
             )
+
+
+def _serves(new: TensorSlice, held: TensorSlice, dtype: str | None) -> bool:
+    """What a cast left in float32 takes a version that is stored in 16 bits, which loses nothing."""
+    widens = dtype and held.dtype == "float32" and new.dtype in ("bfloat16", "float16")
+    return held == (replace(new, dtype=held.dtype) if widens else new)
 
 
 def _difference(piece: TensorSlice, theirs: Slices) -> str:
