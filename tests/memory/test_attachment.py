@@ -184,7 +184,7 @@ def test_the_owners_death_leaves_an_attacher_its_weights_and_nothing_else_behind
     assert bits(shard["t0"]) == bits(noise("int32", (999,)))
     with pytest.raises(ModelStateError, match="its worker has died"):
         attach(handle)
-    assert os.fstat(shard._destination._lease.file.fileno()).st_nlink == 0
+    assert os.fstat(shard._destination._attached.file.fileno()).st_nlink == 0
     del shard
     assert not holds(handle)
 
