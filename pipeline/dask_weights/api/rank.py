@@ -53,7 +53,10 @@ def load_rank(
         catalog = plugins.catalog()
         strategy, layout = Placer(distributed).layout(checkpoint, catalog)
         number = _rank_in(layout, own, given=rank is not None)
-        return assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog, only=number), number
+        assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog, only=number)
+        for warning in assignment.warnings:
+            logger.warning(warning)
+        return assignment, number
 
     def planned() -> Slices:
         assignment, number = assigned()

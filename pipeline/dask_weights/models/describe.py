@@ -17,7 +17,7 @@ from dask_weights.models.patterns import Match
 from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.models.roles import Role, valid_tp
 from dask_weights.models.rules import Rule, Settings
-from dask_weights.models.tp_plan import apply_tp_plan
+from dask_weights.models.tp_plan.apply import apply_tp_plan
 
 
 @dataclass(frozen=True)

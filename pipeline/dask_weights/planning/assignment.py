@@ -11,6 +11,7 @@ from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsErro
 from dask_weights.models.casts import target_dtypes
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, Slices, TensorSlice
+from dask_weights.models.tp_plan.review import review_tp_plan
 from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.coverage import InvalidSlices, checked_slices
 from dask_weights.planning.stages import stage_layers
@@ -28,6 +29,7 @@ class Assignment:
     layers: Mapping[str, int | None]
     total_layers: int
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # notes that a load logs too
 
 
 def choose_layout(
@@ -69,7 +71,10 @@ def assign(
     slices = run_strategy(_named(strategy, catalog), description.roles, layout, options, only)
     layers = {name: role.layer for name, role in description.roles.items()}
     notes = (*description.notes, *catalog.problems)
-    return Assignment(strategy, layout, description.family, slices, layers, description.total_layers, notes)
+    warnings = review_tp_plan(distributed.tp_plan, description.roles.values(), layout)
+    return Assignment(
+        strategy, layout, description.family, slices, layers, description.total_layers, notes, warnings
+    )
 
 
 def run_strategy(

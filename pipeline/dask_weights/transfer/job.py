@@ -149,7 +149,7 @@ def plan_load(
     assignment = assign(checkpoint, distributed, strategy, layout, loading.dtype, catalog)
     job = LoadJob.of(checkpoint, loading, assignment, distributed.share)
     placer.check(dict(enumerate(placements)), {rank: job.need(rank) for rank in range(len(placements))})
-    return PlannedLoad(job, placements, notes)
+    return PlannedLoad(job, placements, [*assignment.warnings, *notes])
 
 
 def describe_source(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""Turns a plan's styles into rules, with what the tensors, the family and the config add to them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from dask_weights.checkpoint.index import StoredTensor
+from dask_weights.errors import ConfigError
+from dask_weights.models.layers import guess_tie
+from dask_weights.models.patterns import Match
+from dask_weights.models.quantization.stacked import is_companion, takes_leaf
+from dask_weights.models.rules import WHOLE, Rule, Settings
+from dask_weights.models.tp_plan.heads import Attention
+from dask_weights.models.tp_plan.styles import COLUMN, JOINING, STYLES, PlanPatterns
+
+_EXPERT = re.compile(r"(.*\bexperts)\.([0-9]{1,6})\.")
+
+
+class _Module(NamedTuple):
+    name: str
+    style: str
+    stack: int | None  # how many experts it stacks, if it is a bare parameter of three dims
+    siblings: int | None  # how many experts its layer has, if it belongs to one that is stored alone
+
+
+def apply_tp_plan(
+    tp_plan: Mapping[str, str],
+    tensors: Mapping[str, StoredTensor],
+    family_rules: Mapping[str, Match[Rule]],
+    settings: Settings,
+) -> dict[str, Match[Rule]]:
+    """The rule of each tensor that the plan names, or whose family's rule it overturns."""
+    patterns, counts = PlanPatterns(tp_plan), _expert_counts(tensors)
+    rules, used = {}, set()
+    styles: dict[str, set[str]] = {}
+    # The cutter knows a module's tensors, and modules that are alike, by their having the same rule.
+    fitted: dict[Rule, Rule] = {}
+    for name in tensors:
+        match = patterns.match(name)
+        if match is None:
+            continue
+        stem, leaf = name.removesuffix(match.leaf).rstrip("."), match.leaf
+        if not leaf and name.endswith((".weight", ".bias")):
+            stem, _, leaf = name.rpartition(".")
+        expert, known = _EXPERT.match(name), family_rules.get(name)
+        stack = _stack(stem, tensors) if not leaf or is_companion(leaf) else None
+        module = _Module(stem, match.value.style, stack, counts[expert[1]] if expert else None)
+        rule = _fit(module, known and known.value, settings)
+        if takes_leaf(rule, leaf):
+            number = int(expert[2]) if expert else known and known.expert
+            rules[name] = Match(fitted.setdefault(rule, rule), leaf, number)
+            used.add(match.value.pattern)
+            if rule is not WHOLE:
+                styles.setdefault(stem.rpartition(".")[0], set()).add(module.style)
+    _check_used(tp_plan, used)
+    return _beside_joined(styles, family_rules) | rules
+
+
+def _expert_counts(names: Iterable[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for expert in filter(None, map(_EXPERT.match, names)):
+        counts[expert[1]] = max(counts[expert[1]], int(expert[2]) + 1)
+    return counts
+
+
+def _stack(stem: str, tensors: Mapping[str, StoredTensor]) -> int | None:
+    weight = tensors.get(stem) or tensors.get(stem + "_scales")  # MXFP4 has none under the name itself
+    return weight.shape[0] if weight and len(weight.shape) == 3 else None
+
+
+def _check_used(tp_plan: Mapping[str, str], used: set[str]) -> None:
+    for pattern, style in tp_plan.items():
+        # A tied head is in the plan but not in the files.
+        absent_head = "*" not in pattern and guess_tie(pattern + ".weight") == "head"
+        if pattern not in used and STYLES.get(style, WHOLE) is not WHOLE and not absent_head:
+            raise ConfigError(
+                f"tp_plan's pattern {pattern!r} matches no tensor. Patterns are stored names with * for a "
+                "number, such as 'layers.*.mlp.up_proj'. Correct it or leave it out."
+            )
+
+
+def _beside_joined(
+    styles: Mapping[str, set[str]], family_rules: Mapping[str, Match[Rule]]
+) -> dict[str, Match[Rule]]:
+    """Where a plan joins the features of a mixer's projections, each rank needs all its other parameters."""
+    joined = {parent for parent, own in styles.items() if own.issubset(JOINING)}
+    return {
+        name: match._replace(value=WHOLE)
+        for name, match in (family_rules.items() if joined else ())
+        if match.value.kind == "along"
+        and match.value.experts is None
+        and name.removesuffix(match.leaf).rstrip(".").rpartition(".")[0] in joined
+    }
+
+
+def _fit(module: _Module, known: Rule | None, settings: Settings) -> Rule:
+    rule = STYLES[module.style]
+    experts = (known.experts if known and not known.stacked else None) or module.siblings
+    if rule.stacked:
+        return replace(WHOLE, experts=experts) if experts else replace(rule, experts=module.stack or _experts)
+    if rule.kind not in ("output", "input") or rule.vocabulary:
+        return rule
+    if module.stack:
+        rule = replace(rule, experts=module.stack, stacked=True)
+        # A style names the dims of a stack as if they were [experts, out, in], whatever they are.
+        if known and known.transposed:
+            return replace(rule, kind="input" if rule.kind == "output" else "output", transposed=True)
+        return rule
+    tie = guess_tie(module.name + ".weight")
+    if tie == "embedding":
+        return STYLES["embedding_rowwise" if rule.kind == "input" else "embedding_colwise"]
+    if tie == "head" and rule is COLUMN and not any(map(str.isdigit, module.name.split("."))):
+        return STYLES["embedding_rowwise"]
+    if module.style not in JOINING and "packed" not in module.style and not experts:
+        if known and _has_heads(known, rule):
+            return known
+        if heads := Attention.of(module.name, settings, required=module.style.startswith("unit_")):
+            rule = replace(rule, units=heads)
+    return replace(rule, transposed=bool(known and known.transposed), experts=experts)
+
+
+def _has_heads(known: Rule, style: Rule) -> bool:
+    """Whether the family cuts the same side as the style does, and by heads."""
+    if known.kind != style.kind and (known.kind, known.dim, style.kind) != ("along", 0, "output"):
+        return False
+    return callable(known.units) or any(units.width != 1 or "head" in units.what for units in known.units)
+
+
+def _experts(settings: Settings) -> int:
+    return settings.get("num_local_experts") or settings.get("n_routed_experts") or settings.num_experts
