@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -28,6 +29,7 @@ LAYERS = [
     "cluster",
     "conversion",
     "api testing",
+    "frameworks",
     "__init__",
     "cli",
 ]
@@ -122,6 +124,13 @@ def test_the_built_in_plugins_use_the_public_api_alone():
     used = {name for path in paths for name in imports(path) if name.startswith("dask_weights.")}
     assert "dask_weights.hookimpl" in used
     assert used <= {f"dask_weights.{name}" for name in dask_weights.__all__}
+
+
+def test_the_integrations_use_the_public_api_alone():
+    used = {name for path in (ROOT / "frameworks").rglob("*.py") for name in imports(path)}
+    ours = {name for name in used if re.match(r"dask_weights\.(?!frameworks\b)", name)}
+    assert "dask_weights.api.open.OpenCheckpoint" in ours
+    assert {name for name in ours if name.rpartition(".")[2] not in dask_weights.__all__} == set()
 
 
 def test_no_two_classes_share_a_name():

@@ -40,6 +40,7 @@ from .errors import (
     StorageError as StorageError,
     WeightsError as WeightsError,
 )
+from .frameworks.transformers.pretrained import from_pretrained as from_pretrained
 from .memory.shard import Shard as Shard
 from .models.architecture import Architecture as Architecture, Stack as Stack
 from .models.casts import Precision as Precision

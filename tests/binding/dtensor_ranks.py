@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
+from transformers.distributed import DistributedConfig
 
 import dask_weights as dw
 from workflows import fill_dtensors, fill_tensors
@@ -136,6 +137,41 @@ def workflows(root, line, grid):
     expected = LlamaForCausalLM.from_pretrained(root / "llama")(TOKENS).logits
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
     fill_tensors.main([str(root / "wide")])
+
+
+def from_pretrained_as_stock(root, folder, source, **keywords):
+    """The model and transformers' own. This rank has its parts, and has read nothing else."""
+    with dw.open(root / source) as checkpoint:
+        model = dw.from_pretrained(checkpoint, **keywords)
+    stock = AutoModelForCausalLM.from_pretrained(root / folder, **keywords)
+    found, expected = (
+        {name: t.to_local() if isinstance(t, DTensor) else t for name, t in each.state_dict().items()}
+        for each in (model, stock)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    kept = sum(tensor.nbytes for tensor in found.values())
+    assert checkpoint.stats.bytes_transferred <= 1.05 * kept < 0.6 * checkpoint.nbytes, keywords
+    return model, stock
+
+
+def from_pretrained_cuts_a_store(root, line, grid):
+    model, stock = from_pretrained_as_stock(root, "wide", "wide.zarr", tp_plan="auto")
+    logits = model(TOKENS).logits
+    assert torch.equal(logits, stock(TOKENS).logits)
+    whole = AutoModelForCausalLM.from_pretrained(root / "wide")
+    torch.testing.assert_close(logits, whole(TOKENS).logits, rtol=1e-3, atol=1e-3)
+
+
+def from_pretrained_in_other_layouts(root, line, grid):
+    experts = "model.layers.*.mlp.experts"
+    packed = {f"{experts}.gate_up_proj": "packed_colwise", f"{experts}.down_proj": "packed_rowwise"}
+    for folder, sizes in [
+        ("wide", {"fsdp_size": 2, "tp_size": 2}),
+        ("experts", {"tp_size": 4, "ep_size": 4}),
+        ("stacked", {"tp_size": 4, "tp_plan": packed}),
+        ("experts", {"pp_size": 4}),
+    ]:
+        from_pretrained_as_stock(root, folder, folder, distributed_config=DistributedConfig(**sizes))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import dask_weights as dw
 from tests.support.transformers_models import saved
@@ -33,6 +34,8 @@ CHECKS = [
     "renamed_family",
     "merged_experts_under_fsdp",
     "merged_experts_cut_in_packed_blocks",
+    "from_pretrained_cuts_a_store",
+    "from_pretrained_in_other_layouts",
     "workflows",
 ]
 
@@ -52,8 +55,12 @@ def launch(tmp_path_factory):
         intermediate_size=1024,
         num_key_value_heads=4,
         num_hidden_layers=1,
+        vocab_size=96,
     )
     dw.convert(root / "wide", root / "wide.zarr")
+    saved(root / "experts", "mixtral", num_key_value_heads=4, num_hidden_layers=4, vocab_size=96)
+    fused = AutoModelForCausalLM.from_pretrained(root / "experts")
+    fused.save_pretrained(root / "stacked", save_original_format=False)
 
     repository = Path(__file__).parents[2]
     result = subprocess.run(

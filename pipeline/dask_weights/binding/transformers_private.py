@@ -1,6 +1,6 @@
 """From the names on disk to a transformers model's parameters, by transformers' own conversion mapping.
 
-This is the one module that uses parts of transformers which it does not promise to keep.
+This is the one module of `into=` that uses parts of transformers which it does not promise to keep.
 """
 
 from __future__ import annotations

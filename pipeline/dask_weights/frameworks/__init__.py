@@ -1,0 +1,1 @@
+"""Integrations with the libraries that run models, on the public API alone."""

@@ -1,0 +1,45 @@
+"""The one module of `from_pretrained` that uses parts of transformers which it does not promise to keep."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, core_model_loading
+
+from dask_weights.frameworks.transformers.selections import Selection, SelectionReader
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def reading_through(reader: SelectionReader) -> Iterator[None]:
+    """Meanwhile transformers orders its selections from `reader`. Real tensors go their usual way.
+
+    It would otherwise read each in a job of its own, at most four at a time, and then cast or upload it.
+    That is too little for a remote source, and holds a second copy.
+    """
+
+    def spawn(thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Selection):
+            return usual(thread_pool, tensor, *args, **kwargs)
+        selection = usual(None, tensor, *args, **kwargs)()
+        if selection is None:  # another rank's expert
+            return lambda: None
+        # It has no pool when it offloads or quantises, and numbers the tensors that it converts.
+        return reader.order(selection, kept=thread_pool is not None and kwargs.get("tensor_idx") is None)
+
+    with _lock:
+        usual, core_model_loading.spawn_materialize = core_model_loading.spawn_materialize, spawn
+        try:
+            yield
+        finally:
+            core_model_loading.spawn_materialize = usual
+
+
+def generation_config_in_model_config(folder: Path) -> Any:
+    """Older models, such as BART, keep their settings for generation in config.json."""
+    return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
