@@ -58,6 +58,7 @@ from .models.rules import (
     along as along,
     column as column,
     expert as expert,
+    gathered as gathered,
     row as row,
     stacked as stacked,
     uncut as uncut,

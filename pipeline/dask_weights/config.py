@@ -149,6 +149,7 @@ class DistributedConfig:
     tp_plan: Mapping[str, str] | None = None
     share: bool | None = None
     scheduler: str | None = None
+    family: str | None = None
 
     def __post_init__(self) -> None:
         sizes = {axis: getattr(self, axis) for axis in ("tp", "pp", "ep", "dp")}
@@ -159,6 +160,7 @@ class DistributedConfig:
             self,
             **{axis: _count(axis, size) for axis, size in sizes.items() if size is not None},
             strategy=None if self.strategy is None else str(self.strategy),
+            family=None if self.family is None else str(self.family),
             strategy_options=dict(self.strategy_options or {}),
             capacities=_capacities(self.capacities),
             ranks_per_device=_count("ranks_per_device", self.ranks_per_device),

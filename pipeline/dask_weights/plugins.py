@@ -221,9 +221,24 @@ def _claims(kind: str, item: Any) -> list[str]:
 
 
 def _settle(sources: list[_Loaded]) -> tuple[dict[str, dict[str, Any]], PluginReport]:
-    """In a clash a built-in stays. Between others nothing says which is meant, so neither is used."""
+    """In a clash a built-in stays. Between others nothing says which is meant, so neither is used.
+
+    A replaceable built-in is no party to a clash: it gives way, so that a plugin older than it works on."""
     offers = [
         (source, kind, item) for source in sources for kind in source.offers for item in source.offers[kind]
+    ]
+    taken = {
+        claim
+        for source, kind, item in offers
+        if source.distribution != OWN_DISTRIBUTION
+        for claim in _claims(kind, item)
+    }
+    offers = [
+        (source, kind, item)
+        for source, kind, item in offers
+        if source.distribution != OWN_DISTRIBUTION
+        or not getattr(item, "replaceable", False)
+        or taken.isdisjoint(_claims(kind, item))
     ]
     claimants = defaultdict(list)
     for position, (_, kind, item) in enumerate(offers):

@@ -35,10 +35,10 @@ def test_four_workers_compute_what_a_published_bert_does(client):
     proof = published(name, "BertModel")
 
     def contents(shard):
-        return dict(shard), [piece.name for piece in shard.slices if piece.add_after_reduce]
+        return dict(shard), shard.slices
 
     with dw.load(f"hf://{name}", client=client, tp=2, pp=2, device="cpu") as model:
-        ranks = [Rank(arrays, set(marked)) for arrays, marked in model.run(contents)]
+        ranks = [Rank(*held) for held in model.run(contents)]
         proof.check_ranks(ranks, model.plan.layout)
 
 

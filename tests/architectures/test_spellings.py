@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,19 +27,6 @@ BY_TYPE = {config_class(sample).model_type: name for name, sample in reversed(SA
 
 def shapes_of(model):
     return shaped({name: tuple(tensor.shape) for name, tensor in model.state_dict().items()})
-
-
-def test_every_built_in_model_type_has_a_sample_and_a_line_in_the_manual():
-    built_in = [
-        plugins.catalog().architectures[name]
-        for plugin in plugins.report().plugins
-        if plugin.distribution == "dask-weights"
-        for name in plugin.offers.get("architectures", ())
-    ]
-    model_types = {model_type for family in built_in for model_type in family.model_types}
-    assert model_types == set(BY_TYPE)
-    manual = (Path(__file__).parents[2] / "docs/families.md").read_text()
-    assert model_types <= set(re.findall(r"`([\w-]+)`", manual))
 
 
 # Those left out share their table and their heads' names with one that is in.
@@ -149,34 +135,6 @@ def test_awqs_activation_scales_follow_their_features(stored, sample, mlp, activ
     tensors[scales] = tensors[bias]
     for rank in shards(tensors, config, tp=4):
         np.testing.assert_array_equal(rank[scales], rank[bias], strict=True)
-
-
-def mxfp4(tensors, config):
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        count, _, outputs = tensors.pop(name).shape
-        tensors[name + "_blocks"] = np.zeros((count, outputs, 2, 16), np.uint8)
-        tensors[name + "_scales"] = np.zeros((count, outputs, 2), np.uint8)
-    return tensors, config | {"quantization_config": {"quant_method": "mxfp4"}}
-
-
-def stacked_fp8(tensors, config):
-    for name in [name for name in tensors if ".experts." in name]:
-        count, outputs, inputs = tensors[name].shape
-        tensors |= shaped({name: (count, outputs, inputs)}, "float8_e4m3fn")
-        tensors[name + "_scale_inv"] = np.ones((count, outputs // 4, inputs // 4), np.float32)
-    return tensors, config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
-
-
-@pytest.mark.parametrize(("sample", "quantise"), [("gpt_oss", mxfp4), ("qwen3_moe-stacked", stacked_fp8)])
-def test_quantised_stacked_experts_are_spread_whole_and_never_cut(stored, sample, quantise):
-    tensors, config = quantise(*stored(sample))
-    slices = planned(tensors, config, tp=2, ep=2).slices[1]
-    assert slices["model.layers.0.self_attn.q_proj.weight"].shape == (16, 48)
-    for name in [name for name in tensors if ".experts." in name]:
-        (part,) = slices[name].parts
-        assert part.box == ((6, 12), *((0, size) for size in tensors[name].shape[1:]))
-    with pytest.raises(dw.PlanError, match=r"experts\.\w+ 2 ways: .*(mxfp4|FP8|fp8)"):
-        planned(tensors, config, tp=2)
 
 
 def test_pruned_heads_are_refused_a_cut(stored):

@@ -3,21 +3,18 @@
 import pytest
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import (
+from dask_weights_plugins.architectures.dense import (
     bloom,
-    deepseek_v3,
     falcon,
     gpt2,
     gpt_bigcode,
     gpt_neox,
-    gpt_oss,
-    mixtral,
     olmo2,
     opt,
     phi3,
-    t5,
-    whisper,
 )
+from dask_weights_plugins.architectures.encoders import t5, whisper
+from dask_weights_plugins.architectures.mixtures import deepseek_v3, gpt_oss, mixtral
 from tests.support.family_proof import Rank, WrongResult
 
 QKV = "self_attention.query_key_value"
@@ -59,7 +56,8 @@ MISTAKES = {
         dw.row(gpt2.HEADS, transposed=True),
     ),
     "a bias added on every rank": ("opt", opt.LAYER, "fc2.bias", dw.WHOLE),
-    "a norm across heads cut": ("olmo2", olmo2.LAYER, "self_attn.q_norm", dw.along(0, features(32))),
+    "a norm across heads taken for local": ("olmo2", olmo2.LAYER, "self_attn.q_norm", dw.WHOLE),
+    "a number for each head left whole": ("gpt_oss", gpt_oss.LAYER, "self_attn.sinks", dw.WHOLE),
     "an MLP left whole": ("t5", t5.BLOCK, "layer.1.DenseReluDense.wi.weight", dw.WHOLE),
     "a vocabulary left whole": ("whisper", whisper.DECODER.first, "decoder.embed_tokens.weight", dw.WHOLE),
     "latent keys and values cut in blocks": (
@@ -113,16 +111,16 @@ def test_repeating_kv_heads_in_turn_fails_the_proof(proof_of):
 
 
 @pytest.mark.parametrize("sample", ["qwen3_moe", "qwen3_moe-stacked"])
-def test_another_ranks_experts_fail_the_proof(proof_of, sample):
+def test_the_same_experts_on_two_ranks_fail_the_proof(proof_of, sample):
     proof = proof_of(sample)
     ranks, layout = ranks_of(proof, 2, ep=2)
     with pytest.raises(WrongResult, match="experts"):
-        proof.check_ranks(ranks[::-1], layout)
+        proof.check_ranks([ranks[0], ranks[0]], layout)
 
 
 def test_a_tied_embedding_missing_from_the_last_stage_fails_the_proof(proof_of):
     proof = proof_of("gemma2")
     ranks, layout = ranks_of(proof, 2, pp=2)
     del ranks[1].arrays["model.embed_tokens.weight"]
-    with pytest.raises(WrongResult, match="lm_head is on no stage"):
+    with pytest.raises(WrongResult, match=r"embed_tokens\.weight is on no stage"):
         proof.check_ranks(ranks, layout)

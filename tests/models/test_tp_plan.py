@@ -26,7 +26,10 @@ def test_a_plan_cuts_an_unknown_family_as_its_own_rules_would(tied, sizes):
         {"model.layers.0.mlp.down_proj.bias": (32,), "model.layers.0.mlp.gate_proj.bias": (64,)}
     )
     by_plan = planned(tensors, config | {"model_type": "novel"}, tp_plan=PLAN, **sizes)
-    assert by_plan.slices == planned(tensors, config, **sizes).slices
+    for held, needed in zip(by_plan.slices, planned(tensors, config, **sizes).slices, strict=True):
+        # Without a family, what stands outside the layers is on every stage.
+        assert set(held) >= set(needed)
+        assert all(by_plan.layers[piece.name] is None for piece in set(held) - set(needed))
 
 
 def test_transformers_own_plan_is_accepted():

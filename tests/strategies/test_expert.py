@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 import dask_weights as dw
 from dask_weights import plugins
-from dask_weights_plugins.architectures import llama as tables
+from dask_weights_plugins.architectures.dense import llama as tables
 from tests.support.checkpoints import llama, save
 from tests.support.planning import holders, offering, planned, shaped, shards
 

@@ -45,7 +45,7 @@ def test_a_next_token_layer_stays_with_the_last_layer(model_type, pp, last):
     assignment = planned(tensors, config, pp=pp, strategy_options={"stages": [4 // pp] * pp})
     assert layers_by_rank(assignment)[-1] == last
     assert layers_by_rank(planned(tensors, config, pp=pp))[-1][-2:] == [3, 4]
-    assert not assignment.notes
+    assert not [note for note in assignment.notes if "layers" in note.split()]
 
 
 def test_layers_that_disagree_with_the_config_are_noted():

@@ -1,5 +1,6 @@
 """A small random transformers model for each layout that a family stores."""
 
+import copy
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -28,10 +29,12 @@ class Sample:
     def build(self):
         """The model, with random biases and norms too: their usual zeros and ones would hide a wrong cut."""
         model_class = getattr(transformers, self.model_class)
-        config = model_class.config_class(**self.config)
+        config = model_class.config_class(**copy.deepcopy(self.config))
         model = model_class._from_config(config, attn_implementation="eager", experts_implementation="eager")
         random = torch.Generator().manual_seed(0)
         for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue
             if tensor.ndim == 1:
                 tensor.normal_(float(name.endswith("weight")), 0.3, generator=random)
             else:

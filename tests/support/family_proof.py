@@ -1,28 +1,34 @@
-"""Proves a cut by computation, with transformers' own forward pass as the only judge of a layout.
+"""Proves a layout by computation. The model's own forward pass is the only judge, and no name is assumed.
 
-The whole model runs once, and its output is recorded wherever ranks would reduce: after each attention,
-MLP, set of experts, embedding and head. Then each rank runs the same code with its own slices and its share
-of the heads. At each such point its partial output is kept and replaced by the recorded one, as a reduce
-would do. The partial outputs must sum to the recorded ones.
+Each rank runs the whole pass with its own slices in their stored places, and zeros for what it lacks. Ranks
+may meet only where tensor parallelism lets them: they sum the output of an embedding, a head, a set of
+experts or a linear module that is cut by its inputs, and they join the input of a norm that the family marks
+as gathered. There a rank's part is kept, and the pass goes on with the whole model's value. The parts must
+add up to that value.
+
+Gradients then show that a rank uses all that it holds, and a trace of the pass that no stage lacks a tensor.
 """
 
 import copy
 import functools
-import re
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
-import xxhash
-from safetensors import safe_open
+from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 import dask_weights as dw
+from dask_weights import plugins
+from dask_weights.boxes import selection
+from dask_weights.checkpoint.open import open_checkpoint
+from dask_weights.models.describe import family_rules
+from dask_weights.models.recognise import recognise, text_config
+from tests.support.family_inputs import look, text_inputs
 
-REDUCED = re.compile(
-    r"\.\d+\.(.*\.)?(o_proj|out_proj|c_proj|down_proj|fc2|o|wo|dense_4h_to_h|experts|(self_attention|attention|output)\.dense)$"
-)
 TOLERANCE = 1e-4  # of a tensor's largest value
+ONE = 0x3F800000  # Positions count from the bits of 1.0, so that each is an ordinary float.
 
 
 class WrongResult(AssertionError):
@@ -31,29 +37,55 @@ class WrongResult(AssertionError):
 
 class Rank(NamedTuple):
     arrays: dict
-    after_reduce: set
+    slices: dw.Slices
 
     @classmethod
     def of(cls, shard):
-        return cls(dict(shard), {piece.name for piece in shard.slices if piece.add_after_reduce})
+        return cls(dict(shard), shard.slices)
+
+
+class Run(NamedTuple):
+    parts: dict  # by module, what each call gave to a sum or a join
+    outputs: list
+    gradients: dict
+
+
+def load_as_transformers(model, stored):
+    config = copy.deepcopy(model.config)
+    return (
+        type(model).from_pretrained(None, config=config, state_dict=stored, dtype=torch.float32).state_dict()
+    )
 
 
 class Proof:
-    """`model` is the whole model, as transformers holds it, and `folder` has its checkpoint."""
+    """`model` is the whole model, and `folder` has its checkpoint.
 
-    def __init__(self, model, folder):
-        self.model, self.folder = model, folder
-        self.config = model.config.get_text_config()
-        self.vocabulary = getattr(self.config, "vocab_size", None)
-        self.whole = model.state_dict()
-        self.stored_as = _stored_names(folder)
-        self.inputs = _inputs(model)
-        self.reduced = [name for name, module in model.named_modules() if self._reduces(name, module)]
-        self.gathered = _norms_across_heads(model)
-        self.recorded, self.order = defaultdict(list), []
-        with _hooks(model, self._record):
-            self.output = self._forward(model)
-        assert sum(bool(REDUCED.search(name)) for name in self.recorded) >= 4
+    `load(model, stored)` turns stored tensors into the model's state, as the model's library would.
+    """
+
+    def __init__(self, model, folder, inputs=None, load=load_as_transformers):
+        self.model, self.folder, self.inputs = model, folder, inputs or text_inputs(model)
+        (file,) = folder.glob("*.safetensors")
+        stored = load_file(file)
+        self.shapes = {name: tensor.shape for name, tensor in stored.items() if tensor.is_floating_point()}
+        self.values = torch.cat([stored[name].float().flatten() for name in self.shapes])
+        state = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
+        unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+        self.tensors = {n: t for n, t in state.values() if t.is_floating_point() and n not in unsaved}
+
+        # The library loads a checkpoint whose values are their own positions. That shows where each element
+        # of the model is stored, through any renaming, stacking or transposition.
+        numbers = torch.arange(ONE, ONE + len(self.values), dtype=torch.int32).view(torch.float32)
+        loaded = load(model, stored | self._split(numbers))
+        self.positions = {name: loaded[name].view(torch.int32) - ONE for name in self.tensors}
+        for name, tensor in self.tensors.items():
+            if not torch.equal(self.values[self.positions[name].clamp(0, len(self.values) - 1)], tensor):
+                raise RuntimeError(f"{name} does not load as it was saved")
+
+        with torch.no_grad(), _Trace(self.tensors) as trace:
+            self.saw_an_image = look(model)
+            model(**self.inputs)
+        self.order = trace.order
 
     def check(self, source=None, **options):
         """Load every rank of a layout, from the folder or another form of it, and prove the result."""
@@ -63,237 +95,210 @@ class Proof:
         self.check_ranks([Rank.of(shard) for shard in shards], first.layout)
 
     def check_ranks(self, ranks, layout):
-        local = copy.deepcopy(self.model)
-        _share_heads(local, self.config, layout.tp)
-        partials = []
-        for place in range(layout.dp * layout.tp):
-            replica, tp_rank = divmod(place, layout.tp)
-            stages = [
-                ranks[(replica * layout.pp + stage) * layout.tp + tp_rank] for stage in range(layout.pp)
-            ]
-            self._check_stages(stages)
-            self._install(local, stages, place, layout)
-            partials.append(self._run(local, tp_rank, layout.tp))
-        for name in self.recorded.keys() & self.reduced:
-            group = max(layout.tp, layout.ep) if name.endswith("experts") else layout.tp
-            for start in range(0, len(partials), group):
-                for call, expected in enumerate(self.recorded[name]):
-                    total = sum(partial[name][call] for partial in partials[start : start + group])
+        # A place is one tensor-parallel rank of one replica, through all of its stages.
+        places, stages = defaultdict(list), defaultdict(list)
+        for number, rank in enumerate(ranks):
+            replica, stage, tp_rank = layout.coordinates(number)
+            places[replica * layout.tp + tp_rank].append(rank)
+            stages[stage].append(rank)
+        self._check_stages([self._held(ranks) for ranks in stages.values()])
+        held = [self._held(ranks) for ranks in places.values()]
+        cut = {name for name, at in self.positions.items() if not all(mask[at].all() for mask in held)}
+        if idle := cut - set(self.order):
+            raise WrongResult(f"{min(idle)} is cut, but the pass never uses it")
+
+        sums, joins = self._sums(cut, held, layout), self._joins() if layout.tp > 1 else set()
+        last = len(held) - 1 if layout.tp > 1 and layout.ep == 1 else None
+        whole = self._run(self.values, sums, joins, None, derive=last is not None)
+        runs = [
+            self._run(self._values(ranks, place, layout), sums, joins, whole, derive=place == last)
+            for place, ranks in places.items()
+        ]
+        for name, calls in whole.parts.items():
+            group = max(layout.tp, layout.ep) if "experts" in name.split(".") else layout.tp
+            for start in range(0, len(runs), group) if name in sums else ():
+                for call, expected in enumerate(calls):
+                    total = sum(run.parts[name][call] for run in runs[start : start + group])
                     _compare(total, expected, f"the sum of {name}")
+        for place, run in enumerate(runs):
+            for output, expected in zip(run.outputs, whole.outputs, strict=True):
+                own = self._own_tokens(expected, place % layout.tp, layout.tp)
+                _compare(output[..., own], expected[..., own], "the model's output")
+        if last is not None:
+            self._check_use(held[last], runs[last].gradients, whole.gradients, joins)
 
-    def _reduces(self, name, module):
-        tokens = getattr(module, "num_embeddings", None) or getattr(module, "out_features", 0)
-        return "vision_tower" not in name and bool(REDUCED.search(name) or tokens == self.vocabulary)
+    def _split(self, flat):
+        runs = flat.split([shape.numel() for shape in self.shapes.values()])
+        return {name: run.view(shape) for (name, shape), run in zip(self.shapes.items(), runs, strict=True)}
 
-    def _record(self, name, module, args, output):
-        self.order.append(name)
-        if name in self.reduced:
-            self.recorded[name].append(output.clone())
-        if name in self.gathered:
-            self.recorded[name].append(args[0].clone())
+    def _held(self, ranks):
+        """Which of the stored elements any of the ranks holds."""
+        held = torch.zeros(len(self.values), dtype=torch.bool)
+        masks = self._split(held)
+        for rank in ranks:
+            for name in rank.arrays.keys() & masks.keys():
+                for part in rank.slices[name].parts:
+                    masks[name][selection(part.box)] = True
+        return held
 
-    @torch.no_grad()
-    def _forward(self, model):
-        return [value for value in model(**self.inputs).values() if isinstance(value, torch.Tensor)]
+    def _values(self, ranks, place, layout):
+        """What the ranks loaded. A slice fills its boxes in stored order, whatever offsets it claims."""
+        values = torch.zeros_like(self.values)
+        tensors = self._split(values)
+        for rank in ranks:
+            masks = self._split(self._held([rank]))
+            for name in rank.arrays.keys() & tensors.keys():
+                sharers = max(1, layout.tp // layout.ep) if ".experts." in name else layout.tp
+                # One rank's adding it stands for adding it once, after the sum.
+                if not rank.slices[name].add_after_reduce or place % sharers == sharers - 1:
+                    loaded = torch.tensor(rank.arrays[name].astype("float32"))
+                    tensors[name].masked_scatter_(masks[name], loaded)
+        return values
 
     def _check_stages(self, stages):
-        """The pass must find each module's tensors without going back a stage, and use every stage."""
+        """The pass must find each tensor without going back a stage, and use every stage."""
         stage, used = 0, set()
-        for module in self.order:
-            for _, tensor in self.model.get_submodule(module).named_parameters(recurse=False):
-                if module.endswith("experts") or not module:  # experts are spread; the root spans all stages
-                    continue
-                names = self.stored_as[_digest(tensor)]
-                while not names & stages[stage].arrays.keys():
-                    stage += 1
-                    if stage == len(stages):
-                        raise WrongResult(f"{module} is on no stage that the pass has yet to leave")
-                used.add(stage)
-        assert used == set(range(len(stages)))
+        for name in self.order:
+            while not stages[stage][self.positions[name]].all():
+                stage += 1
+                if stage == len(stages):
+                    raise WrongResult(f"{name} is on no stage that the pass has yet to leave")
+            used.add(stage)
+        if len(used) < len(stages):
+            raise WrongResult(f"the pass uses only the stages {sorted(used)}")
 
-    def _install(self, local, stages, place, layout):
-        tp_rank, sharers = place % layout.tp, max(1, layout.tp // layout.ep)
-        arrays = {name: torch.from_numpy(array) for stage in stages for name, array in stage.arrays.items()}
-        after_reduce = set().union(*(stage.after_reduce for stage in stages))
-
-        def own(whole, adds):
-            names = self.stored_as[_digest(whole)] & arrays.keys()
-            if not names:
-                return None
-            # One rank's adding it stands for adding it once, after the reduce.
-            return arrays[min(names)] * (adds or min(names) not in after_reduce)
-
-        for name, tensor in local.state_dict(keep_vars=True).items():
-            whole = self.whole[name]
-            if ".experts." in name:
-                count = len(whole) // layout.ep
-                first = place // sharers % layout.ep * count
-                adds = place % sharers == sharers - 1
-                tensor.data = _own_experts(name, whole, first, count, lambda part: own(part, adds))  # noqa: B023
-            elif self.vocabulary in whole.shape:
-                dim = whole.shape.index(self.vocabulary)
-                tensor.data = _spread(own(whole, True), whole, dim, self._tokens(tp_rank, layout.tp))
+    def _sums(self, cut, held, layout):
+        """The modules whose outputs the ranks sum."""
+        names = {id(tensor): name for name, tensor in self.tensors.items()}
+        sums = set()
+        for path, module in self.model.named_modules():
+            if any(path.startswith(outer + ".") for outer in sums):
+                continue
+            name = names.get(id(getattr(module, "weight", None)))
+            if path.endswith(".experts") and not isinstance(module, torch.nn.ModuleList):
+                summed = any(names[id(tensor)] in cut for tensor in module.parameters())
+            elif name is None or module.weight.ndim != 2:
+                summed = False
+            elif module in self._token_tables():
+                if layout.tp > 1 and name not in cut:
+                    raise WrongResult(f"{path} is not cut by tokens")
+                summed = name in cut
+            elif isinstance(module, torch.nn.Embedding):
+                summed = name in cut and held[0][self.positions[name]].all(1).any()
+            elif isinstance(module, torch.nn.Linear) or hasattr(module, "nf"):  # GPT-2's is [in, out]
+                outputs = int(hasattr(module, "nf"))
+                summed = any(not mask[self.positions[name]].any(outputs).all() for mask in held)
             else:
-                tensor.data = own(whole, tp_rank == layout.tp - 1)
-        for module in local.modules():
-            if hasattr(module, "nf"):  # GPT-2's linear module remembers its number of outputs
-                module.nf = module.weight.shape[1]
+                summed = False
+            if summed:
+                sums.add(path)
+        return sums
 
-    def _tokens(self, tp_rank, tp):
-        run = -(-self.vocabulary // tp)
-        return slice(tp_rank * run, min(self.vocabulary, (tp_rank + 1) * run))
+    @functools.cache  # noqa: B019
+    def _token_tables(self):
+        """The embedding and the head, if the model has tokens."""
+        if "input_ids" not in self.inputs and "decoder_input_ids" not in self.inputs:
+            return []
+        return [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
 
-    def _run(self, local, tp_rank, tp):
-        partial = defaultdict(list)
+    def _own_tokens(self, output, tp_rank, tp):
+        head = self._token_tables()[-1] if self._token_tables() else None
+        if head is None or output.shape[-1] != len(head.weight):
+            return slice(None)
+        run = -(-len(head.weight) // tp)
+        return slice(tp_rank * run, (tp_rank + 1) * run)
 
-        def reduce(name, module, args, output):
-            if name in self.reduced:
-                partial[name].append(output.clone())
-                return self.recorded[name][len(partial[name]) - 1].clone()
-            if name in self.gathered:
-                return output[..., self._own_features(name, tp_rank, tp)]
+    def _joins(self):
+        """The modules that the family's table marks as gathered."""
+        checkpoint = open_checkpoint(dw.WeightLoadingConfig(self.folder), plugins.formats)
+        config, tensors = checkpoint.config, checkpoint.tensors
+        family, sites = recognise(tensors, config, plugins.catalog().architectures.values(), None)
+        marked = torch.zeros(len(self.values), dtype=torch.bool)
+        masks = self._split(marked)
+        settings = dw.Settings(text_config(config), family.defaults, tensors)
+        for name, match in family_rules(family, sites, settings).items():
+            if match.value.gathered:
+                masks[name].fill_(True)
+        return {name.rpartition(".")[0] for name, at in self.positions.items() if marked[at].any()}
 
-        def gather(name, module, args, kwargs):
-            if name in self.gathered:
-                (whole,) = self.recorded[name]
-                _compare(args[0], whole[..., self._own_features(name, tp_rank, tp)], f"the input of {name}")
-                return (whole,), kwargs
-            return args, _own_alibi(module, kwargs, tp_rank, tp)
+    def _run(self, values, sums, joins, whole, derive):
+        """One pass. Wherever ranks meet it goes on with the value in `whole`, or else with its own."""
+        parts, own = defaultdict(list), {}
 
-        with _hooks(local, reduce, gather):
-            try:
-                outputs = self._forward(local)
-            except RuntimeError as error:
-                raise WrongResult(f"a rank's slices do not fit together: {error}") from error
-        for output, expected in zip(outputs, self.output, strict=True):
-            own = self._tokens(tp_rank, tp) if expected.shape[-1] == self.vocabulary else slice(None)
-            _compare(output[..., own], expected[..., own], "the model's output")
-        return partial
+        def meet(name, part):
+            parts[name].append(part)
+            return (whole.parts if whole else parts)[name][len(parts[name]) - 1].detach().clone()
 
-    def _own_features(self, norm, tp_rank, tp):
-        heads = (
-            self.config.num_attention_heads if norm.endswith("q_norm") else self.config.num_key_value_heads
-        )
-        width = self.recorded[norm][0].shape[-1] // heads
-        first = tp_rank * heads // tp
-        return slice(first * width, (first + max(1, heads // tp)) * width)
+        def join(name, module, args):
+            own[name] = args[0].flatten(0, -2).ne(0).any(0)
+            if hasattr(module, "weight"):
+                own[name] &= module.weight.ne(0)
+            joined = tuple(meet(name, part) for part in args)
+            for part, expected in zip(args, joined, strict=True):
+                _compare(part * own[name], expected * own[name], f"the input of {name}")
+            return joined
+
+        def leave(name, module, args, output):
+            return output * own[name] if name in joins else meet(name, output)
+
+        with ExitStack() as stack, torch.set_grad_enabled(derive):
+            stack.enter_context(self._holding(values))
+            for name in sums | joins:
+                module = self.model.get_submodule(name)
+                stack.enter_context(module.register_forward_hook(functools.partial(leave, name)))
+                if name in joins:
+                    stack.enter_context(module.register_forward_pre_hook(functools.partial(join, name)))
+            result = self.model(**self.inputs)
+            outputs = [value for value in result.values() if isinstance(value, torch.Tensor)]
+            results = [*outputs, *(part for name in parts for part in parts[name])]
+            return Run(parts, outputs, self._gradients(results) if derive else {})
+
+    @contextmanager
+    def _holding(self, values):
+        before = {name: tensor.data for name, tensor in self.tensors.items()}
+        try:
+            for name, tensor in self.tensors.items():
+                tensor.data = values[self.positions[name]]
+            yield
+        finally:
+            for name, tensor in self.tensors.items():
+                tensor.data = before[name]
+
+    def _gradients(self, results):
+        random = torch.Generator().manual_seed(2)
+        loss = sum((result * torch.randn(result.shape, generator=random)).sum() for result in results)
+        learnt = {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
+        gradients = torch.autograd.grad(loss, list(learnt.values()), allow_unused=True)
+        return {name: found for name, found in zip(learnt, gradients, strict=True) if found is not None}
+
+    def _check_use(self, held, gradients, whole, joins):
+        """Zeros hide a tensor that is whole where it should be cut, but part of it then has no effect."""
+        for name, gradient in gradients.items():
+            matters = held[self.positions[name]] & (whole[name].abs() > TOLERANCE)
+            idle = int((matters & (gradient == 0)).sum())
+            if matters.sum() / 5 < idle < matters.sum() and name.rpartition(".")[0] not in joins:
+                raise WrongResult(f"a rank does not use {idle} of the elements that it holds of {name}")
+
+
+class _Trace(TorchFunctionMode):
+    """The order in which a pass computes with the model's tensors."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.names, self.order = {id(tensor): name for name, tensor in tensors.items()}, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) or type(result) is tuple:  # not a mere look at a dtype or shape
+            for argument in (*args, *(kwargs or {}).values()):
+                for item in argument if isinstance(argument, list | tuple) else (argument,):
+                    if id(item) in self.names:
+                        self.order.append(self.names[id(item)])
+        return result
 
 
 def _compare(actual, expected, what):
-    if actual.shape != expected.shape:
-        raise WrongResult(f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
+    actual, expected = actual.detach(), expected.detach()
     error = float((actual - expected).abs().max() / expected.abs().max())
     if not error < TOLERANCE:
         raise WrongResult(f"{what} is off by {error:.2g} of its largest value")
-
-
-@contextmanager
-def _hooks(model, after, before=lambda name, module, args, kwargs: None):
-    handles = []
-    for name, module in model.named_modules():
-        handles.append(module.register_forward_hook(lambda *call, name=name: after(name, *call)))
-        handles.append(
-            module.register_forward_pre_hook(lambda *call, name=name: before(name, *call), with_kwargs=True)
-        )
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def _digest(tensor):
-    return tensor.shape, xxhash.xxh3_64_digest(tensor.detach().float().contiguous().numpy())
-
-
-def _stored_names(folder):
-    """Stored names by value. This pairs them with the model's tensors without knowing any renaming."""
-    names = defaultdict(set)
-    with safe_open(folder / "model.safetensors", "pt") as file:
-        for name in file.keys():  # noqa: SIM118
-            names[_digest(file.get_tensor(name))].add(name)
-    return names
-
-
-def _inputs(model):
-    random, config = torch.Generator().manual_seed(1), model.config
-
-    def tokens(length):
-        # From all over the vocabulary, so that every rank embeds some.
-        return torch.linspace(3, config.get_text_config().vocab_size - 2, length).long()[None]
-
-    inputs = {"use_cache": False}
-    if vision := (config if config.model_type == "vit" else getattr(config, "vision_config", None)):
-        inputs["pixel_values"] = torch.randn(1, 3, vision.image_size, vision.image_size, generator=random)
-    if config.model_type == "whisper":
-        shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
-        inputs["input_features"] = torch.randn(shape, generator=random)
-    elif config.model_type != "vit":
-        inputs["input_ids"] = tokens(24)
-    if config.model_type == "gemma3":
-        inputs["input_ids"][0, 1] = config.image_token_id
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = tokens(9)
-    if getattr(config, "add_cross_attention", False):
-        inputs["encoder_hidden_states"] = torch.randn(1, 5, config.hidden_size, generator=random)
-    return inputs
-
-
-def _norms_across_heads(model):
-    if not model.config.model_type.startswith("olmo"):
-        return []
-    return [name for name, _ in model.named_modules() if name.endswith(("q_norm", "k_norm"))]
-
-
-def _share_heads(model, config, tp):
-    """Tell each attention module that it has a rank's share of the heads."""
-    for name, module in model.named_modules():
-        if "vision_tower" in name or not type(module).__name__.endswith("Attention"):
-            continue
-        for size in ("num_heads", "n_heads", "split_size", "embed_dim"):
-            if hasattr(module, size):
-                setattr(module, size, getattr(module, size) // tp)
-        if hasattr(module, "num_key_value_groups"):
-            heads = config.num_attention_heads
-            module.num_kv_heads = max(1, heads // module.num_key_value_groups // tp)
-            module.num_key_value_heads = module.num_kv_heads
-            module.num_key_value_groups = heads // tp // module.num_kv_heads
-            module.config = copy.copy(module.config)
-            module.config.num_attention_heads = heads // tp
-
-
-def _own_alibi(module, kwargs, tp_rank, tp):
-    """ALiBi's slopes are computed for all heads, and a rank takes its own."""
-    kind = type(module).__name__
-    if kind == "BloomAttention":
-        return kwargs | {"alibi": kwargs["alibi"].chunk(tp, 0)[tp_rank]}
-    if kind == "FalconAttention" and module.config.alibi:
-        return kwargs | {"attention_mask": kwargs["attention_mask"].chunk(tp, 1)[tp_rank]}
-    return kwargs
-
-
-def _spread(part, whole, dim, tokens):
-    """A rank's run of a vocabulary among zeros, so that the ranks' outputs add up."""
-    result = torch.zeros_like(whole)
-    place = result.narrow(dim, tokens.start, tokens.stop - tokens.start)
-    if place.shape != part.shape:
-        raise WrongResult(f"a run of the vocabulary has shape {list(part.shape)}, not {list(place.shape)}")
-    place.copy_(part)
-    return result
-
-
-def _own_experts(name, whole, first, count, own):
-    """A rank's experts, stacked at their places among experts of zeros, which add nothing."""
-    held = own(whole)
-    if held is None:
-        halves = 2 if name.endswith("gate_up_proj") else 1
-        parts = [[own(half) for half in expert.chunk(halves)] for expert in whole]
-        numbers = [number for number, found in enumerate(parts) if any(part is not None for part in found)]
-        if numbers != list(range(first, first + count)):
-            raise WrongResult(f"a rank holds the experts {numbers} of {name}")
-        held = torch.stack([torch.cat(parts[number]) for number in numbers])
-    if len(held) != count:
-        raise WrongResult(f"a rank holds {len(held)} experts of {name}, not {count}")
-    result = held.new_zeros(len(whole), *held.shape[1:])
-    result[first : first + count] = held
-    return result

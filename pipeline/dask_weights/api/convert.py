@@ -47,6 +47,7 @@ def convert(
     config: Any = None,
     like: str | os.PathLike[str] | None = None,
     tp_plan: Mapping[str, str] | None = None,
+    family: str | None = None,
     client: Any = None,
     scheduler: str | None = None,
     progress: ByteProgress | None = None,
@@ -58,7 +59,7 @@ def convert(
     `source` is a checkpoint, or a mapping of names to NumPy, CuPy or torch tensors, which must not change
     meanwhile. `config` is a mapping, a transformers config or the path of a config.json. `like` is an
     earlier store that lends its grid, config and side files, so that a reload can skip what is unchanged.
-    `tp_plan` aligns the chunks of an unknown family to its cuts.
+    `family` or `tp_plan` aligns the chunks of a model of unknown type to its cuts.
 
     The tasks run on `client`, `scheduler` or the current client, and otherwise on this process's threads;
     a mapping is always written by this process. `progress` is called with the bytes done and their total.
@@ -80,7 +81,7 @@ def convert(
     else:
         origin = StoredSource.open(loading)
     given = None if config is None else given_config(config, partial(options_for, loading, writing))
-    planned = plan_store(origin, loading.dtype, given, earlier, tp_plan)
+    planned = plan_store(origin, loading.dtype, given, earlier, tp_plan, family)
     with open_runner(client, scheduler) as runner:
         runner = Runner() if in_memory else runner
         outcome = write_store(origin, planned, target, loading, runner, in_bytes(progress))

@@ -25,6 +25,7 @@ destination_options = flags.mapping_flag(
 @flags.dtype
 @click.option("--config", metavar="FILE", help="A config.json to use in place of the source's.")
 @click.option("--like", metavar="STORE", help="An earlier version, whose chunk grid is reused.")
+@flags.family
 @flags.tp_plan
 @flags.scheduler
 @flags.mirrors
@@ -91,13 +92,16 @@ def verify(source: str, as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("source")
 @click.option("--tensors", "list_tensors", is_flag=True, help="List every tensor.")
+@flags.family
 @flags.tp_plan
 @flags.storage
 @flags.as_json
 @output.reporting_errors
-def inspect(source: str, list_tensors: bool, tp_plan: Any, as_json: bool, **options: Any) -> None:
+def inspect(
+    source: str, list_tensors: bool, family: Any, tp_plan: Any, as_json: bool, **options: Any
+) -> None:
     """Describe a checkpoint: format, family, size and the tensor-parallel sizes that fit it."""
-    facts = _facts(dw.WeightLoadingConfig(source, **flags.given(options)), tp_plan)
+    facts = _facts(dw.WeightLoadingConfig(source, **flags.given(options)), family, tp_plan)
     if as_json:
         return output.print_json(facts)
     dtypes = ", ".join(f"{dtype} {byte_size(size)}" for dtype, size in facts["dtypes"].items())
@@ -129,7 +133,7 @@ def inspect(source: str, list_tensors: bool, tp_plan: Any, as_json: bool, **opti
         )
 
 
-def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
+def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
     from dask_weights import plugins
     from dask_weights.checkpoint.open import open_checkpoint
     from dask_weights.plugins import catalog
@@ -137,7 +141,7 @@ def _facts(loading: Any, tp_plan: Any) -> dict[str, Any]:
     checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
     notes = list(checkpoint.notes)
     try:
-        model = catalog().describe(checkpoint, tp_plan)
+        model = catalog().describe(checkpoint, tp_plan, family=family)
         notes += model.notes
     except dw.PlanError as error:  # all the more reason to look inside
         model = None

@@ -78,6 +78,7 @@ scheduler = click.option(
 )
 dtype = click.option("--dtype", help="Cast floating tensors: bfloat16, float16, float32 or float64.")
 tp_plan = mapping_flag("--tp-plan", help="Cuts for an unknown family, as transformers' tp_plan.")
+family = click.option("--family", help="The family, if the config names an unknown type or none.")
 
 storage = together(
     mapping_flag("--storage-options", "--storage-option", help="Options for fsspec."),
@@ -114,6 +115,7 @@ layout = together(
     click.option("--dp", type=int, help="Replicas."),
     click.option("--strategy", help="A strategy plugin's name. [default: by the sizes given]"),
     mapping_flag("--strategy-options", "--strategy-option", help="Options for the strategy."),
+    family,
     tp_plan,
     click.option(
         "--capacities",

@@ -57,6 +57,7 @@ def plan_store(
     config: dict[str, Any] | None,
     earlier: EarlierStore | None,
     tp_plan: Mapping[str, str] | None,
+    family: str | None = None,
 ) -> StorePlan:
     checkpoint, files = source.checkpoint, source.side_files()
     if earlier is not None:
@@ -69,7 +70,7 @@ def plan_store(
         files[CONFIG] = _config_file(checkpoint.config)
     checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))
 
-    tilings, notes = _tilings(checkpoint, dtypes, earlier, tp_plan)
+    tilings, notes = _tilings(checkpoint, dtypes, earlier, tp_plan, family)
     paths = tensor_paths(tilings, files)
     entries = [TensorEntry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
     chunks = sum(tiling.chunk_count for tiling in tilings.values())
@@ -124,7 +125,11 @@ def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def _tilings(
-    checkpoint: Checkpoint, dtypes: Mapping[str, str], earlier: EarlierStore | None, tp_plan: Any
+    checkpoint: Checkpoint,
+    dtypes: Mapping[str, str],
+    earlier: EarlierStore | None,
+    tp_plan: Any,
+    family: str | None,
 ) -> tuple[dict[str, Tiling], list[str]]:
     reused = {}
     for name, old in earlier.tilings.items() if earlier else ():
@@ -135,7 +140,7 @@ def _tilings(
             elif fits:
                 reused[name] = Tiling.of(dtypes[name], old.shape, old.chunk_shape, old.order)
     fresh = len(checkpoint.tensors) - len(reused)
-    grids = choose_grids(checkpoint, dtypes, plugins.catalog(), tp_plan) if fresh else {}
+    grids = choose_grids(checkpoint, dtypes, plugins.catalog(), tp_plan, family) if fresh else {}
     tilings, alike = {}, {}  # equal tilings are one object, so what they work out is worked out once
     for name, tensor in checkpoint.tensors.items():
         if name not in reused and (key := (dtypes[name], tensor.shape, grids[name])) not in alike:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dask_weights.models.patterns import Match, Patterns, is_number
 from dask_weights.models.quantization.stacked import match_companion
-from dask_weights.models.rules import Rule, RuleSource, Size
+from dask_weights.models.rules import Rule, RuleSource, Settings, Size
 
 Table = Mapping[str, RuleSource]
-Position = Literal["layer", "first", "last", "every"]
+Position = Literal["layer", "first", "last", "every", "predictor", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Architecture:
     model as a whole, except that an EMBEDDING in `first` goes to the start of every stack. A stored name
     may begin with one of `prefixes` or with none. `defaults` are values, or functions of the config, for
     keys that it omits. A config with a `text_config` is read there.
+
+    `predictor` has rules for the full names of a head that predicts further tokens. It goes to the last
+    stage, and so does the embedding, which it reads. `per_layer(config, number)` gives the settings in which
+    that layer differs from the config. A `replaceable` built-in family gives way to a plugin's.
     """
 
     name: str
@@ -49,18 +53,25 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     model_types: Sequence[str] = ()
     description: str = ""
+    predictor: Table = field(default_factory=dict)
+    per_layer: Callable[[Settings, int], Mapping[str, Any]] | None = None
+    replaceable: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.model_types, str) or isinstance(self.prefixes, str):
             raise TypeError(f"model_types and prefixes of {self.name!r} must be lists of strings.")
         if not self.stacks or not all(isinstance(stack, Stack) for stack in self.stacks):
             raise TypeError(f"stacks of {self.name!r} must be a list of at least one dw.Stack.")
-        tables = [getattr(o, part) for o in (self, *self.stacks) for part in ("first", "last", "every")]
-        for table in (*tables, *(stack.rules for stack in self.stacks)):
+        for table in self.tables:
             for pattern, rule in table.items():
                 if not isinstance(pattern, str) or not (isinstance(rule, Rule) or callable(rule)):
                     raise TypeError(f"{self.name!r} maps {pattern!r} to {rule!r}, which is not a rule.")
         object.__setattr__(self, "model_types", tuple(self.model_types or (self.name,)))
+
+    @property
+    def tables(self) -> list[Table]:
+        outer = [getattr(o, part) for o in (self, *self.stacks) for part in ("first", "last", "every")]
+        return [*(stack.rules for stack in self.stacks), *outer, self.predictor]
 
 
 class Site(NamedTuple):
@@ -73,7 +84,7 @@ class Site(NamedTuple):
 
 
 # Where transformers puts a language model that is part of a larger one.
-_WRAPPERS = ("language_model.", "model.language_model.", "model.text_model.")
+_WRAPPERS = ("language_model.", "model.language_model.", "model.text_model.", "llm.")
 
 
 def find_sites(family: Architecture, names: Iterable[str], wrapped: bool) -> dict[str, Site]:
@@ -95,12 +106,12 @@ def find_sites(family: Architecture, names: Iterable[str], wrapped: bool) -> dic
 class _Finder:
     def __init__(self, family: Architecture) -> None:
         owners: list[tuple[int | None, Architecture | Stack]] = [(None, family), *enumerate(family.stacks)]
-        positions: tuple[Position, ...] = ("first", "last", "every")
+        positions: tuple[Position, ...] = ("first", "last", "every", "predictor")
         self._outer = Patterns(
             (pattern, (position, stack, rule))
             for stack, owner in owners
             for position in positions
-            for pattern, rule in getattr(owner, position).items()
+            for pattern, rule in getattr(owner, position, {}).items()
         )
         self._paths = [stack.path + "." for stack in family.stacks]
         self._inner = [Patterns(stack.rules.items()) for stack in family.stacks]

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.errors import PlanError
 from dask_weights.models.apply_rules import Cutter, Treatment, choose_rules
-from dask_weights.models.architecture import Architecture, Site, find_sites
-from dask_weights.models.layers import LayerNumbers, guess_position, guess_sites, guess_tie
+from dask_weights.models.architecture import Architecture, Site
+from dask_weights.models.layers import LayerNumbers
 from dask_weights.models.patterns import Match
 from dask_weights.models.quantization.schemes import Quantization
+from dask_weights.models.recognise import recognise, text_config, why_unknown
 from dask_weights.models.roles import Role, valid_tp
-from dask_weights.models.rules import Rule, Settings
+from dask_weights.models.rules import Rule, Settings, uncut
 from dask_weights.models.tp_plan.apply import apply_tp_plan
+from dask_weights.models.unknown_layers import numbered_sites
+from dask_weights.text import byte_size
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,23 @@ class Description:
     roles: Mapping[str, Role]
     total_layers: int
     notes: tuple[str, ...] = ()
+    unplaced: tuple[str, ...] = ()  # tensors that every stage holds, as no rule says which one uses them
+    unordered: str | None = None  # why the layers cannot be put in order
 
     @cached_property
     def valid_tp(self) -> list[int]:
         return valid_tp(self.roles.values())
+
+    def check_stages(self, pp: int) -> list[str]:
+        """Refuse `pp` stages if the order of the layers is unknown. Gives the plan's notes on them."""
+        if pp > 1 and self.unordered:
+            raise PlanError(
+                f"Cannot split the model into {pp} stages: {self.unordered}.\nValid pp for this model: 1."
+            )
+        if pp == 1 or not self.unplaced:
+            return []
+        size = byte_size(sum(self.roles[name].nbytes for name in self.unplaced))
+        return [f"On every stage, as no rule says which stage uses them: {_some(self.unplaced)} ({size})."]
 
 
 def describe(
@@ -38,23 +55,32 @@ def describe(
     schemes: Collection[Quantization],
     tp_plan: Mapping[str, str] | None = None,
     dtypes: Mapping[str, str] | None = None,
+    chosen: str | None = None,
 ) -> Description:
-    """The family and the roles, from names, shapes and the config alone. `dtypes` are those after a cast."""
+    """The family and the roles, from names, shapes and the config alone.
+
+    `dtypes` are those after a cast, and `chosen` is a family that the user names.
+    """
     tensors, config = checkpoint.tensors, checkpoint.config
-    family, sites = _recognise(tensors, config, families)
-    settings = Settings(_text_config(config), family.defaults if family else {})
+    family, sites = recognise(tensors, config, families, chosen)
+    unordered = None
+    if family is None:
+        try:
+            sites = numbered_sites(tensors, config)
+        except PlanError as error:
+            unordered = str(error)
+    settings = Settings(text_config(config), family.defaults if family else {}, tensors)
     unnamed = [name for name in tensors if name not in sites]
-    sites |= {name: Site(guess_position(name), None, None, None) for name in unnamed}
-    rules = choose_rules(sites, settings)
-    ties = _ties(sites, rules, tensors) if family else _guessed_ties(sites, settings)
+    sites |= dict.fromkeys(unnamed, Site("unknown", None, None, None))
+    numbers = _number_layers(family, sites, settings)
+    rules = family_rules(family, sites, settings) if family else {}
+    tied = _tied_needs(sites, rules, tensors, numbers, bool(settings.get("tie_word_embeddings")))
     if tp_plan:
         rules |= apply_tp_plan(tp_plan, tensors, rules, settings)
 
     cutter = Cutter(config, settings, schemes)
     treatments = cutter.treat(rules, tensors)
-    numbers = _number_layers(family, sites, settings)
-    tied = _tied_needs(ties, sites, numbers, bool(settings.get("tie_word_embeddings", family is None)))
-    fallback = Treatment(refusal=None if family or tp_plan else _unknown(config, families))
+    fallback = Treatment(refusal=None if family or tp_plan else why_unknown(config, families))
 
     roles = {}
     for name, tensor in tensors.items():
@@ -73,46 +99,53 @@ def describe(
 
     notes = list(numbers.notes)
     if family and (strays := [name for name in unnamed if name not in rules]):
-        more = f" and {len(strays) - 1} more" if len(strays) > 1 else ""
         notes.append(
-            f"Outside the layers and kept whole, as no {family.name} rule names them: {strays[0]}{more}."
+            f"Outside the layers and kept whole, as no {family.name} rule names them: {_some(strays)}."
         )
-    return Description(family.name if family else None, roles, numbers.total, tuple(notes))
+    if family and not config:
+        notes.append(f"There is no config.json, so the sizes are those of {family.name}'s default model.")
+        fix = ". There is no config.json to count its heads: put one beside the weights"
+        roles |= {name: replace(r, refusal=r.refusal + fix) for name, r in roles.items() if r.refusal}
+    return Description(family and family.name, roles, numbers.total, tuple(notes), tuple(unnamed), unordered)
 
 
-def _recognise(
-    tensors: Mapping[str, StoredTensor], config: Mapping[str, Any], families: Collection[Architecture]
-) -> tuple[Architecture | None, dict[str, Site]]:
-    """The config names the family, and the tensors' names must bear it out."""
-    for model_type in (config.get("model_type"), _text_config(config).get("model_type")):
-        for family in families:
-            if model_type in family.model_types:
-                sites = find_sites(family, tensors, wrapped="text_config" in config)
-                if any(site.position == "layer" for site in sites.values()):
-                    return family, sites
-    return None, guess_sites(tensors)
+def family_rules(
+    family: Architecture, sites: Mapping[str, Site], settings: Settings
+) -> dict[str, Match[Rule]]:
+    """Each tensor's rule. In a layer that has settings of its own, the rule holds that layer's sizes."""
+    rules = choose_rules(sites, settings)
+    if not family.per_layer and not settings.get("per_layer_config"):
+        return rules
+    layers: dict[int, dict[str, Site]] = defaultdict(dict)
+    for name, site in sites.items():
+        if site.number is not None and site.match:
+            layers[site.number][name] = site
+    for number, layer in layers.items():
+        try:
+            rules |= _layer_rules(family, number, layer, settings)
+        except PlanError as error:
+            refused = uncut(str(error))
+            rules |= {name: rules[name]._replace(value=refused) for name in layer}
+    return rules
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    nested = config.get("text_config")
-    if not isinstance(nested, Mapping):
-        return config
-    # transformers has kept the tie on either level.
-    outer = config.get("tie_word_embeddings")
-    return {**nested, "tie_word_embeddings": outer or nested.get("tie_word_embeddings", outer)}
+def _layer_rules(
+    family: Architecture, number: int, sites: Mapping[str, Site], settings: Settings
+) -> dict[str, Match[Rule]]:
+    def differences(config: Settings) -> dict[str, Any]:
+        listed = {int(key): values for key, values in config.get("per_layer_config", {}).items()}
+        return {**(family.per_layer(config, number) if family.per_layer else {}), **listed.get(number, {})}
+
+    if not (own := settings.evaluate(differences, f"settings of layer {number}")):
+        return {}
+    settings = settings.overridden(own)
+    rules = choose_rules(sites, settings)
+    resolved = {rule: rule.resolved(settings) for rule in {match.value for match in rules.values()}}
+    return {name: match._replace(value=resolved[match.value]) for name, match in rules.items()}
 
 
-def _unknown(config: Mapping[str, Any], families: Collection[Architecture]) -> str:
-    model_type = config.get("model_type")
-    if not config:
-        cause = "there is no config.json to name its family"
-    elif not model_type:
-        cause = "its config has no model_type to name its family"
-    elif any(model_type in family.model_types for family in families):
-        cause = f"the tensors are not named as the {model_type!r} family names them"
-    else:
-        cause = f"no plugin describes the family {model_type!r:.80}"
-    return f"{cause}. Load it whole or by pipeline (pp), or give rules with tp_plan"
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _number_layers(
@@ -131,39 +164,32 @@ def _number_layers(
     return LayerNumbers(sites.values(), counts, extra)
 
 
-def _outer(sites: Mapping[str, Site]) -> Iterable[str]:
-    return (name for name, site in sites.items() if site.position != "layer")
-
-
-def _ties(
-    sites: Mapping[str, Site], rules: Mapping[str, Match[Rule]], tensors: Mapping[str, StoredTensor]
-) -> dict[str, str | None]:
-    # A head whose weight is tied may still store a bias, which is no stand-in for anything.
-    return {
-        name: rules[name].value.tie
-        for name in _outer(sites)
-        if name in rules
-        and (rules[name].leaf != "bias" and (rules[name].leaf or len(tensors[name].shape) == 2))
-    }
-
-
-def _guessed_ties(sites: Mapping[str, Site], settings: Settings) -> dict[str, str | None]:
-    ties = {name: guess_tie(name) for name in _outer(sites)}
-    # A head with no embedding may just belong to a model of sound or images.
-    return ties if "embedding" in ties.values() or settings.get("tie_word_embeddings") else {}
-
-
 def _tied_needs(
-    ties: Mapping[str, str | None], sites: Mapping[str, Site], numbers: LayerNumbers, tied: bool
+    sites: Mapping[str, Site],
+    rules: Mapping[str, Match[Rule]],
+    tensors: Mapping[str, StoredTensor],
+    numbers: LayerNumbers,
+    tied: bool,
 ) -> dict[str, tuple[int, ...]]:
     """Where embeddings and heads are needed. If one of a tied pair is stored, it does both jobs."""
+    # A head whose weight is tied may still store a bias, which is no stand-in for anything.
+    tables = {
+        name: match.value.tie
+        for name, match in rules.items()
+        if match.value.tie and match.leaf != "bias" and (match.leaf or len(tensors[name].shape) == 2)
+    }
+    ties = {name: tie for name, tie in tables.items() if sites[name].position not in ("layer", "predictor")}
     stored = set(ties.values())
+    # What predicts further tokens embeds the next one, with the model's table unless it has its own.
+    own_embedding = any(tie == "embedding" and name not in ties for name, tie in tables.items())
+    predicts = numbers.end < numbers.total - 1 or any(site.position == "predictor" for site in sites.values())
+    at_end = (tied and "head" not in stored) or (predicts and not own_embedding)
     needs = {}
     for name, tie in ties.items():
         layers = set(numbers.needed_by(sites[name]))
         if tie == "embedding" and sites[name].stack is None:
             layers |= set(numbers.starts)
-        if tie == "embedding" and tied and "head" not in stored:
+        if tie == "embedding" and at_end:
             layers.add(numbers.end)
         if tie == "head" and tied and "embedding" not in stored:
             layers |= set(numbers.starts)

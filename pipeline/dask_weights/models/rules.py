@@ -18,8 +18,10 @@ from dask_weights.models.patterns import is_number
 class Settings:
     """A model's config over its family's defaults, read by attribute. A null counts as absent."""
 
-    def __init__(self, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self._config, self._defaults = config, defaults
+    def __init__(
+        self, config: Mapping[str, Any], defaults: Mapping[str, Any], tensors: Mapping[str, Any] | None = None
+    ) -> None:
+        self._config, self._defaults, self._tensors = config, defaults, tensors or {}
 
     def get(self, key: str, fallback: Any = None) -> Any:
         value = self._config.get(key)
@@ -35,6 +37,16 @@ class Settings:
         if value is None:
             raise PlanError(f"the config has no {key}")
         return value
+
+    def overridden(self, values: Mapping[str, Any]) -> Settings:
+        return Settings({**self._config, **values}, self._defaults, self._tensors)
+
+    def stored_shape(self, ending: str) -> tuple[int, ...]:
+        """The shape of the first tensor whose name ends so, to choose a rule where the config cannot."""
+        for name, tensor in self._tensors.items():
+            if name.endswith(ending):
+                return tensor.shape
+        raise PlanError(f"no tensor is named {ending}")
 
     def evaluate(self, function: Callable[[Settings], Any], what: str) -> Any:
         """A family's function of the config, which may hold anything."""
@@ -92,17 +104,25 @@ Size = int | str | Callable[[Settings], int]
 
 @dataclass(frozen=True)
 class Units:
-    """`count` indivisible units of `width` features each. `repeat` lets ranks share one, as KV heads do."""
+    """`count` indivisible units of `width` features each. `repeat` lets ranks share one, as KV heads do.
+
+    With a `count` of None there are as many as the stored tensor has room for.
+    """
 
     what: str
-    count: Size
+    count: Size | None
     width: Size = 1
     repeat: bool = False
 
-    def block(self, settings: Settings) -> Block:
-        count = settings.size(self.count, f"number of {self.what}")
+    def block(self, settings: Settings, room: int = 0) -> Block:
+        count = None if self.count is None else settings.size(self.count, f"number of {self.what}")
         width = settings.size(self.width, f"size of {self.what}")
+        count = count or max(1, room // width)
         return Block(count * width, count, self.what, self.repeat)
+
+    def resolved(self, settings: Settings) -> Units:
+        block = self.block(settings)
+        return replace(self, count=self.count and block.units, width=block.size // block.units)
 
 
 @dataclass(frozen=True)
@@ -121,21 +141,36 @@ class Rule:
     reason: str = ""
     experts: Size | None = None
     stacked: bool = False
+    gathered: bool = False
+
+    def resolved(self, settings: Settings) -> Rule:
+        """The same rule with numbers for sizes, so that it holds under any other settings."""
+        return replace(
+            self,
+            units=self.units if callable(self.units) else tuple(u.resolved(settings) for u in self.units),
+            groups=settings.size(self.groups, "number of groups"),
+            experts=self.experts and settings.size(self.experts, "number of experts"),
+        )
 
     def cut(self, settings: Settings, dim: int, features: int) -> Cut:
         """The cut of a dim that has `features` features, which must be what the config says."""
         if self.vocabulary:
             return Cut(dim, (Block(features, features, "tokens"),), vocabulary=True)
-        blocks = (
-            self.units(features) if callable(self.units) else tuple(u.block(settings) for u in self.units)
-        )
-        cut = Cut(dim, blocks, settings.size(self.groups, "number of groups"))
+        groups = settings.size(self.groups, "number of groups")
+        cut = Cut(dim, self._blocks(settings, features // groups), groups)
         if cut.features != features:
-            told = " + ".join(f"{b.units * cut.groups} {b.what} of {b.size // b.units}" for b in blocks)
+            told = " + ".join(f"{b.units * groups} {b.what} of {b.size // b.units}" for b in cut.blocks)
             raise PlanError(
                 f"its dim {dim} has {features} features, but the config gives {cut.features} ({told})"
             )
         return cut
+
+    def _blocks(self, settings: Settings, features: int) -> tuple[Block, ...]:
+        if callable(self.units):
+            return self.units(features)
+        counted = [units.block(settings).size for units in self.units if units.count is not None]
+        room = (features - sum(counted)) // max(1, len(self.units) - len(counted))
+        return tuple(units.block(settings, room) for units in self.units)
 
 
 # A table's value: a rule, or a function of the config that picks one.
@@ -178,6 +213,11 @@ def vocabulary(dim: int = 0) -> Rule:
 def uncut(reason: str) -> Rule:
     """Known, but refused a tensor cut. `reason` ends the sentence "Cannot cut NAME 2 ways: ..."."""
     return Rule("uncut", reason=reason)
+
+
+def gathered(rule: Rule) -> Rule:
+    """A norm over features that the ranks share out, so that a forward pass must join them there."""
+    return replace(rule, gathered=True)
 
 
 def expert(count: Size, rule: Rule) -> Rule:

@@ -47,7 +47,8 @@ def choose_layout(
         # Experts are spread over the replicas; the other axes divide each replica.
         size = (dp or nodes or 1) if axis == "ep" else max(1, (nodes or 1) // (dp or 1))
         if axis == "pp" and size > 1:
-            size = min(size, len(stage_layers(catalog.describe(checkpoint).roles.values())))
+            roles = catalog.describe(checkpoint, family=distributed.family).roles
+            size = min(size, len(stage_layers(roles.values())))
         sizes = {axis: size}
     tp, pp, ep = (sizes.get(axis, 1) for axis in AXES)
     layout = Layout(tp=tp, pp=pp, ep=ep, dp=dp or max(1, ep // tp))
@@ -66,11 +67,12 @@ def assign(
 ) -> Assignment:
     """Every rank's slices, checked to cover the checkpoint; or those of the rank `only`."""
     dtypes = target_dtypes(checkpoint, dtype, catalog.precisions.values) if dtype else None
-    description = catalog.describe(checkpoint, distributed.tp_plan, dtypes)
+    description = catalog.describe(checkpoint, distributed.tp_plan, dtypes, distributed.family)
+    stage_notes = description.check_stages(layout.pp)
     options = distributed.strategy_options or {}
     slices = run_strategy(_named(strategy, catalog), description.roles, layout, options, only)
     layers = {name: role.layer for name, role in description.roles.items()}
-    notes = (*description.notes, *catalog.problems)
+    notes = (*description.notes, *stage_notes, *catalog.problems)
     warnings = review_tp_plan(distributed.tp_plan, description.roles.values(), layout)
     return Assignment(
         strategy, layout, description.family, slices, layers, description.total_layers, notes, warnings

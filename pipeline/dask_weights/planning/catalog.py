@@ -28,8 +28,10 @@ class Catalog:
         checkpoint: Checkpoint,
         tp_plan: Mapping[str, str] | None = None,
         dtypes: Mapping[str, str] | None = None,
+        family: str | None = None,
     ) -> Description:
-        return describe(checkpoint, self.architectures.values(), self.quantizations.values(), tp_plan, dtypes)
+        families, schemes = self.architectures.values(), self.quantizations.values()
+        return describe(checkpoint, families, schemes, tp_plan, dtypes, family)
 
     def with_problems(self, message: str) -> str:
         """What seems to be missing may be in a plugin that was left out, so an error names those too."""

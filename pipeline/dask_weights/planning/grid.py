@@ -31,9 +31,10 @@ def choose_grids(
     dtypes: Mapping[str, str],
     catalog: Catalog,
     tp_plan: Mapping[str, str] | None = None,
+    family: str | None = None,
 ) -> dict[str, Grid]:
     """Chunks of at most 1 MiB whose edges are those of the cut for every valid `tp` up to 8."""
-    roles = catalog.describe(checkpoint, tp_plan).roles
+    roles = catalog.describe(checkpoint, tp_plan, family=family).roles
     # A refusal may be lifted later by a tp_plan, and experts are cut fewer ways than the rest under ep.
     dense = tuple(valid_tp((r for r in roles.values() if r.cut and not r.experts), most=LARGEST_ALIGNED_TP))
     every = tuple(range(1, LARGEST_ALIGNED_TP + 1))

@@ -5,30 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import dask_weights as dw
+from dask_weights_plugins.architectures.components import decoder
+from dask_weights_plugins.architectures.components.attention import ATTENTION
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
 
-HEADS = dw.Units("attention heads", "num_attention_heads", "head_dim")
-KV_HEADS = dw.Units("KV heads", "num_key_value_heads", "head_dim", repeat=True)
 INTERMEDIATE = dw.Units("intermediate features", "intermediate_size")
 
-ATTENTION = {
-    "self_attn.q_proj": dw.column(HEADS),
-    "self_attn.{k,v}_proj": dw.column(KV_HEADS),
-    "self_attn.o_proj": dw.row(HEADS),
-    "self_attn.{q_norm,k_norm,rotary_emb}": dw.WHOLE,
-}
 MLP = {
     "mlp.{gate,up}_proj": dw.column(INTERMEDIATE),
     "mlp.down_proj": dw.row(INTERMEDIATE),
 }
-NORMS = {"{input,post_attention}_layernorm": dw.WHOLE}
-FIRST = {"embed_tokens": dw.EMBEDDING, "{vision_tower,multi_modal_projector}": dw.WHOLE}
-LAST = {"lm_head": dw.HEAD, "{norm,score,qa_outputs}": dw.WHOLE}
 
-DEFAULTS = {
-    "num_key_value_heads": lambda config: config.num_attention_heads,
-    "head_dim": lambda config: config.hidden_size // config.num_attention_heads,
-    "tie_word_embeddings": False,
-}
+DEFAULTS = decoder.DEFAULTS | {"tie_word_embeddings": False}
 # A text_config leaves out whatever equals these, the sizes of transformers' default model.
 _SIZES = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
 

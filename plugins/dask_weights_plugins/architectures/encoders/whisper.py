@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import bart
+from dask_weights_plugins.architectures.encoders import bart
 
 ENCODER = dw.Stack(
     "encoder.layers",

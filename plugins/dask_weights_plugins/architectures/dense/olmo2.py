@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import llama
+from dask_weights_plugins.architectures.components.attention import ATTENTION, NORMS_ACROSS_HEADS
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
-LAYER = llama.ATTENTION | llama.MLP | {"post_{attention,feedforward}_layernorm": dw.WHOLE}
+LAYER = ATTENTION | llama.MLP | NORMS | NORMS_ACROSS_HEADS
 
 OLMO2 = dw.Architecture(
     "olmo2",
     stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-    first=llama.FIRST,
-    last=llama.LAST,
+    first=FIRST,
+    last=LAST,
     prefixes=["model"],
     defaults={
         **llama.DEFAULTS,

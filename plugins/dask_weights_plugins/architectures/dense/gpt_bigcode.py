@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import gpt2
+from dask_weights_plugins.architectures.dense import gpt2
 
 FUSED_HEADS = dw.Units("attention heads", "n_head", lambda config: 3 * config.n_embd // config.n_head)
 KV_HEAD = dw.Units("KV heads", 1, gpt2.HEADS.width, repeat=True)

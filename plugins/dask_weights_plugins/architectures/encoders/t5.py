@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dask_weights as dw
+from dask_weights_plugins.architectures.components.decoder import TOWERS
 
 HEADS = dw.Units("attention heads", "num_heads", "d_kv")
 INTERMEDIATE = dw.Units("intermediate features", "d_ff")
@@ -34,7 +35,7 @@ def _family(name: str, description: str, **sizes: int) -> dw.Architecture:
         name,
         stacks=[_stack("encoder", "num_layers"), _stack("decoder", "num_decoder_layers")],
         # Three names of one table. A checkpoint may keep any one of them, so each serves both stacks.
-        first={"{shared,encoder.embed_tokens,decoder.embed_tokens}": dw.EMBEDDING},
+        first={"{shared,encoder.embed_tokens,decoder.embed_tokens}": dw.EMBEDDING, **TOWERS},
         last={"lm_head": dw.HEAD, "{classification_head,classifier,qa_outputs}": dw.WHOLE},
         prefixes=["transformer"],
         defaults={

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import llama
+from dask_weights_plugins.architectures.components.attention import ATTENTION, SINKS
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
 
 COUNT = "num_local_experts"
 FEATURES = dw.Units("expert features", "intermediate_size")
 GATE_UP_PAIRS = dw.Units("expert features", "intermediate_size", 2)
-PACKED = dw.uncut("it is quantised with 'mxfp4', which loads whole, by pipeline or by whole experts (ep)")
 
 LAYER = {
-    **llama.ATTENTION,
-    **llama.NORMS,
-    "self_attn.sinks": dw.along(0, dw.Units("attention heads", "num_attention_heads")),
+    **ATTENTION,
+    **NORMS,
+    **SINKS,
     "mlp.router": dw.WHOLE,
-    "mlp.experts.gate_up_proj": dw.stacked(COUNT, dw.along(2, GATE_UP_PAIRS)),
+    "mlp.experts.gate_up_proj": dw.stacked(COUNT, dw.column(GATE_UP_PAIRS, transposed=True)),
     "mlp.experts.gate_up_proj_bias": dw.stacked(COUNT, dw.along(1, GATE_UP_PAIRS)),
-    "mlp.experts.down_proj": dw.stacked(COUNT, dw.along(1, FEATURES)),
+    "mlp.experts.down_proj": dw.stacked(COUNT, dw.row(FEATURES, transposed=True)),
     "mlp.experts.down_proj_bias": dw.stacked(COUNT, dw.AFTER_REDUCE),
-    "mlp.experts.{gate_up,down}_proj_{blocks,scales}": dw.stacked(COUNT, PACKED),
 }
 
 GPT_OSS = dw.Architecture(
     "gpt_oss",
     stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-    first=llama.FIRST,
-    last=llama.LAST,
+    first=FIRST,
+    last=LAST,
     prefixes=["model"],
     defaults={
         "num_hidden_layers": 36,

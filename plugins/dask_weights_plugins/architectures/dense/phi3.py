@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import llama
+from dask_weights_plugins.architectures.components.attention import HEADS, KV_HEADS
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
 LAYER = {
-    "self_attn.qkv_proj": dw.column(llama.HEADS, llama.KV_HEADS, llama.KV_HEADS),
-    "self_attn.o_proj": dw.row(llama.HEADS),
+    "self_attn.qkv_proj": dw.column(HEADS, KV_HEADS, KV_HEADS),
+    "self_attn.o_proj": dw.row(HEADS),
     "self_attn.rotary_emb": dw.WHOLE,
     "mlp.gate_up_proj": dw.column(llama.INTERMEDIATE, llama.INTERMEDIATE),
     "mlp.down_proj": dw.row(llama.INTERMEDIATE),
-    **llama.NORMS,
+    **NORMS,
 }
 
 PHI3 = dw.Architecture(
     "phi3",
     stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-    first=llama.FIRST,
-    last=llama.LAST,
+    first=FIRST,
+    last=LAST,
     prefixes=["model"],
     defaults={
         **llama.DEFAULTS,

@@ -5,15 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import experts, llama
+from dask_weights_plugins.architectures.components import experts
+from dask_weights_plugins.architectures.components.attention import ATTENTION
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
 EXPERT = dw.Units("expert features", "moe_intermediate_size")
 SHARED = dw.Units("shared expert features", "shared_expert_intermediate_size")
 
 LAYER = {
-    **llama.ATTENTION,
+    **ATTENTION,
     **llama.MLP,
-    **llama.NORMS,
+    **NORMS,
     **experts.routed("mlp", "num_experts", EXPERT),
     **experts.gated_mlp("mlp.shared_expert", SHARED),
     "mlp.shared_expert_gate": dw.WHOLE,
@@ -41,8 +44,8 @@ def _family(name: str, description: str, sizes: dict[str, Any]) -> dw.Architectu
     return dw.Architecture(
         name,
         stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-        first=llama.FIRST,
-        last=llama.LAST,
+        first=FIRST,
+        last=LAST,
         prefixes=["model", "transformer"],
         defaults={**llama.DEFAULTS, "num_hidden_layers": 24, "hidden_size": 2048, **sizes},
         description=description,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dask_weights as dw
+from dask_weights_plugins.architectures.components.decoder import TOWERS
 
 
 def layer(side: str) -> dict[str, dw.Rule]:
@@ -33,7 +34,7 @@ BART = dw.Architecture(
     "bart",
     stacks=[_stack("encoder"), _stack("decoder")],
     # Three names of one table. A checkpoint may keep any one of them, so each serves both stacks.
-    first={"{shared,encoder.embed_tokens,decoder.embed_tokens}": dw.EMBEDDING},
+    first={"{shared,encoder.embed_tokens,decoder.embed_tokens}": dw.EMBEDDING, **TOWERS},
     last={
         "lm_head": dw.HEAD,
         "final_logits_bias": dw.vocabulary(1),

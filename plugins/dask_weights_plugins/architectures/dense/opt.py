@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dask_weights as dw
+from dask_weights_plugins.architectures.components.decoder import TOWERS
 
 HEADS = dw.Units(
     "attention heads", "num_attention_heads", lambda config: config.hidden_size // config.num_attention_heads
@@ -20,7 +21,11 @@ LAYER = {
 OPT = dw.Architecture(
     "opt",
     stacks=[dw.Stack("decoder.layers", "num_hidden_layers", LAYER)],
-    first={"decoder.embed_tokens": dw.EMBEDDING, "decoder.{embed_positions,project_in,version}": dw.WHOLE},
+    first={
+        "decoder.embed_tokens": dw.EMBEDDING,
+        "decoder.{embed_positions,project_in,version}": dw.WHOLE,
+        **TOWERS,
+    },
     last={
         "lm_head": dw.HEAD,
         "decoder.{final_layer_norm,project_out}": dw.WHOLE,

@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import experts, llama
+from dask_weights_plugins.architectures.components import experts
+from dask_weights_plugins.architectures.components.attention import LATENT
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NEXT_TOKEN, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
-QUERY_HEADS = dw.Units(
-    "attention heads", "num_attention_heads", lambda config: config.qk_nope_head_dim + config.qk_rope_head_dim
-)
-KEY_VALUE_HEADS = dw.Units(
-    "attention heads", "num_attention_heads", lambda config: config.qk_nope_head_dim + config.v_head_dim
-)
-VALUE_HEADS = dw.Units("attention heads", "num_attention_heads", "v_head_dim")
 EXPERT = dw.Units("expert features", "moe_intermediate_size")
 SHARED = dw.Units(
     "shared expert features", lambda config: config.n_shared_experts * config.moe_intermediate_size
 )
 
 LAYER = {
-    "self_attn.{q_a_proj,q_a_layernorm,kv_a_proj_with_mqa,kv_a_layernorm,rotary_emb}": dw.WHOLE,
-    "self_attn.{q_proj,q_b_proj}": dw.column(QUERY_HEADS),
-    "self_attn.kv_b_proj": dw.column(KEY_VALUE_HEADS),
-    "self_attn.o_proj": dw.row(VALUE_HEADS),
+    **LATENT,
     **llama.MLP,
-    **llama.NORMS,
+    **NORMS,
     **experts.routed("mlp", "n_routed_experts", EXPERT),
     **experts.gated_mlp("mlp.shared_experts", SHARED),
-    # A layer that predicts a further token has an embedding and a head of its own.
-    "{embed_tokens,shared_head.head}": dw.vocabulary(),
-    "{enorm,hnorm,eh_proj,shared_head.norm}": dw.WHOLE,
+    **NEXT_TOKEN,
 }
 
 DEEPSEEK_V3 = dw.Architecture(
     "deepseek_v3",
     stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-    first=llama.FIRST,
-    last=llama.LAST,
+    first=FIRST,
+    last=LAST,
     prefixes=["model"],
     defaults={
         "num_hidden_layers": 61,

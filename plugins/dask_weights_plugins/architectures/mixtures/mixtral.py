@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import experts, llama
+from dask_weights_plugins.architectures.components import experts
+from dask_weights_plugins.architectures.components.attention import ATTENTION
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
 COUNT = "num_local_experts"
 
 LAYER = {
-    **llama.ATTENTION,
-    **llama.NORMS,
+    **ATTENTION,
+    **NORMS,
     **experts.routed("{block_sparse_moe,mlp}", COUNT, llama.INTERMEDIATE),
-    "block_sparse_moe.experts.<expert>.{w1,w3}": dw.expert(COUNT, dw.column(llama.INTERMEDIATE)),
-    "block_sparse_moe.experts.<expert>.w2": dw.expert(COUNT, dw.row(llama.INTERMEDIATE)),
 }
 
 MIXTRAL = dw.Architecture(
     "mixtral",
     stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-    first=llama.FIRST,
-    last=llama.LAST,
+    first=FIRST,
+    last=LAST,
     prefixes=["model", "transformer"],
     defaults={
         **llama.DEFAULTS,

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import dask_weights as dw
-from dask_weights_plugins.architectures import llama
+from dask_weights_plugins.architectures.components.attention import ATTENTION
+from dask_weights_plugins.architectures.components.decoder import FIRST, LAST, NORMS
+from dask_weights_plugins.architectures.dense import llama
 
-LAYER = llama.ATTENTION | llama.MLP | llama.NORMS | {"{pre,post}_feedforward_layernorm": dw.WHOLE}
+LAYER = ATTENTION | llama.MLP | NORMS
 
 GEMMA_1 = {
     "num_hidden_layers": 28,
@@ -27,8 +29,8 @@ def _family(name: str, model_types: list[str], description: str, sizes: dict[str
     return dw.Architecture(
         name,
         stacks=[dw.Stack("layers", "num_hidden_layers", LAYER)],
-        first=llama.FIRST,
-        last=llama.LAST,
+        first=FIRST,
+        last=LAST,
         prefixes=["model"],
         defaults=sizes | {"head_dim": 256, "tie_word_embeddings": True},
         model_types=model_types,

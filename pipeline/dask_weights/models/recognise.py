@@ -1,0 +1,76 @@
+"""Finds a checkpoint's family: the user or the config names it, and the tensors' names must bear it out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from dask_weights.errors import ConfigError, PlanError
+from dask_weights.models.architecture import Architecture, Site, find_sites
+
+
+def recognise(
+    names: Collection[str], config: Mapping[str, Any], families: Collection[Architecture], chosen: str | None
+) -> tuple[Architecture | None, dict[str, Site]]:
+    """The family, if there is one, and the sites of the names that it knows. `chosen` is the user's."""
+    for family in _named_by(config, families) if chosen is None else [_chosen(chosen, families)]:
+        sites = find_sites(family, names, wrapped="text_config" in config)
+        if any(site.position == "layer" for site in sites.values()):
+            return family, sites
+        if chosen is not None:
+            layers = " or ".join(f"'{stack.path}.0.'" for stack in family.stacks)
+            raise PlanError(
+                f"The tensors are not named as the {family.name!r} family names them: none is in a layer "
+                f"such as {layers}. Choose another family, or leave it out and give rules with tp_plan."
+            )
+    return None, {}
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of the language model, which may be part of a larger one."""
+    nested = config.get("text_config")
+    if not isinstance(nested, Mapping):
+        return config
+    # transformers has kept the tie on either level.
+    outer = config.get("tie_word_embeddings")
+    return {**nested, "tie_word_embeddings": outer or nested.get("tie_word_embeddings", outer)}
+
+
+def why_unknown(config: Mapping[str, Any], families: Collection[Architecture]) -> str:
+    """Why a model without a family is refused a cut, and what to do."""
+    model_type = _model_type(config)
+    if "components" in config:
+        return "a diffusers pipeline is several models. Name one component's folder as the source"
+    if not config:
+        cause = "there is no config.json to name its family"
+    elif not model_type:
+        cause = "its config has no model_type to name its family"
+    elif named := _named_by(config, families):
+        cause = f"the tensors are not named as the {named[0].name!r} family names them"
+    else:
+        cause = f"no plugin describes the family {model_type!r:.80}"
+    return (
+        f"{cause}. Load it whole or by pipeline (pp), name a family that stores the same tensors with "
+        "family, or give rules with tp_plan"
+    )
+
+
+def _model_type(config: Mapping[str, Any]) -> Any:
+    """diffusers names a model by its class."""
+    return config.get("model_type") or config.get("_class_name")
+
+
+def _named_by(config: Mapping[str, Any], families: Collection[Architecture]) -> list[Architecture]:
+    model_types = (_model_type(config), _model_type(text_config(config)))
+    return [family for model_type in model_types for family in families if model_type in family.model_types]
+
+
+def _chosen(name: str, families: Collection[Architecture]) -> Architecture:
+    known = {model_type: family for family in families for model_type in family.model_types}
+    known |= {family.name: family for family in families}
+    if name not in known:
+        close = get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise ConfigError(f"Unknown family {name!r:.80}. {hint}`dask-weights plugins` lists the families.")
+    return known[name]

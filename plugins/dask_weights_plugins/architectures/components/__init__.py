@@ -1,0 +1,1 @@
+"""The tables that families are built from. These are no families, so they have no entry points."""

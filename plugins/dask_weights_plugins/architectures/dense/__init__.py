@@ -1,0 +1,1 @@
+"""Decoders with attention and one MLP in each layer."""

@@ -1,0 +1,86 @@
+"""Proves every listed text-generating type, or those named: python -m tests.support.family_sweep [TYPE...]"""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+import dask_weights as dw
+from dask_weights import plugins
+from tests.support.family_proof import Proof, WrongResult
+from tests.support.family_types import CLASSES, GENERATING, WRAPPERS, small, without_timm
+from tests.support.planning import planned
+
+LARGEST_SHARE = 0.65
+
+
+def listed():
+    """The text-generating types that the manual lists."""
+    families = plugins.catalog().architectures.values()
+    return sorted(
+        {name for family in families for name in family.model_types} & GENERATING.keys() | {*WRAPPERS}
+    )
+
+
+@without_timm()
+def prove(model_type, folder):
+    """Every layer on a stage of its own, then more ranks than KV heads, with any experts spread."""
+    proof = Proof(small(model_type).save(folder), folder)
+    plan = dw.plan(folder, tp=2, pp=2, device="cpu")
+    if plan.notes:
+        raise WrongResult(" ".join(plan.notes))
+    proof.check(tp=2, pp=plan.total_layers)
+    proof.check(tp=4, ep=2 if any(".experts." in name for name in proof.tensors) else 1)
+    return proof
+
+
+@without_timm()
+def default_model(model_type):
+    """The stored tensors, without values, and the config of the type's default model."""
+    with torch.device("meta"):
+        model = getattr(transformers, CLASSES[model_type])(transformers.AutoConfig.for_model(model_type))
+    state = {
+        name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
+    }
+    return revert_weight_conversion(model, state), model.config.to_dict()
+
+
+def largest_share(model_type, proof):
+    """Of the default model's bytes, what the fuller rank holds at tp=2. All that is cut must be proved."""
+    stored, config = default_model(model_type)
+    ranks = planned(stored, config, tp=2).slices
+    if unproved := _kinds(piece.name for piece in ranks[0] if piece.is_cut) - _kinds(proof.shapes):
+        raise WrongResult(f"the small model has no {min(unproved)}")
+    return max(rank.nbytes for rank in ranks) / sum(tensor.nbytes for tensor in stored.values())
+
+
+def _kinds(names):
+    return {re.sub(r"\.\d+\.", ".*.", name) for name in names if not name.endswith("lm_head.weight")}
+
+
+def main(model_types):
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    passed = 0
+    for model_type in model_types:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                proof = prove(model_type, Path(folder))
+            share = largest_share(model_type, proof)
+        except Exception as error:
+            print(f"{model_type}: FAILED: {type(error).__name__}: {error}", flush=True)
+            continue
+        passed += share <= LARGEST_SHARE
+        print(f"{model_type}: proved, {share:.1%} on the fuller rank", flush=True)
+    version = transformers.__version__
+    print(f"{passed} of the {len(GENERATING)} text-generating types of transformers {version} pass.")
+    return int(passed < len(model_types))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or listed()))
