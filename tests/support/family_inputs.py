@@ -32,12 +32,12 @@ def text_inputs(model):
 
 
 def look(model):
-    """Turn an image into embeddings, if the model takes one in a usual form. Says whether it did."""
+    """Turn an image into embeddings, if the model takes one in a usual form."""
     embed = getattr(getattr(model, "model", None), "get_image_features", None)
     embed = getattr(model, "get_image_features", embed)
     vision = getattr(getattr(model, "config", None), "vision_config", None)
     if embed is None or vision is None:
-        return False
+        return
     side, patch = 16, 4
     extras = {
         "image_grid_thw": torch.tensor([[1, 4, 4]]),
@@ -58,5 +58,4 @@ def look(model):
     ]:
         with suppress(RuntimeError, ValueError, TypeError, IndexError):
             embed(torch.rand(shape), **extras)
-            return True
-    return False
+            return

@@ -83,7 +83,7 @@ class Proof:
                 raise RuntimeError(f"{name} does not load as it was saved")
 
         with torch.no_grad(), _Trace(self.tensors) as trace:
-            self.saw_an_image = look(model)
+            look(model)
             model(**self.inputs)
         self.order = trace.order
 
@@ -104,7 +104,9 @@ class Proof:
         self._check_stages([self._held(ranks) for ranks in stages.values()])
         held = [self._held(ranks) for ranks in places.values()]
         cut = {name for name, at in self.positions.items() if not all(mask[at].all() for mask in held)}
-        if idle := cut - set(self.order):
+        # An untied model may store a table by tokens that nothing reads.
+        tokens = {len(table.weight) for table in self._token_tables() if table is not None}
+        if idle := {name for name in cut - set(self.order) if len(self.tensors[name]) not in tokens}:
             raise WrongResult(f"{min(idle)} is cut, but the pass never uses it")
 
         sums, joins = self._sums(cut, held, layout), self._joins() if layout.tp > 1 else set()

@@ -46,7 +46,9 @@ def default_model(model_type):
     state = {
         name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
     }
-    return revert_weight_conversion(model, state), model.config.to_dict()
+    # Experts stay stacked, as tens of thousands of them take long to name and weigh the same.
+    experts = {name: state.pop(name) for name in list(state) if ".experts." in name}
+    return revert_weight_conversion(model, state) | experts, model.config.to_dict()
 
 
 def largest_share(model_type, proof):
@@ -59,7 +61,7 @@ def largest_share(model_type, proof):
 
 
 def _kinds(names):
-    return {re.sub(r"\.\d+\.", ".*.", name) for name in names if not name.endswith("lm_head.weight")}
+    return {re.sub(r"\.\d+\.", ".*.", name) for name in names if not re.search(r"lm_head|\.experts\.", name)}
 
 
 def main(model_types):
@@ -76,7 +78,9 @@ def main(model_types):
             print(f"{model_type}: FAILED: {type(error).__name__}: {error}", flush=True)
             continue
         passed += share <= LARGEST_SHARE
-        print(f"{model_type}: proved, {share:.1%} on the fuller rank", flush=True)
+        unused = len(proof.tensors.keys() - set(proof.order))
+        rest = f"; the pass left {unused} tensors unused" if unused else ""
+        print(f"{model_type}: proved, {share:.1%} on the fuller rank{rest}", flush=True)
     version = transformers.__version__
     print(f"{passed} of the {len(GENERATING)} text-generating types of transformers {version} pass.")
     return int(passed < len(model_types))
