@@ -104,12 +104,20 @@ def test_the_api_page_runs(folder):
     assert shown.splitlines()[-2:] == [str(2 * 87168), "[19, 20]"]
 
 
+def test_the_page_on_opening_runs(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    exec(blocks("docs/open.md", "python"), {})
+    assert capsys.readouterr().out == "True True\n"
+
+
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
     """The working folder, in which small models lie under the names of the recipes' published ones."""
     saved(tmp_path / GPT2, "gpt2")
-    saved(tmp_path / SMOL, "llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3)
-    words = ["Why", "is", "the", "sky", "blue", "?", *map(str, range(SIZES["vocab_size"] - 6))]
+    saved(
+        tmp_path / SMOL, "llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3, vocab_size=102
+    )
+    words = ["Why", "is", "the", "sky", "blue", "?", *map(str, range(96))]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(reversed(words))}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(
@@ -160,6 +168,33 @@ def test_the_recipe_for_filling_runs(stand_ins):
     shown = run(stand_ins, sys.executable, "-c", TORCHRUN, *options, *arguments, GLOO_SOCKET_IFNAME="lo")
     token = str(int(expected(torch.arange(8)[None]).logits[0, -1].argmax()))
     assert sorted(re.findall(r"Rank (\d).*? token (\d+)", shown)) == [("0", token), ("1", token)]
+
+
+def test_the_recipe_for_transformers_goes_from_s3_to_text(stand_ins, monkeypatch, capsys):
+    (convert, torchrun), (*script, split) = (
+        recipe("transformers", "console"),
+        recipe("transformers", "python"),
+    )
+    shared_s3().bucket("weights")
+    for name, value in shared_s3().environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)  # another test's has other settings
+    run(stand_ins, sys.executable, "-c", COMMANDS, convert)
+    torch.manual_seed(0)  # a pipeline samples
+    exec("".join(script), scope := {})
+    shown, stock = capsys.readouterr().out, scope["pipeline"]("text-generation", SMOL)
+    torch.manual_seed(0)
+    assert shown == f"{stock('Why is the sky blue?', max_new_tokens=20)}\n"
+    assert (scope["model"].dtype, scope["classifier"].num_labels) == (torch.bfloat16, 3)
+
+    (stand_ins / "split.py").write_text(split)
+    options = ["--start-method=fork", "--run-path", "--local-addr=127.0.0.1", *torchrun.split()[1:]]
+    shown = run(stand_ins, sys.executable, "-c", TORCHRUN, *options, GLOO_SOCKET_IFNAME="lo")
+    token = str(int(stock.model(torch.arange(8)[None]).logits[0, -1].argmax()))
+    found = re.findall(r"Rank (\d) read (\d+)%.*? token (\d+)", shown)
+    assert sorted((rank, int(share) < 60, word) for rank, share, word in found) == [
+        (r, True, token) for r in "012"
+    ]
 
 
 def test_the_recipe_for_converting_runs(stand_ins, client, capsys):
