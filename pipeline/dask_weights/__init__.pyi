@@ -3,6 +3,7 @@ from . import registry as registry
 from .api.convert import ConvertResult as ConvertResult, convert as convert
 from .api.export import ExportResult as ExportResult, export as export
 from .api.iteration import iter_weights as iter_weights
+from .api.layouts import layouts as layouts
 from .api.lazy_tensor import LazyTensor as LazyTensor
 from .api.loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
 from .api.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
@@ -66,6 +67,7 @@ from .models.rules import (
 )
 from .models.slices import Layout as Layout, Part as Part, Slices as Slices, TensorSlice as TensorSlice
 from .planning.plan import LoadDistributionPlan as LoadDistributionPlan
+from .planning.sizing import FittingLayout as FittingLayout
 from .planning.stages import split_stages as split_stages
 from .planning.strategy import (
     PAD_VOCAB as PAD_VOCAB,

@@ -158,3 +158,17 @@ def test_it_is_a_dask_command_too():
     assert {"pipeline", "tensor", "hybrid", "expert", "llama"} <= {
         plugin["name"] for plugin in listed["plugins"]
     }
+
+
+def test_plan_with_capacities_and_no_sizes_lists_the_layouts_that_fit(tiny):
+    halved = answer("plan", tiny[0], "--capacities", "100kB")
+    first = {"tp": 1, "pp": 2, "ep": 1, "dp": 1, "ranks": 2, "largest_shard": 86_656, "fullest": 0.86656}
+    assert halved["layouts"][0] == first and halved["layout"]["pp"] == 2
+    assert [layout["ranks"] for layout in halved["layouts"][:4]] == [2, 2, 3, 4]
+    assert "2 2 1 1 1 85.1 KiB 87%" in " ".join(run("plan", tiny[0], "--capacities", "100kB").stdout.split())
+    assert len(answer("plan", tiny[0], "--capacities", "100kB,100kB,100kB")["ranks"]) == 2
+    assert answer("plan", tiny[0], "--capacities", "1kB", status=1)["type"] == "CapacityError"
+
+    # A model that fits one rank has the plan that it has without the list.
+    whole = answer("plan", tiny[0], "--capacities", "1MB")
+    assert whole.pop("layouts") and whole == answer("plan", tiny[0], "--capacities", "1MB", "--pp", 1)

@@ -15,6 +15,7 @@ import dask.config
 
 from dask_weights.cli import flags, output
 from dask_weights.config import split_options
+from dask_weights.text import byte_size
 
 _MOST_BARS = 16
 
@@ -26,14 +27,30 @@ _MOST_BARS = 16
 @flags.as_json
 @output.reporting_errors
 def plan(source: str, as_json: bool, **options: Any) -> None:
-    """Show who would get what, from metadata alone."""
-    from dask_weights.api import loader
+    """Show who would get what, from metadata alone.
 
-    planned = loader.plan(source, **flags.given(options))
+    With --capacities and no sizes, list the layouts that fit, and show the smallest.
+    """
+    from dask_weights.api import layouts, loader
+
+    given, fitting = flags.given(options), []
+    capacities = given.get("capacities")
+    if isinstance(capacities, str | list) and not _on_cluster(options) and not given.keys() & layouts.CHOSEN:
+        fitting = layouts.layouts(source, **given)
+        given |= fitting[0].sizes
+        given |= {"capacities": capacities[: fitting[0].ranks]} if isinstance(capacities, list) else {}
+    planned = loader.plan(source, **given)
     if as_json:
-        output.print_json(planned.to_dict())
-    else:
-        click.echo(planned.summary())
+        listed = {"layouts": [layout.to_dict() for layout in fitting]} if fitting else {}
+        return output.print_json(planned.to_dict() | listed)
+    click.echo(planned.summary())
+    if fitting:
+        click.echo("\nLayouts whose weights fit, smallest first. The plan above is the first.\n")
+        rows = [
+            [fit.ranks, *fit.sizes.values(), byte_size(fit.largest_shard), f"{fit.fullest:.0%}"]
+            for fit in fitting
+        ]
+        output.print_table(["ranks", *fitting[0].sizes, "largest shard", "fullest rank"], rows)
 
 
 @click.command()
@@ -63,7 +80,7 @@ def load(
     from dask_weights.api.loader import DistributedWeightLoader
 
     output.check_writable(report)
-    local = not (options["scheduler"] or dask.config.get("scheduler-address", None))
+    local = not _on_cluster(options)
     stay = stay or (local and name is not None)  # a resident model lives only as long as its cluster
     if dashboard is None:
         # Importing bokeh takes longer than loading a small model, and a script has nobody to look.
@@ -88,6 +105,10 @@ def load(
             output.remark(f"Resident as {name!r} on {address}.")
         if stay:
             _stay(address)
+
+
+def _on_cluster(options: dict[str, Any]) -> bool:
+    return bool(options["scheduler"] or dask.config.get("scheduler-address", None))
 
 
 def _drawing(draw: Callable[[str, int, int], None]) -> Callable[[dict[str, Any]], None]:

@@ -65,7 +65,7 @@ def plan_store(
         checkpoint = replace(checkpoint, config=checkpoint.config or earlier.checkpoint.config)
     if config is not None:
         checkpoint = replace(checkpoint, config=config)
-    dtypes = target_dtypes(checkpoint, dtype, plugins.precisions)
+    dtypes = target_dtypes(checkpoint, dtype, plugins.precisions, family)
     if config is not None or (checkpoint.config and CONFIG not in files):
         files[CONFIG] = _config_file(checkpoint.config)
     checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))

@@ -30,9 +30,15 @@ class Precision:
 
 
 def target_dtypes(
-    checkpoint: Checkpoint, dtype: str | None, precisions: Callable[[], Iterable[Precision]]
+    checkpoint: Checkpoint,
+    dtype: str | None,
+    precisions: Callable[[], Iterable[Precision]],
+    family: str | None = None,
 ) -> dict[str, str]:
-    """Each tensor's dtype in memory. Without a cast, nothing pays for finding the `precisions`."""
+    """Each tensor's dtype in memory. Without a cast, nothing pays for finding the `precisions`.
+
+    A `family` that the user names counts as a further model type.
+    """
     dtypes = {name: tensor.dtype for name, tensor in checkpoint.tensors.items()}
     if dtype is None:
         return dtypes
@@ -42,6 +48,7 @@ def target_dtypes(
     parts = components if isinstance(components, Mapping) else {}
     kept = {folder: _kept(config, tables) for folder, config in parts.items()}
     kept_elsewhere = _kept({**checkpoint.config, "components": None}, tables)
+    kept_elsewhere |= _kept({"model_type": family}, tables)
     quantized = quantized_names(checkpoint.tensors)
     for name, stored in dtypes.items():
         if stored in CASTABLE and name not in quantized:

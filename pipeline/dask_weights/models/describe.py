@@ -17,6 +17,7 @@ from dask_weights.models.layers import LayerNumbers
 from dask_weights.models.patterns import Match
 from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.models.recognise import recognise, text_config, why_unknown
+from dask_weights.models.repeated_experts import repeated_experts, with_repeats
 from dask_weights.models.roles import Role, valid_tp
 from dask_weights.models.rules import Rule, Settings, uncut
 from dask_weights.models.tp_plan.apply import apply_tp_plan
@@ -61,7 +62,24 @@ def describe(
 
     `dtypes` are those after a cast, and `chosen` is a family that the user names.
     """
-    tensors, config = checkpoint.tensors, checkpoint.config
+    tensors, given = checkpoint.tensors, (checkpoint.config, families, schemes, tp_plan, dtypes, chosen)
+    # A plan may treat any one expert in a way of its own.
+    if not tp_plan and (repeats := repeated_experts(tensors)):
+        fewer = _describe({name: tensor for name, tensor in tensors.items() if name not in repeats}, *given)
+        if roles := with_repeats(tensors, fewer.roles, repeats):
+            return replace(fewer, roles=roles)
+    return _describe(tensors, *given)
+
+
+def _describe(
+    tensors: Mapping[str, StoredTensor],
+    config: Mapping[str, Any],
+    families: Collection[Architecture],
+    schemes: Collection[Quantization],
+    tp_plan: Mapping[str, str] | None,
+    dtypes: Mapping[str, str] | None,
+    chosen: str | None,
+) -> Description:
     family, sites = recognise(tensors, config, families, chosen)
     unordered = None
     if family is None:

@@ -6,19 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dask_weights.models.architecture import Site
-from dask_weights.models.unknown_layers import TOWER_WORDS, words
-
-_HEAD_NAMES = {"lm_head", "embed_out", "output", "head", "proj_out", "output_layer", "vocab_projector"}
-_TOKEN_NAMES = {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "shared"}
-_TOKEN_NAMES |= {"embedding", "embeddings", "embed", "token_embedding", "tok_emb", "token_embd"}
-
-
-def guess_tie(name: str) -> str | None:
-    module, _, leaf = name.rpartition(".")
-    if leaf not in ("weight", "qweight") or words(name) & TOWER_WORDS:
-        return None
-    last = module.rpartition(".")[2]
-    return "head" if last in _HEAD_NAMES else "embedding" if last in _TOKEN_NAMES else None
 
 
 class LayerNumbers:

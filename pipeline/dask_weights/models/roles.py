@@ -17,7 +17,8 @@ from dask_weights.models.slices import Layout, Part, TensorSlice
 LARGEST_LISTED = 128
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed once made. Declaring it frozen would make it five times as slow to make.
+@dataclass(slots=True, unsafe_hash=True)
 class Role:
     """One stored tensor, free of its family. With neither `cut` nor `refusal` it is kept whole."""
 
@@ -159,7 +160,8 @@ def _kinds(roles: Iterable[Role]) -> list[Role]:
     kinds: dict[object, Role] = {}
     for role in roles:
         if role.cut or role.refusal:
-            kinds.setdefault((role.cut, role.refusal, role.experts, role.dtype, len(role.shape)), role)
+            # Modules that are alike share one Cut, and its value is slow to hash.
+            kinds.setdefault((id(role.cut), role.refusal, role.experts, role.dtype, len(role.shape)), role)
     return list(kinds.values())
 
 

@@ -18,7 +18,8 @@ class Part(NamedTuple):
     offset: Shape
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed once made. Declaring it frozen would make it five times as slow to make.
+@dataclass(slots=True, unsafe_hash=True)
 class TensorSlice:
     """What one rank keeps of one stored tensor. Elements that no part covers are zero."""
 
@@ -59,7 +60,7 @@ class Slices(tuple[TensorSlice, ...]):
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(piece.nbytes for piece in self)
+        return sum([math.prod(piece.shape) * ITEMSIZE[piece.dtype] for piece in self])
 
     def __getitem__(self, key: Any) -> Any:
         return super().__getitem__(self.positions[key] if isinstance(key, str) else key)

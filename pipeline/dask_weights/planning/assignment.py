@@ -9,6 +9,7 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
 from dask_weights.models.casts import target_dtypes
+from dask_weights.models.describe import Description
 from dask_weights.models.roles import Role
 from dask_weights.models.slices import Layout, Slices, TensorSlice
 from dask_weights.models.tp_plan.review import review_tp_plan
@@ -66,8 +67,7 @@ def assign(
     only: int | None = None,
 ) -> Assignment:
     """Every rank's slices, checked to cover the checkpoint; or those of the rank `only`."""
-    dtypes = target_dtypes(checkpoint, dtype, catalog.precisions.values) if dtype else None
-    description = catalog.describe(checkpoint, distributed.tp_plan, dtypes, distributed.family)
+    description = described(checkpoint, distributed, dtype, catalog)
     stage_notes = description.check_stages(layout.pp)
     options = distributed.strategy_options or {}
     slices = run_strategy(_named(strategy, catalog), description.roles, layout, options, only)
@@ -77,6 +77,14 @@ def assign(
     return Assignment(
         strategy, layout, description.family, slices, layers, description.total_layers, notes, warnings
     )
+
+
+def described(
+    checkpoint: Checkpoint, distributed: DistributedConfig, dtype: str | None, catalog: Catalog
+) -> Description:
+    family = distributed.family
+    dtypes = target_dtypes(checkpoint, dtype, catalog.precisions.values, family) if dtype else None
+    return catalog.describe(checkpoint, distributed.tp_plan, dtypes, family)
 
 
 def run_strategy(

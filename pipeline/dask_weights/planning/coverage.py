@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -23,26 +24,30 @@ def checked_slices(
 
     Each slice is checked. That nothing is dropped can be told only of a replica whose ranks are all here.
     """
-    held: dict[str, dict[int, TensorSlice]] = {name: {} for name in roles}
+    held: dict[str, dict[int, TensorSlice]] = defaultdict(dict)
     for piece in slices:
         if not isinstance(piece, TensorSlice):
             raise InvalidSlices(f"returned a {type(piece).__name__} where a TensorSlice belongs")
-        if piece.name not in held:
+        if piece.name not in roles:
             raise InvalidSlices(f"returned a slice of {piece.name!r}, which the checkpoint does not have")
         if type(piece.rank) is not int or piece.rank not in ranks:
             raise InvalidSlices(
                 f"gave {piece.name} to rank {piece.rank!r}, but the ranks are {ranks[0]} to {ranks[-1]}"
             )
-        if piece.rank in held[piece.name]:
+        pieces = held[piece.name]
+        if piece.rank in pieces:
             raise InvalidSlices(f"gave rank {piece.rank} two slices of {piece.name}; use one with two parts")
-        held[piece.name][piece.rank] = piece
+        pieces[piece.rank] = piece
 
     by_rank: dict[int, list[TensorSlice]] = {rank: [] for rank in ranks}
     sound: set[object] = set()
-    for name, pieces in held.items():
-        role = roles[name]
+    group, replica = layout.group_size, layout.tp * layout.pp
+    for name, role in roles.items():
         # Routed experts are spread over the whole group; all else is in each replica.
-        span = layout.group_size if role.experts else layout.tp * layout.pp
+        span = group if role.experts else replica
+        if name not in held and len(ranks) < span:
+            continue
+        pieces = held[name]
         geometry: list[object] = [role.shape, span]
         for rank, piece in pieces.items():
             if piece.dtype != role.dtype or piece.stored_shape != role.shape:

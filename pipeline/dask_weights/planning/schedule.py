@@ -119,13 +119,14 @@ def _stored_bytes(reads: Iterable[ReadItem]) -> int:
 
 def _even_batches(reads: list[ReadItem], task_bytes: int, most: int) -> list[list[ReadItem]]:
     """At most `most` batches of about equal work, each about `task_bytes` if that many suffice."""
-    total = sum([_work(read) for read in reads])
+    works = [_work(read) for read in reads]
+    total = sum(works)
     count = min(most, -(-total // task_bytes))
     batches: list[list[ReadItem]] = [[] for _ in range(count)]
-    done = 0
-    for whole in reads:
-        for read in [whole] if whole.kept else whole.split(max(1, total // count)):
-            work = _work(read)
+    done, limit = 0, max(1, total // max(1, count))
+    for whole, work in zip(reads, works, strict=True):
+        for read in (whole,) if work <= limit else whole.split(limit):
+            work = work if read is whole else _work(read)
             batches[min(count - 1, (done + work // 2) * count // total)].append(read)
             done += work
     return [batch for batch in batches if batch]

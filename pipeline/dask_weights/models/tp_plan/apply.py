@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.errors import ConfigError
-from dask_weights.models.layers import guess_tie
 from dask_weights.models.patterns import Match
 from dask_weights.models.quantization.stacked import is_companion, takes_leaf
 from dask_weights.models.rules import WHOLE, Rule, Settings
 from dask_weights.models.tp_plan.heads import Attention
 from dask_weights.models.tp_plan.styles import COLUMN, JOINING, STYLES, PlanPatterns
+from dask_weights.models.unknown_layers import TOWER_WORDS, words
 
 _EXPERT = re.compile(r"(.*\bexperts)\.([0-9]{1,6})\.")
+_HEAD_NAMES = {"lm_head", "embed_out", "output", "head", "proj_out", "output_layer", "vocab_projector"}
+_TOKEN_NAMES = {"embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "shared"}
+_TOKEN_NAMES |= {"embedding", "embeddings", "embed", "token_embedding", "tok_emb", "token_embd"}
 
 
 class _Module(NamedTuple):
@@ -75,7 +78,7 @@ def _stack(stem: str, tensors: Mapping[str, StoredTensor]) -> int | None:
 def _check_used(tp_plan: Mapping[str, str], used: set[str]) -> None:
     for pattern, style in tp_plan.items():
         # A tied head is in the plan but not in the files.
-        absent_head = "*" not in pattern and guess_tie(pattern + ".weight") == "head"
+        absent_head = "*" not in pattern and _is_among(pattern, _HEAD_NAMES)
         if pattern not in used and STYLES.get(style, WHOLE) is not WHOLE and not absent_head:
             raise ConfigError(
                 f"tp_plan's pattern {pattern!r} matches no tensor. Patterns are stored names with * for a "
@@ -110,10 +113,9 @@ def _fit(module: _Module, known: Rule | None, settings: Settings) -> Rule:
         if known and known.transposed:
             return replace(rule, kind="input" if rule.kind == "output" else "output", transposed=True)
         return rule
-    tie = guess_tie(module.name + ".weight")
-    if tie == "embedding":
+    if _is_among(module.name, _TOKEN_NAMES):
         return STYLES["embedding_rowwise" if rule.kind == "input" else "embedding_colwise"]
-    if tie == "head" and rule is COLUMN and not any(map(str.isdigit, module.name.split("."))):
+    if rule is COLUMN and _is_among(module.name, _HEAD_NAMES) and not re.search(r"\b\d+\b", module.name):
         return STYLES["embedding_rowwise"]
     if module.style not in JOINING and "packed" not in module.style and not experts:
         if known and _has_heads(known, rule):
@@ -121,6 +123,11 @@ def _fit(module: _Module, known: Rule | None, settings: Settings) -> Rule:
         if heads := Attention.of(module.name, settings, required=module.style.startswith("unit_")):
             rule = replace(rule, units=heads)
     return replace(rule, transposed=bool(known and known.transposed), experts=experts)
+
+
+def _is_among(module: str, names: set[str]) -> bool:
+    """Whether a module of the language model, and not of a tower beside it, has one of these names."""
+    return module.rpartition(".")[2] in names and not words(module) & TOWER_WORDS
 
 
 def _has_heads(known: Rule, style: Rule) -> bool:
