@@ -81,3 +81,8 @@ def test_reads_are_shared_only_where_that_pays_or_is_asked_for(medium, url, plac
     schedule = job_of(place.format(url=url, root=medium[0]), **options).schedule
     assert schedule.sharing.startswith(choice)
     assert bool(schedule.blocks) == choice.startswith("on")
+
+
+def test_small_blocks_are_not_cut_into_crumbs(url):
+    schedule = job_of(f"{url}/plain", {"block-bytes": 100_000}, dp=2).schedule
+    assert len(schedule.reads) < 2 * sum(read.size for read in schedule.reads) / 100_000

@@ -17,6 +17,8 @@ from dask_weights.planning.sharing import merge_overlaps, ranks_of
 # Passing blocks around ties the ranks to each other's pace. That is not worth a few norms.
 LEAST_SAVING = 0.02
 LEAST_TASKS_PER_RANK = 8
+# Small blocks put thousands in flight. A step for each would cut the first reads into a few bytes apiece.
+MOST_RAMP_STEPS = 6
 # A request for a small tensor takes about as long as this many bytes do, so batches count it as such.
 READ_OVERHEAD_BYTES = 16 << 10
 
@@ -85,7 +87,7 @@ def schedule_reads(
     for ranks, common in by_ranks.items():
         # Small models get smaller blocks, so that every rank has a turn at fetching.
         limit = min(tuning.block_bytes, max(1 << 20, sum(read.size for read in common) // (4 * len(ranks))))
-        filled = _bounded_batches(common, limit, tuning.blocks_in_flight)
+        filled = _bounded_batches(common, limit, min(tuning.blocks_in_flight, MOST_RAMP_STEPS))
         for turn, (batch, numbers) in enumerate(zip(filled, _number(reads, filled), strict=True)):
             owner = ranks[len(blocks) % len(ranks)]
             to_read[owner] += _stored_bytes(batch)
