@@ -91,6 +91,43 @@ def test_the_index_decides_between_two_tensors_of_one_name_and_unlisted_ones_are
     assert "does not list 'unlisted'" in opened(tmp_path).notes[0]
 
 
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+def test_an_index_that_lists_the_single_file_among_others_is_followed(tmp_path, stem):
+    files = [f"{stem}.safetensors", f"{stem}_mtp.safetensors"]
+    write(tmp_path, *files)
+    index = tmp_path / f"{stem}.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict(zip(files, files, strict=True))}))
+    assert_same(loaded(tmp_path), {files[0]: np.array([0]), files[1]: np.array([1])})
+    assert opened(tmp_path).notes == ()
+    (tmp_path / files[1]).unlink()
+    with pytest.raises(dw.CheckpointError, match=f"{files[1]}, which does not exist"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_an_index_of_an_earlier_save_does_not_hide_the_single_file(sharded, damaged):
+    write(sharded[0], "model.safetensors")
+    if damaged:
+        (sharded[0] / INDEX).write_text("{")
+    assert list(opened(sharded[0]).tensors) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("index", ["model.safetensors.index.fp16.json", "model.safetensors.fp16.index.json"])
+@pytest.mark.parametrize("pattern", ["model.fp16-{}-of-2.safetensors", "model-{}-of-2.fp16.safetensors"])
+def test_a_sharded_variant_is_one_set_in_every_spelling(tmp_path, index, pattern):
+    files = [pattern.format(number) for number in (1, 2)]
+    write(tmp_path, *files)
+    assert list(opened(tmp_path).tensors) == files
+    (tmp_path / files[1]).rename(tmp_path / "aside")
+    with pytest.raises(dw.CheckpointError, match=f"{files[1]} does not exist"):
+        opened(tmp_path)
+    (tmp_path / "aside").rename(tmp_path / files[1])
+    (tmp_path / index).write_text(json.dumps({"weight_map": dict(zip(files, files, strict=True))}))
+    assert list(opened(tmp_path).tensors) == list(opened(tmp_path / index).tensors) == files
+    write(tmp_path, "model.safetensors")
+    assert list(opened(tmp_path).tensors) == ["model.safetensors"]
+
+
 def test_without_an_index_two_tensors_of_one_name_are_refused(tmp_path):
     for number in (1, 2):
         save_file({"w": np.array([number])}, tmp_path / f"model-{number}-of-2.safetensors")

@@ -8,12 +8,14 @@ import json
 import os
 import pickletools
 import random
+import re
 import struct
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import dask_weights as dw
 from dask_weights.checkpoint.index import digest
@@ -146,8 +148,47 @@ def torch_containers(folder):
     return folder / "model.pt", lambda rng: mutated_bytes(rng, rng.choice(files))
 
 
+def dcp_saved(folder):
+    base = torch.arange(12.0).reshape(3, 4)
+    state = {"model": {"a": base, "b": base.T}, "step": 3}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), no_dist=True)
+
+
+def dcp_metadata(folder):
+    dcp_saved(folder)
+    data = (folder / ".metadata").read_bytes()
+    # The save's random name would make a seed mean something else on each run.
+    data = re.sub(rb"[0-9a-f-]{36}", b"0" * 36, data)
+    return folder / ".metadata", lambda rng: rng.choice([mutated_pickle, mutated_bytes])(rng, data)
+
+
+def dcp_records(folder):
+    dcp_saved(folder)
+    data = (folder / "__0_0.distcp").read_bytes()
+    return folder / "__0_0.distcp", lambda rng: mutated_bytes(rng, data) + bytes(100)
+
+
+def dcp_offsets(folder):
+    def file(offsets):
+        header = {
+            "a": entry("U8", [2, 3], 0, 6),
+            "__metadata__": {"DCP_SHARDING_INFO": offsets.decode("latin1")},
+        }
+        text = json.dumps(header).encode()
+        return struct.pack("<Q", len(text)) + text + bytes(6)
+
+    first, second = (json.dumps({"a": {"saved_offsets": [row, 0]}, "b": [0]}).encode() for row in (0, 2))
+    (folder / "shard-00001-model-00001-of-00001.safetensors").write_bytes(file(first))
+    return folder / "shard-00002-model-00001-of-00001.safetensors", lambda rng: file(
+        mutated_json(rng, second)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.timeout(300 + ROUNDS // 10)
-@pytest.mark.parametrize("target", [safetensors, manifest, pickle, torch_containers])
+@pytest.mark.parametrize(
+    "target", [safetensors, manifest, pickle, torch_containers, dcp_metadata, dcp_records, dcp_offsets]
+)
 def test_mutated_input_is_refused_by_name_or_stays_inside_its_files(tmp_path, target):
     def fuzz(path, mutate):
         loading, accepted = dw.WeightLoadingConfig(path.parent), 0
@@ -161,7 +202,7 @@ def test_mutated_input_is_refused_by_name_or_stays_inside_its_files(tmp_path, ta
             except Exception as error:
                 raise AssertionError(f"seed {seed}") from error
             accepted += 1
-            for tensor in checkpoint.tensors.values():
+            for tensor in (stored for each in checkpoint.tensors.values() for stored in each.stored):
                 flat = [(tensor.object, tensor.offset, tensor.nbytes, None)]
                 for obj, offset, length, _ in (
                     flat if tensor.chunks is None else tensor.chunks.ravel().tolist()

@@ -26,7 +26,14 @@ def impostor(start: bytes) -> str | None:
 
 
 def parse_object(data: bytes, where: str, *, exact: bool = False) -> dict[str, Any]:
-    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark; NaN and Infinity are numbers.
+    value = parse_json(data, where, exact=exact)
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, not {limits.brief(value)}.")
+    return value
+
+
+def parse_json(data: bytes, where: str, *, exact: bool = False) -> Any:
+    """JSON in UTF-8, -16 or -32, with or without a byte-order mark; NaN and Infinity are numbers.
 
     A key that is repeated with another value is an error if `exact`; otherwise the last one counts, as
     it does for transformers.
@@ -34,7 +41,7 @@ def parse_object(data: bytes, where: str, *, exact: bool = False) -> dict[str, A
     if problem := impostor(data):
         raise CheckpointError(f"{where} {problem}.")
     try:
-        value = json.loads(data, object_pairs_hook=_unambiguous(where) if exact else None)
+        return json.loads(data, object_pairs_hook=_unambiguous(where) if exact else None)
     except RecursionError:
         raise _too_deep(where) from None
     except UnicodeDecodeError as error:
@@ -45,9 +52,6 @@ def parse_object(data: bytes, where: str, *, exact: bool = False) -> dict[str, A
         raise CheckpointError(f"{where} is not valid JSON: {error.msg} ({place}).") from None
     except ValueError as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{where} must hold a JSON object, not {limits.brief(value)}.")
-    return value
 
 
 def check_nesting(document: object, where: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from dask_weights.checkpoint import limits
@@ -12,14 +13,22 @@ from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
 
-_NUMBERED = re.compile(r"(.+)-(\d{1,9})-of-(\d{1,9})(\.\w+)")
-_INDEX = re.compile(r"(.+)(\.\w+)\.index(\.\w+)?\.json", re.IGNORECASE)
+# What DCP calls a rank's safetensors: by the rank, counted from 1, and the file's number among so many.
+RANK_FILE = re.compile(r"shard-(\d{1,9})-model-(\d{1,9})-of-(\d{1,9})\.safetensors")
+
+# A variant, such as `.fp16`, has stood on either side of the numbers, and on either side of `.index`.
+_NUMBERED = re.compile(r"(.+)-(\d{1,9})-of-(\d{1,9})(\.\w+)?(\.\w+)")
+_INDEX = re.compile(r"(.+)(\.(?:safetensors|bin|pth?|ckpt))(\.\w+)?\.index(\.\w+)?\.json", re.IGNORECASE)
 # In the order in which transformers and diffusers look for them.
 _USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 # Second copies and extras, read only when nothing else is there.
 _LAST_RESORT = ("consolidated", "adapter_model")
 # What lies beside weights and is none: hidden files, and a trainer's own state.
 _NOT_WEIGHTS = (".", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
+
+
+class SeveralSetsError(CheckpointError):
+    """A folder holds sets of weights of equal standing."""
 
 
 @dataclass
@@ -31,6 +40,7 @@ class FileSet:
     files: list[str] = field(default_factory=list)
     is_index: bool = False
     weight_map: dict[str, str] = field(default_factory=dict)
+    listed_bytes: int = 0  # the size of all tensors, if an index gives it
     notes: list[str] = field(default_factory=list)
 
 
@@ -50,7 +60,9 @@ def choose_set(folder: Folder, suffixes: Sequence[str], usual: Sequence[str]) ->
     chosen = _preferred(sets, folder)
     if chosen.is_index:
         _read_index(folder, chosen)
-    elif chosen.title not in chosen.files:
+    elif chosen.title in chosen.files:
+        chosen = _index_around(folder, chosen, sets) or chosen
+    elif not RANK_FILE.fullmatch(chosen.files[0]):
         _check_numbering(folder, chosen)
     left = [other.title for other in sets if other is not chosen and not _within(other, chosen)]
     if left:
@@ -113,10 +125,14 @@ def _group(names: Iterable[str]) -> list[FileSet]:
     sets: dict[str, FileSet] = {}
     for name in names:
         if index := _INDEX.fullmatch(name):
-            sets[name] = FileSet(name, index[1] + (index[3] or ""), is_index=True)
+            sets[name] = FileSet(name, index[1] + (index[3] or index[4] or ""), is_index=True)
+        elif of_a_rank := RANK_FILE.fullmatch(name):
+            title = f"shard-*-model-*-of-{of_a_rank[3]}.safetensors"
+            sets.setdefault(title, FileSet(title, "shard")).files.append(name)
         elif numbered := _NUMBERED.fullmatch(name):
-            title = f"{numbered[1]}-*-of-{numbered[3]}{numbered[4]}"
-            sets.setdefault(title, FileSet(title, numbered[1].removesuffix(numbered[4]))).files.append(name)
+            stem, _, total, variant, suffix = numbered.groups("")
+            title = f"{stem}-*-of-{total}{variant}{suffix}"
+            sets.setdefault(title, FileSet(title, stem.removesuffix(suffix) + variant)).files.append(name)
         else:
             sets[name] = FileSet(name, name.rpartition(".")[0], [name])
     return list(sets.values())
@@ -132,11 +148,22 @@ def _preferred(sets: list[FileSet], folder: Folder) -> FileSet:
     first = min(map(rank, sets))
     best = [candidate for candidate in sets if rank(candidate) == first]
     if len(best) > 1:
-        raise CheckpointError(
+        raise SeveralSetsError(
             f"{folder.label()} holds several sets of weights: {_some([each.title for each in best])}. "
             "Name the file or the index to read."
         )
     return best[0]
+
+
+def _index_around(folder: Folder, single: FileSet, sets: list[FileSet]) -> FileSet | None:
+    """The index that lists this file among others. One that does not is left over from an earlier save."""
+    for index in sets:
+        if index.is_index and index.stem == single.stem:
+            with suppress(CheckpointError):
+                _read_index(folder, index)
+                if single.title in index.files and len(index.files) > 1:
+                    return index
+    return None
 
 
 def _read_index(folder: Folder, chosen: FileSet) -> None:
@@ -156,16 +183,19 @@ def _read_index(folder: Folder, chosen: FileSet) -> None:
         chosen.weight_map[name] = file.removeprefix("./")
     chosen.files = sorted(limits.checked_path(file, where) for file in set(chosen.weight_map.values()))
     limits.check_count(len(chosen.files), limits.FILES, "files", where)
+    match index:
+        case {"metadata": {"total_size": int(nbytes)}} if limits.is_size(nbytes):
+            chosen.listed_bytes = nbytes
 
 
 def _check_numbering(folder: Folder, chosen: FileSet) -> None:
     matches = [match for name in chosen.files if (match := _NUMBERED.fullmatch(name))]
-    stem, digits, total, suffix = matches[0].groups()
+    stem, digits, total, variant, suffix = matches[0].groups("")
     numbers = {int(match[2]) for match in matches}
     # Some sets run from 0 to the total, so a set that stops one short of it cannot be taken as whole.
     absent = next((number for number in range(1, int(total) + 1) if number not in numbers), None)
     if absent is not None:
-        name = f"{stem}-{absent:0{len(digits)}}-of-{total}{suffix}"
+        name = f"{stem}-{absent:0{len(digits)}}-of-{total}{variant}{suffix}"
         raise CheckpointError(f"{folder.label()} is incomplete: {name} does not exist. Download or copy it.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -29,12 +30,20 @@ class Folder:
         self.missing = False  # a listing found that the folder does not exist
         self.denial = ""  # the latest refusal that may only mean that a file is absent
         self._stats: dict[str, StoredObject | None] = {}
+        self._prefix = ""
+
+    def inside(self, path: str) -> Folder:
+        """A folder in this one. Its paths are relative to it, though `location` and `storage` are not."""
+        inner = copy.copy(self)
+        inner.file, inner._stats, inner._prefix = None, {}, f"{self._prefix}{path}/"
+        vars(inner).pop("names", None)
+        return inner
 
     @cached_property
     def names(self) -> frozenset[str] | None:
         """What the folder holds, folders ending in `/`; None if the storage cannot list."""
         try:
-            names = self.storage.listdir()
+            names = self.storage.listdir(self._prefix.rstrip("/"))
         except AbsentOrDeniedError as error:
             self._note(error)
             return None
@@ -44,15 +53,15 @@ class Folder:
         return None if names is None else frozenset(names)
 
     def label(self, path: str | None = None) -> str:
-        """A file's name for messages, free of secrets; by default that of the source."""
-        path = path or self.file
+        """A file's name for messages, free of secrets; the folder's if empty, by default the source's."""
+        path = (self._prefix + ((self.file or "") if path is None else path)).rstrip("/")
         return f"{self.location.label.rstrip('/')}/{path}" if path else self.location.label
 
     def stat(self, path: str) -> StoredObject | None:
         """A file's size and version, or None if it is absent."""
         if path not in self._stats:
             try:
-                self._stats[path] = self.storage.stat(path)
+                self._stats[path] = self.storage.stat(self._prefix + path)._replace(path=path)
             except NotFoundError as error:
                 self._note(error)
                 self._stats[path] = None
@@ -68,7 +77,7 @@ class Folder:
     def read(self, path: str, limit: int) -> bytes | None:
         """A whole file of at most `limit` bytes, or None if it is absent."""
         try:
-            return self.storage.read(path, limit)
+            return self.storage.read(self._prefix + path, limit)
         except NotFoundError as error:
             self._note(error)
             return None
@@ -78,6 +87,7 @@ class Folder:
         return None if data is None else parse_object(data, self.label(path), exact=exact)
 
     def read_range(self, obj: StoredObject, start: int, stop: int) -> bytes:
+        obj = obj._replace(path=self._prefix + obj.path)
         return bytes(read_range(self.storage, obj, start, stop, TaskContext()))
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

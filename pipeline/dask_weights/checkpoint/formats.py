@@ -93,8 +93,8 @@ def _pinned(obj: object, folder: Folder, where: str) -> StoredObject:
 def _fault(tensor: StoredTensor, sizes: np.ndarray) -> str | None:
     if tensor.dtype not in ITEMSIZE:
         return f"the unknown dtype {limits.brief(tensor.dtype)}"
-    if tensor.codec is not None:
-        return "a codec; a plugin's tensors must be raw little-endian bytes"
+    if tensor.codec is not None or tensor.fragments:
+        return "a codec or fragments; a plugin's tensors must be raw little-endian bytes, flat or in chunks"
     outside = "bytes that lie outside its objects"
     if tensor.chunks is None:
         if tensor.has_digests:

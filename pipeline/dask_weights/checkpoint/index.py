@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from dask_weights.boxes import Shape
+from dask_weights.boxes import Box, Shape
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.storage.base import Location, Mirror, StoredObject
 
@@ -28,9 +28,16 @@ def digest(data: bytes | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(data)
 
 
+class Fragment(NamedTuple):
+    """A box of a tensor that is stored as a tensor of its own, flat or in chunks."""
+
+    box: Box
+    tensor: StoredTensor
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredTensor:
-    """A tensor is stored flat or in chunks.
+    """A tensor is stored flat, in chunks or in fragments.
 
     Flat (`chunks` is None): its little-endian bytes lie in C order at `offset` of object `object`, and
     any part can be read.
@@ -39,6 +46,8 @@ class StoredTensor:
     chunks are read whole. Without a `codec` a chunk is the C-order bytes of a full `chunk_shape`, edge
     padding included; with one, `checkpoint.codecs.read_encoded` reads it. If `has_digests`, each
     digest covers the decoded bytes without the padding.
+
+    In `fragments`: their boxes fill the tensor exactly once, and only they say where its bytes are.
     """
 
     name: str
@@ -50,6 +59,12 @@ class StoredTensor:
     chunks: np.ndarray | None = None
     has_digests: bool = False
     codec: str | None = None
+    fragments: tuple[Fragment, ...] = ()
+
+    @property
+    def stored(self) -> Sequence[StoredTensor]:
+        """The flat or chunked tensors that hold its bytes."""
+        return [fragment.tensor for fragment in self.fragments] if self.fragments else (self,)
 
     @property
     def nbytes(self) -> int:
@@ -77,6 +92,22 @@ class Checkpoint:
     @property
     def has_digests(self) -> bool:
         return all(tensor.has_digests for tensor in self.tensors.values() if tensor.nbytes)
+
+    def only(self, names: Iterable[str]) -> Checkpoint:
+        """What it takes to read these tensors, which is small enough to send to a worker."""
+        tensors = {name: self.tensors[name] for name in names}
+        used: set[int] = set()
+        for stored in (each for tensor in tensors.values() for each in tensor.stored):
+            used.update(
+                [stored.object] if stored.chunks is None else stored.chunks["object"].ravel().tolist()
+            )
+        objects: Any = {number: self.objects[number] for number in used}
+        paths = {obj.path for obj in objects.values()}
+        mirrors = [
+            replace(mirror, objects={path: mirror.objects[path] for path in paths if path in mirror.objects})
+            for mirror in self.mirrors
+        ]
+        return Checkpoint(self.location, self.format, tensors, objects, mirrors=mirrors)
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:

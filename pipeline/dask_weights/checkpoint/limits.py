@@ -23,8 +23,10 @@ ZARR_CHUNKS = 2_000_000  # in someone else's store, where a few bytes can declar
 UNSEEN_CHUNKS = 50_000  # past this, a sample must show that a zarr store really holds its chunks
 CODECS = 16
 PICKLE_INSTRUCTIONS = 5_000_000  # a tensor takes about 25
+DCP_INSTRUCTIONS = 50_000_000  # each rank's box of each tensor takes about 60
 VIEW_BLOCKS = 200_000  # of 4 MiB each, in the strided views of one PyTorch file
 FILES = 100_000
+COMPONENTS = 1000
 DIMS = 16
 NESTING = 64
 NAME_LENGTH = 4096
@@ -94,6 +96,11 @@ def is_side_file(name: str) -> bool:
     marks = ("/", "\\", "::", ".safetensors")
     reserved = name in ("", "zarr.json") or name.startswith((".", "dask-weights."))
     return name.isprintable() and not reserved and not any(mark in name for mark in marks)
+
+
+def is_side_path(path: str) -> bool:
+    """The same for a file that may lie in folders."""
+    return all(map(is_side_file, path.split("/")))
 
 
 def brief(value: object) -> str:

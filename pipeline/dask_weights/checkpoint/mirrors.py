@@ -84,17 +84,13 @@ def compare(ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> str:
     return _Pair(ours, theirs, policy).compare()
 
 
-def _places(checkpoint: Checkpoint) -> dict[str, tuple]:
+def _places(checkpoint: Checkpoint) -> dict[str, list[tuple]]:
     return {
-        name: (
-            t.dtype,
-            t.shape,
-            t.object,
-            t.offset,
-            t.codec,
-            None if t.chunks is None else t.chunks.tobytes(),
-        )
-        for name, t in checkpoint.tensors.items()
+        name: [
+            (t.dtype, t.shape, t.object, t.offset, t.codec, None if t.chunks is None else t.chunks.tobytes())
+            for t in tensor.stored
+        ]
+        for name, tensor in checkpoint.tensors.items()
     }
 
 
@@ -104,8 +100,9 @@ class _Pair:
         self._ours, self._context = ours, TaskContext()
 
     def compare(self) -> str:
-        flat = [tensor for tensor in self._ours.tensors.values() if tensor.chunks is None and tensor.nbytes]
-        chunked = [tensor for tensor in self._ours.tensors.values() if tensor.chunks is not None]
+        stored = [each for tensor in self._ours.tensors.values() for each in tensor.stored]
+        flat = [tensor for tensor in stored if tensor.chunks is None and tensor.nbytes]
+        chunked = [tensor for tensor in stored if tensor.chunks is not None]
         files = sorted({tensor.object for tensor in flat})
         proven = {file for file, same in zip(files, self._each(self._prove, files), strict=True) if same}
         self._each(

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.file_sets import named_set
+from dask_weights.checkpoint.file_sets import SeveralSetsError, named_set
 from dask_weights.checkpoint.folder import Folder, in_parallel
 from dask_weights.checkpoint.formats import Formats, open_by_plugin
 from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.checkpoint.libraries.components import is_pipeline, open_pipeline, with_modules
+from dask_weights.checkpoint.libraries.mistral import with_native_config
 from dask_weights.checkpoint.mirrors import check_mirror, copies_of
 from dask_weights.checkpoint.safetensors import open_safetensors, open_set
-from dask_weights.checkpoint.side_files import probed_side_files
+from dask_weights.checkpoint.side_files import MODEL_INDEX, probed_side_files
 from dask_weights.checkpoint.store.manifest import Manifest, SideFile, decode
 from dask_weights.checkpoint.store.paths import MANIFEST
 from dask_weights.checkpoint.store.reader import open_store
@@ -133,17 +135,37 @@ def _open_first(
 
 
 def _open_folder(folder: Folder, formats: Formats, converting: bool) -> Checkpoint:
-    checkpoint = (
-        open_store(folder)
-        or open_safetensors(folder)
-        or _open_zarr(folder)
-        or open_by_plugin(folder, formats)
-        or _open_pytorch(folder, converting)
-        or _open_unnamed(folder)
-    )
+    checkpoint = open_store(folder) or _open_other(folder, formats, converting)
     if not checkpoint.tensors:
         raise CheckpointError(f"{folder.label()} holds no tensors.")
     return with_unlisted_side_files(checkpoint, folder) if converting else checkpoint
+
+
+def _open_other(folder: Folder, formats: Formats, converting: bool) -> Checkpoint:
+    found = (
+        _open_safetensors(folder)
+        or _open_zarr(folder)
+        or open_by_plugin(folder, formats)
+        or _open_dcp(folder)
+        or _open_pytorch(folder, converting)
+    )
+    return with_native_config(with_modules(found, folder) or _open_unnamed(folder), folder)
+
+
+def _open_safetensors(folder: Folder) -> Checkpoint | None:
+    """The folder's own weights; or a pipeline, if it has none or none that stand out."""
+    try:
+        checkpoint = open_safetensors(folder)
+    except SeveralSetsError:
+        if not is_pipeline(folder):
+            raise
+        checkpoint = None
+    if checkpoint is None:
+        return open_pipeline(folder) if is_pipeline(folder) else None
+    if folder.file is None and MODEL_INDEX in (folder.names or ()):
+        note = f"Not reading the diffusers pipeline in this folder. Name its {MODEL_INDEX} to read that."
+        return replace(checkpoint, notes=(*checkpoint.notes, note))
+    return checkpoint
 
 
 # The readers below are imported on first use, which the load of a store or of safetensors never reaches.
@@ -156,6 +178,12 @@ def _open_zarr(folder: Folder) -> Checkpoint | None:
     from dask_weights.checkpoint.zarr.reader import open_zarr  # only this imports zarr
 
     return open_zarr(folder, documents)
+
+
+def _open_dcp(folder: Folder) -> Checkpoint | None:
+    from dask_weights.checkpoint.dcp.reader import open_dcp
+
+    return open_dcp(folder)
 
 
 def _open_pytorch(folder: Folder, converting: bool) -> Checkpoint | None:
@@ -181,7 +209,7 @@ def _open_unnamed(folder: Folder) -> Checkpoint:
         raise NotFoundError(f"{folder.label()} does not exist. Check the path or URL.{_hub_hint(folder)}")
     inner = sorted(name for name in folder.names or () if name.endswith("/") and not name.startswith("."))
     hints = [
-        f"Found no checkpoint in {folder.label()}: no store, safetensors, zarr or PyTorch files.",
+        f"Found no checkpoint in {folder.label()}: no store, safetensors, zarr, DCP or PyTorch files.",
         "It cannot be listed, so only the usual names were tried; name the file." * (folder.names is None),
         f"If it is in a folder there, such as {inner[0]!r}, name that folder." if inner else "",
         f"Access may have been denied: {folder.denial}" if folder.denial else "",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.dcp.rank_files import SHARDING, header_start, join_files, of_all_ranks
 from dask_weights.checkpoint.documents import impostor, parse_object
-from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
+from dask_weights.checkpoint.file_sets import RANK_FILE, FileSet, choose_set, merge, stat_member
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, digest
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
@@ -35,22 +36,37 @@ _USUAL = [
     for stem in ("model", "diffusion_pytorch_model", "consolidated")
     for index in ("", ".index.json")
 ]
+_RARER = [
+    *("adapter_model.safetensors", "shard-00001-model-00001-of-00001.safetensors"),
+    *(
+        f"{stem}.{rest}"
+        for stem in ("model", "diffusion_pytorch_model")
+        for rest in ("fp16.safetensors", "safetensors.index.fp16.json", "safetensors.fp16.index.json")
+    ),
+]
+
+
+class _File(NamedTuple):
+    obj: StoredObject
+    digest: bytes  # of the header
+    tensors: dict[str, StoredTensor]
+    sharding: Any  # where in the whole tensors these belong, if DCP wrote them
 
 
 def open_safetensors(folder: Folder) -> Checkpoint | None:
-    chosen = choose_set(folder, [".safetensors"], _USUAL)
+    chosen = choose_set(folder, [".safetensors"], _USUAL) or choose_set(folder, [".safetensors"], _RARER)
     return None if chosen is None else open_set(folder, chosen)
 
 
 def open_set(folder: Folder, chosen: FileSet) -> Checkpoint:
-    def open_file(position: int) -> tuple[StoredObject, bytes, dict[str, StoredTensor]]:
-        obj = stat_member(folder, chosen, chosen.files[position])
-        header = _read_header(folder, obj)
-        return obj, digest(header), parse_header(header, obj.size or 0, position, folder.label(obj.path))
-
-    objects, digests, contents = zip(*folder.each(open_file, range(len(chosen.files))), strict=True)
-    tensors = merge(folder, chosen, contents)
+    chosen = of_all_ranks(folder, chosen)
+    files = folder.each(lambda position: _open_file(folder, chosen, position), range(len(chosen.files)))
+    objects, digests, contents, sharding = zip(*files, strict=True)
     config = read_config(folder)
+    if any(sharding) or RANK_FILE.fullmatch(chosen.files[0]):
+        tensors = join_files(folder, chosen, contents, sharding, config)
+    else:
+        tensors = merge(folder, chosen, contents)
     return Checkpoint(
         folder.location,
         "safetensors",
@@ -63,12 +79,21 @@ def open_set(folder: Folder, chosen: FileSet) -> Checkpoint:
     )
 
 
-def parse_header(header: bytes, size: int, position: int, where: str) -> dict[str, StoredTensor]:
-    """The tensors of object `position`, a file of `size` bytes, in the order in which they lie."""
+def _open_file(folder: Folder, chosen: FileSet, position: int) -> _File:
+    obj = stat_member(folder, chosen, chosen.files[position])
+    where = folder.label(obj.path)
+    header, start = _read_header(folder, obj)
     entries = parse_object(header, f"The header of {where}", exact=True)
-    entries.pop("__metadata__", None)
+    metadata = entries.pop("__metadata__", None)
+    tensors = _tensors(entries, start, obj.size or 0, position, where)
+    return _File(obj, digest(header), tensors, metadata.get(SHARDING) if isinstance(metadata, dict) else None)
+
+
+def _tensors(
+    entries: dict[str, Any], start: int, size: int, position: int, where: str
+) -> dict[str, StoredTensor]:
+    """Those of object `position`, in the order in which they lie between its bytes `start` and `size`."""
     limits.check_count(len(entries), limits.TENSORS, "tensors", where)
-    start = 8 + len(header)
     spans = sorted(_span(name, entry, where) for name, entry in entries.items())
     tensors, end = {}, 0
     for begin, stop, name, dtype, shape in spans:
@@ -90,16 +115,19 @@ def parse_header(header: bytes, size: int, position: int, where: str) -> dict[st
     return tensors
 
 
-def _read_header(folder: Folder, obj: StoredObject) -> bytes:
-    where, size = folder.label(obj.path), obj.size or 0
+def _read_header(folder: Folder, obj: StoredObject, at: int = 0) -> tuple[bytes, int]:
+    """The header that begins `at` this byte, and where it ends."""
+    where, size = folder.label(obj.path), (obj.size or 0) - at
     # One request holds the whole header of nearly any large file, and wastes little of a small one.
-    start = folder.read_range(obj, 0, min(size, max(256, min(size // 4096, 256 << 10))))
+    start = folder.read_range(obj, at, at + min(size, max(256, min(size // 4096, 256 << 10))))
+    if start.startswith(b"PK\x03\x04") and not at and (later := header_start(folder, obj)):
+        return _read_header(folder, obj, later)
     length = int.from_bytes(start[:8], "little")
     if length > min(size - 8, limits.HEADER_BYTES) or not start[8:].lstrip().startswith(b"{"):
         raise CheckpointError(f"{where} {_why_no_header(start, length, size)}.")
     if 8 + length > len(start):
-        start += folder.read_range(obj, len(start), 8 + length)
-    return start[8 : 8 + length]
+        start += folder.read_range(obj, at + len(start), at + 8 + length)
+    return start[8 : 8 + length], at + 8 + length
 
 
 def _why_no_header(start: bytes, length: int, size: int) -> str:

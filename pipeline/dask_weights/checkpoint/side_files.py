@@ -11,6 +11,10 @@ from dask_weights.checkpoint.folder import Folder
 from dask_weights.errors import CheckpointError
 
 CONFIG = "config.json"
+ADAPTER = "adapter_config.json"  # PEFT's
+MODEL_INDEX = "model_index.json"  # a diffusers pipeline's
+MODULES = "modules.json"  # sentence-transformers'
+PARAMS = "params.json"  # Mistral's
 
 # Quantisers that keep their settings beside config.json, and the method that each file stands for.
 _QUANTISER_FILES = {
@@ -21,14 +25,14 @@ _QUANTISER_FILES = {
 KNOWN = (
     CONFIG,
     *_QUANTISER_FILES,
-    "adapter_config.json",
+    ADAPTER,
+    PARAMS,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "normalizer.json",
-    "params.json",
     "preprocessor_config.json",
     "processor_config.json",
     "sentencepiece.bpe.model",
@@ -48,11 +52,12 @@ _PATTERNS = ("tokenizer.model.v*", "*.tiktoken", "*.spm", "spm.model", "bpe.code
 
 def read_config(folder: Folder) -> dict[str, Any]:
     """config.json, with a quantiser's own settings file as its `quantization_config` if it has none."""
-    present = folder.existing([CONFIG, *_QUANTISER_FILES])
-    config = _read(folder, CONFIG) if CONFIG in present else {}
+    # MODULES is looked for next, and asking now saves a round trip where nothing can be listed.
+    present = folder.existing([CONFIG, *_QUANTISER_FILES, MODULES])
+    config = read_document(folder, CONFIG) if CONFIG in present else {}
     for name, method in _QUANTISER_FILES.items():
         if name in present and not config.get("quantization_config"):
-            config["quantization_config"] = _quantization(_read(folder, name), method)
+            config["quantization_config"] = _quantization(read_document(folder, name), method)
     return config
 
 
@@ -70,7 +75,7 @@ def probed_side_files(folder: Folder) -> tuple[str, ...]:
     return tuple(sorted(folder.existing(KNOWN)))
 
 
-def _read(folder: Folder, name: str) -> dict[str, Any]:
+def read_document(folder: Folder, name: str) -> dict[str, Any]:
     document = folder.read_json(name, limits.CONFIG_BYTES)
     if document is None:
         raise CheckpointError(f"{folder.label(name)} does not exist, or is a link to nothing.")

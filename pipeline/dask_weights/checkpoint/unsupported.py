@@ -10,8 +10,8 @@ _GGUF = f"is in the GGUF format, which is not supported. {_ORIGINAL}"
 _ONNX = f"is in the ONNX format, which is not supported. {_ORIGINAL}"
 _HDF5 = f"is in the HDF5 format of Keras and TensorFlow, which is not supported. {_ORIGINAL}"
 _DCP = (
-    "is part of a PyTorch distributed checkpoint (DCP), which is not supported. Join it with `python -m "
-    "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`, then run `dask-weights convert`"
+    "is part of a PyTorch distributed checkpoint (DCP) whose .metadata is not there. Its save has not "
+    "finished, or a copy left out that hidden file"
 )
 _BY_SUFFIX = {
     ".gguf": _GGUF,
@@ -50,5 +50,3 @@ def refuse_known(folder: Folder) -> None:
         for name in names:
             if name.lower().endswith(suffix):
                 raise CheckpointError(f"{folder.label(name)} {problem}.")
-    if folder.file == ".metadata":
-        raise CheckpointError(f"{folder.label()} {_DCP}.")

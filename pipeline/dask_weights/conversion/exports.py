@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import PurePosixPath
 
 from dask_weights import plugins
 from dask_weights.batch import BatchTask, Progress, TaskBatch
+from dask_weights.checkpoint.libraries.file_names import weight_sets
+from dask_weights.checkpoint.side_files import ADAPTER
 from dask_weights.checkpoint.store.paths import EXPORT_CLAIM
 from dask_weights.cluster.client.runner import Runner
 from dask_weights.conversion.outputs import Output
-from dask_weights.conversion.safetensors_files import INDEX, Member, divide, index_file, write_file
+from dask_weights.conversion.safetensors_files import Member, divide, index_file, write_file
 from dask_weights.conversion.sources import StoredSource, facts_of
 from dask_weights.conversion.store_plan import follow_dtype
 from dask_weights.errors import CheckpointError, ConfigError, StorageError
@@ -26,14 +29,14 @@ def write_export(
     """The files' names and the weights' bytes. `lone` names one file to write in place of a folder."""
     checkpoint, loading = source.checkpoint, source.loading
     dtypes = target_dtypes(checkpoint, loading.dtype, plugins.precisions)
-    members = [Member(name, dtypes[name], tensor.shape) for name, tensor in checkpoint.tensors.items()]
-    files = divide(members, math.inf if lone else max_bytes)
+    members = {name: Member(name, dtypes[name], t.shape, name) for name, t in checkpoint.tensors.items()}
+    small: dict[str, bytes] = {}
     if lone:
-        files, small = {lone: members}, {}
+        files = divide(list(members.values()), lone.removesuffix(".safetensors"), math.inf)
     else:
         small = source.side_files()
         follow_dtype(checkpoint.config, small, loading.dtype)
-        small |= {INDEX: index_file(files)} if len(files) > 1 else {}
+        files = _lay_out(members, small, max_bytes)
     tasks = [
         BatchTask(partial(write_file, source, group, target, path), sum(member.nbytes for member in group))
         for path, group in files.items()
@@ -46,6 +49,22 @@ def write_export(
         for name, data in small.items():
             target.put(name, data)
     return (*files, *small), sum(task.nbytes for task in tasks)
+
+
+def _lay_out(
+    members: Mapping[str, Member], small: dict[str, bytes], max_bytes: int
+) -> dict[str, list[Member]]:
+    """The weight files by their paths, as the model's library expects them. Their indexes join `small`."""
+    files = {}
+    for folder, names, stem, undivided_bytes in weight_sets(members, small):
+        own = [members[name]._replace(key=name.removeprefix(folder)) for name in names]
+        divided = divide(own, stem, max(max_bytes, undivided_bytes))
+        files |= {folder + file: group for file, group in divided.items()}
+        if len(divided) > 1:
+            small[f"{folder}{stem}.safetensors.index.json"] = index_file(divided)
+        if stem != "adapter_model":  # transformers would look for the adapter that was not read
+            small.pop(folder + ADAPTER, None)
+    return files
 
 
 def check_available(target: Output, lone: str | None) -> None:
@@ -77,8 +96,12 @@ def _unfinished(target: Output, paths: Sequence[str]) -> Iterator[None]:
         yield
     except BaseException:
         with suppress(StorageError):  # the marker then stays, with whatever could not be removed
-            for path in (*paths, EXPORT_CLAIM):
+            for path in paths:
                 target.remove(path)
+            folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents[:-1]}
+            for folder in sorted(folders, reverse=True):
+                target.remove_folder(folder)
+            target.remove(EXPORT_CLAIM)
         raise
     target.remove(EXPORT_CLAIM)
 

@@ -60,6 +60,13 @@ class Output(ABC):
         with self._reporting(path), suppress(FileNotFoundError):
             self._remove(path)
 
+    def remove_folder(self, path: str) -> None:
+        """If it is empty. Object stores have none to remove."""
+        fs, root = filesystem(self.location)
+        if not fs.async_impl:
+            with self._reporting(path), suppress(FileNotFoundError):
+                fs.rmdir(posixpath.join(root, path))
+
     def sweep(self) -> None:  # noqa: B027
         """Remove what killed writers left behind. Only for when no writer is needed any more."""
 

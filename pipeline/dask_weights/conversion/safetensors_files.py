@@ -19,7 +19,6 @@ from dask_weights.dtypes import ITEMSIZE, as_bytes
 from dask_weights.errors import CheckpointError
 from dask_weights.progress import TaskContext
 
-INDEX = "model.safetensors.index.json"
 _CODES = {name: code for code, name in DTYPE_NAMES.items()}
 
 
@@ -27,18 +26,19 @@ class Member(NamedTuple):
     name: str
     dtype: str
     shape: Shape
+    key: str  # its name in the file, which lacks the folder of a component
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
 
-def divide(members: Sequence[Member], max_bytes: float) -> dict[str, list[Member]]:
-    """The files, named as transformers names them. A tensor larger than `max_bytes` gets its own."""
+def divide(members: Sequence[Member], stem: str, max_bytes: float) -> dict[str, list[Member]]:
+    """The files, numbered as transformers numbers them. A tensor larger than `max_bytes` gets its own."""
     groups: list[list[Member]] = [[]]
     room = max_bytes
     for member in members:
-        if member.dtype not in _CODES or member.name == "__metadata__":
+        if member.dtype not in _CODES or member.key == "__metadata__":
             raise CheckpointError(f"Safetensors cannot hold the {member.dtype} tensor {member.name!r}.")
         if groups[-1] and member.nbytes > room:
             groups.append([])
@@ -46,12 +46,12 @@ def divide(members: Sequence[Member], max_bytes: float) -> dict[str, list[Member
         groups[-1].append(member)
         room -= member.nbytes
     if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+        return {f"{stem}.safetensors": groups[0]}
+    return {f"{stem}-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
 
 
 def index_file(files: Mapping[str, Sequence[Member]]) -> bytes:
-    weight_map = {member.name: file for file, members in files.items() for member in members}
+    weight_map = {member.key: file for file, members in files.items() for member in members}
     total = sum(member.nbytes for members in files.values() for member in members)
     return (
         json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode() + b"\n"
@@ -67,7 +67,7 @@ def write_file(
     memory = max(min(limit_of[member.name], member.nbytes) for member in members) + target.buffer_bytes
     with reserved(memory), target.writing(path) as write:
         write(_header(members, f"{target.label}/{path}"))
-        for name, dtype, _ in members:
+        for name, dtype, *_ in members:
             for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):
                 context.check()
                 write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, context))))
@@ -78,7 +78,7 @@ def _header(members: Sequence[Member], where: str) -> bytes:
     at = 0
     for member in members:
         offsets = [at, at + member.nbytes]
-        entries[member.name] = {"dtype": _CODES[member.dtype], "shape": member.shape, "data_offsets": offsets}
+        entries[member.key] = {"dtype": _CODES[member.dtype], "shape": member.shape, "data_offsets": offsets}
         at += member.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -56,21 +56,7 @@ class StoredSource:
         return read_arrays(self.checkpoint, [piece], self.loading, context)[0]
 
     def only(self, names: Collection[str]) -> StoredSource:
-        whole = self.checkpoint
-        tensors = {name: whole.tensors[name] for name in names}
-        used: set[int] = set()
-        for tensor in tensors.values():
-            used.update(
-                [tensor.object] if tensor.chunks is None else tensor.chunks["object"].ravel().tolist()
-            )
-        objects: Any = {number: whole.objects[number] for number in used}
-        paths = {obj.path for obj in objects.values()}
-        mirrors = [
-            replace(mirror, objects={path: mirror.objects[path] for path in paths if path in mirror.objects})
-            for mirror in whole.mirrors
-        ]
-        part = Checkpoint(whole.location, whole.format, tensors, objects, mirrors=mirrors)
-        return StoredSource(part, self.loading)
+        return StoredSource(self.checkpoint.only(names), self.loading)
 
     def version(self) -> str | None:
         objects = self.checkpoint.objects

@@ -14,7 +14,7 @@ from dask_weights.checkpoint.documents import check_nesting, parse_object
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import CHUNK_BYTES, Checkpoint
 from dask_weights.checkpoint.open import open_checkpoint, read_manifest, read_side_files
-from dask_weights.checkpoint.side_files import CONFIG
+from dask_weights.checkpoint.side_files import CONFIG, MODEL_INDEX, PARAMS
 from dask_weights.checkpoint.store.manifest import SideFile, TensorEntry, encode_header
 from dask_weights.checkpoint.store.paths import tensor_paths
 from dask_weights.checkpoint.store.tiling import Tiling
@@ -66,7 +66,7 @@ def plan_store(
     if config is not None:
         checkpoint = replace(checkpoint, config=config)
     dtypes = target_dtypes(checkpoint, dtype, plugins.precisions, family)
-    if config is not None or (checkpoint.config and CONFIG not in files):
+    if config is not None or (checkpoint.config and files.keys().isdisjoint([CONFIG, MODEL_INDEX, PARAMS])):
         files[CONFIG] = _config_file(checkpoint.config)
     checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))
 
@@ -103,14 +103,14 @@ def given_config(config: Any, options_for: Callable[[Any], WeightLoadingConfig])
 
 
 def follow_dtype(config: Mapping[str, Any], files: dict[str, bytes], dtype: str | None) -> Mapping[str, Any]:
-    """The config after a cast; config.json among `files` changes with it."""
+    """The config after a cast; each config.json among `files` changes with it."""
     if dtype is None:
         return config
-    if CONFIG in files:
+    for path in [path for path in files if path.rpartition("/")[2] == CONFIG]:
         # The file is changed by itself, since `config` may hold a quantiser's settings as well.
-        document = parse_object(files[CONFIG], CONFIG)
+        document = parse_object(files[path], path)
         if (changed := _with_dtype(document, dtype)) != document:
-            files[CONFIG] = _config_file(changed)
+            files[path] = _config_file(changed)
     return _with_dtype(config, dtype)
 
 

@@ -6,7 +6,18 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from dask_weights.boxes import Box, Shape, cells, extent, intersect, selection, tiles, volume, with_dim
+from dask_weights.boxes import (
+    Box,
+    Shape,
+    cells,
+    extent,
+    intersect,
+    relative,
+    selection,
+    tiles,
+    volume,
+    with_dim,
+)
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, block_shape
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice
@@ -80,31 +91,39 @@ def reads_of(
     reads: list[ReadItem] = []
     for position, piece in enumerate(slices):
         tensor = checkpoint.tensors[piece.name]
-        grid: Shape | None = None
-        if tensor.chunks is not None:
-            grid = tensor.chunk_shape
-        elif costs.cached:
-            grid = block_shape(tensor.shape, ITEMSIZE[tensor.dtype])
-        strided = grid is None and costs.gathers(tensor.object)
-
-        found: list[tuple[Box, list[Target]]] = []
-        for box, offset in sorted(piece.parts):
-            if not volume(box):
-                continue
-            target = Target(rank, position, box, offset)
-            if grid is not None:
-                box = _aligned(box, grid, tensor.shape)
-            elif not strided:
-                box = _widened(box, tensor, costs.gap_bytes)
-            # The blocks of a fused tensor can widen to the same bytes, which are then fetched once.
-            if found and intersect(found[-1][0], box) is not None:
-                earlier, targets = found.pop()
-                targets.append(target)
-                found.append((_bounds(earlier, box), targets))
-            else:
-                found.append((box, [target]))
-        reads += [ReadItem(tensor, box, tuple(targets), grid, strided) for box, targets in found]
+        targets = [Target(rank, position, box, offset) for box, offset in sorted(piece.parts) if volume(box)]
+        if not tensor.fragments:
+            reads += _reads_in(tensor, targets, costs)
+        for box, stored in tensor.fragments:
+            if inside := [target._replace(box=relative(target.box, box)) for target in clipped(targets, box)]:
+                reads += _reads_in(stored, inside, costs)
     return reads
+
+
+def _reads_in(tensor: StoredTensor, wanted: Iterable[Target], costs: ReadCosts) -> list[ReadItem]:
+    """The reads of a tensor that is flat or in chunks."""
+    grid: Shape | None = None
+    if tensor.chunks is not None:
+        grid = tensor.chunk_shape
+    elif costs.cached:
+        grid = block_shape(tensor.shape, ITEMSIZE[tensor.dtype])
+    strided = grid is None and costs.gathers(tensor.object)
+
+    found: list[tuple[Box, list[Target]]] = []
+    for target in wanted:
+        box = target.box
+        if grid is not None:
+            box = _aligned(box, grid, tensor.shape)
+        elif not strided:
+            box = _widened(box, tensor, costs.gap_bytes)
+        # The blocks of a fused tensor can widen to the same bytes, which are then fetched once.
+        if found and intersect(found[-1][0], box) is not None:
+            earlier, targets = found.pop()
+            targets.append(target)
+            found.append((_bounds(earlier, box), targets))
+        else:
+            found.append((box, [target]))
+    return [ReadItem(tensor, box, tuple(targets), grid, strided) for box, targets in found]
 
 
 def clipped(targets: Iterable[Target], box: Box) -> Iterator[Target]:

@@ -7,15 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from dask_weights.boxes import Box
+from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.planning.reads import ReadItem, Target, clipped
 
 
 def merge_overlaps(reads: Iterable[ReadItem]) -> list[ReadItem]:
     """The same targets, served by reads that do not overlap. A read may then serve several ranks."""
     merged: list[ReadItem] = []
-    by_tensor: dict[str, list[ReadItem]] = defaultdict(list)
+    by_tensor: dict[StoredTensor, list[ReadItem]] = defaultdict(list)
     for read in reads:
-        (merged if read.kept else by_tensor[read.tensor.name]).append(read)
+        (merged if read.kept else by_tensor[read.tensor]).append(read)
     for group in by_tensor.values():
         merged += group if len(group) == 1 else _disjoint(group)
     return merged

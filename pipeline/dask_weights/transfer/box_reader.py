@@ -7,7 +7,7 @@ import importlib.util
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,16 +84,7 @@ class BoxReader:
 
     def of_tensor(self, name: str) -> BoxReader:
         """A reader that knows one tensor only, and so is small enough to send to a worker."""
-        checkpoint, tensor = self.checkpoint, self.checkpoint.tensors[name]
-        numbers = [tensor.object] if tensor.chunks is None else np.unique(tensor.chunks["object"]).tolist()
-        objects: Any = {number: checkpoint.objects[number] for number in numbers}
-        paths = {obj.path for obj in objects.values()}
-        mirrors = [
-            replace(mirror, objects={path: mirror.objects[path] for path in paths if path in mirror.objects})
-            for mirror in checkpoint.mirrors
-        ]
-        part = replace(checkpoint, tensors={name: tensor}, objects=objects, config={}, mirrors=mirrors)
-        return BoxReader(part, self.loading, {name: self.dtypes[name]})
+        return BoxReader(self.checkpoint.only([name]), self.loading, {name: self.dtypes[name]})
 
     def _destination(self, pieces: list[TensorSlice], arrays: list[Any], by_torch: bool) -> Destination:
         if not by_torch:

@@ -44,7 +44,7 @@ class Source:
         is_local = functools.cache(lambda number: storage.is_local(checkpoint.objects[number].path))
 
         files, largest, sampled = set(), CHUNK_BYTES, False
-        for tensor in tensors:
+        for tensor in (stored for each in tensors for stored in each.stored):
             if tensor.chunks is None:
                 files.add(tensor.object)
             elif tensor.codec is not None:

@@ -22,7 +22,7 @@ from dask_weights.transfer.cache import open_cache
 
 def warm_cache(checkpoint: Checkpoint, loading: WeightLoadingConfig, context: TaskContext) -> None:
     """Read every tensor through `loading.cache_dir`."""
-    if any(tensor.codec for tensor in checkpoint.tensors.values()):
+    if any(stored.codec for tensor in checkpoint.tensors.values() for stored in tensor.stored):
         raise ConfigError(
             f"{checkpoint.location.label} is not a store of ours, and is not cached. Convert it."
         )

@@ -18,7 +18,7 @@ from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
 
-Spans = dict[str, tuple[int, int]]  # where each storage begins in the file, and its length
+Spans = dict[str, tuple[int, int]]  # where each storage begins in the archive, and its length
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
@@ -30,23 +30,39 @@ class Archive(NamedTuple):
     storages: Spans
 
 
-def read_archive(folder: Folder, obj: StoredObject) -> Archive:
-    """ValueError or BadZipFile if the file is damaged."""
-    file = io.BufferedReader(_RangeFile(folder, obj), 256 << 10)
+class FilePart(NamedTuple):
+    """The bytes that one `torch.save` wrote: a whole file, or one of DCP's records."""
+
+    folder: Folder
+    obj: StoredObject
+    offset: int
+    size: int
+
+    @property
+    def label(self) -> str:
+        return self.folder.label(self.obj.path)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.folder.read_range(self.obj, self.offset + start, self.offset + stop)
+
+
+def read_archive(part: FilePart) -> Archive:
+    """ValueError or BadZipFile if it is damaged."""
+    file = io.BufferedReader(_RangeFile(part), 256 << 10)
     start = file.peek(256)[:256]
     if start.startswith(b"PK\x03\x04"):
-        return _read_zip(folder, obj, file)
+        return _read_zip(part, file)
     if _LEGACY_MAGIC in start[:32]:
-        return _read_legacy(folder, obj, file)
+        return _read_legacy(part, file)
     problem = impostor(start) or foreign_content(start) or "is not a file that torch.save wrote"
-    raise CheckpointError(f"{folder.label(obj.path)} {problem}.")
+    raise CheckpointError(f"{part.label} {problem}.")
 
 
 class _RangeFile(io.RawIOBase):
-    """A stored object as a file. It gives no more than metadata can need, whatever a length field says."""
+    """It gives no more than metadata can need, whatever a length field says."""
 
-    def __init__(self, folder: Folder, obj: StoredObject) -> None:
-        self._folder, self._obj, self._at, self._left = folder, obj, 0, 3 * limits.HEADER_BYTES
+    def __init__(self, part: FilePart) -> None:
+        self._part, self._at, self._left = part, 0, 3 * limits.HEADER_BYTES
 
     def readable(self) -> bool:
         return True
@@ -55,21 +71,21 @@ class _RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, self._obj.size or 0)[whence])
+        self._at = max(0, offset + (0, self._at, self._part.size)[whence])
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), (self._obj.size or 0) - self._at))
+        count = max(0, min(len(buffer), self._part.size - self._at))
         self._left -= count
         if self._left < 0:
             raise ValueError(f"its metadata is past the limit of {limits.HEADER_BYTES:,} bytes")
-        buffer[:count] = self._folder.read_range(self._obj, self._at, self._at + count)
+        buffer[:count] = self._part.read(self._at, self._at + count)
         self._at += count
         return count
 
 
-def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
-    where = folder.label(obj.path)
+def _read_zip(part: FilePart, file: IO[bytes]) -> Archive:
+    where = part.label
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "constants.pkl" in members:
@@ -81,12 +97,12 @@ def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
 
     def span(info: zipfile.ZipInfo) -> tuple[int, int]:
         start = info.header_offset + _LOCAL_HEADER.size
-        if info.header_offset < 0 or start > (obj.size or 0):
+        if info.header_offset < 0 or start > part.size:
             raise ValueError("a record lies outside it")
-        signature, name, extra = _LOCAL_HEADER.unpack(folder.read_range(obj, info.header_offset, start))
+        signature, name, extra = _LOCAL_HEADER.unpack(part.read(info.header_offset, start))
         if signature != b"PK\x03\x04" or info.file_size != info.compress_size:
             raise ValueError("a record is not where its directory says")
-        if start + name + extra + info.file_size > (obj.size or 0):
+        if start + name + extra + info.file_size > part.size:
             raise ValueError("a record reaches past its end")
         return start + name + extra, info.file_size
 
@@ -94,7 +110,7 @@ def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
         """Not by `zipfile`, which refuses the CRC of 0 that torch writes when told to compute none."""
         start, length = span(members[name])
         limits.check_count(length, limits.HEADER_BYTES, f"bytes in {name}", where)
-        data = folder.read_range(obj, start, start + length)
+        data = part.read(start, start + length)
         if members[name].CRC not in (0, zlib.crc32(data)):
             raise ValueError(f"its {name} does not match its CRC")
         return data
@@ -104,11 +120,11 @@ def _read_zip(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
     pickle = read("data.pkl")
     root = describe(io.BytesIO(pickle))
     storages = {name[5:]: info for name, info in members.items() if name.startswith("data/")}
-    spans = folder.each(span, list(storages.values()))
+    spans = part.folder.each(span, list(storages.values()))
     return Archive(root, len(pickle), dict(zip(storages, spans, strict=True)))
 
 
-def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
+def _read_legacy(part: FilePart, file: IO[bytes]) -> Archive:
     bounded: Any = _Bounded(file)
     for _ in range(3):  # a magic number, a version and facts on the machine, which are never large
         system = describe(bounded)
@@ -126,8 +142,8 @@ def _read_legacy(folder: Folder, obj: StoredObject, file: IO[bytes]) -> Archive:
         dtype, count = sizes[key]
         spans[key] = at + 8, count * ITEMSIZE[dtype]
         at = sum(spans[key])
-    if at != obj.size:
-        raise ValueError(f"it has {obj.size:,} bytes and describes {at:,}")
+    if at != part.size:
+        raise ValueError(f"it has {part.size:,} bytes and describes {at:,}")
     return Archive(root, file.tell(), spans)
 
 

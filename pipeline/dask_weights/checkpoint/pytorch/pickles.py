@@ -22,11 +22,11 @@ _LITERALS = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _LONGEST_GLOBAL = 512
-_OTHER_KEY = None  # stands for every key that is not plain
+_OTHER_KEY = None  # stands for every key that is neither plain nor a Call, which is hashed by its identity
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict")
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Call:
     """What the pickle would get from calling `name`; without `args`, the named thing itself."""
 
@@ -47,9 +47,9 @@ class PastLimitError(ValueError):
     """The pickle may be sound, but it is more than we read."""
 
 
-def describe(file: IO[bytes]) -> Any:
+def describe(file: IO[bytes], most_instructions: int | None = None) -> Any:
     """The next pickle in `file`. ValueError if it is damaged."""
-    machine = _Machine()
+    machine = _Machine(most_instructions or limits.PICKLE_INSTRUCTIONS)
     try:
         for opcode, argument, _ in pickletools.genops(file):
             machine.step(opcode.name, argument)
@@ -59,7 +59,8 @@ def describe(file: IO[bytes]) -> Any:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, most_instructions: int) -> None:
+        self.most_instructions = most_instructions
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -68,8 +69,8 @@ class _Machine:
     def step(self, name: str, argument: Any) -> None:
         stack = self.stack
         self.instructions += 1
-        if self.instructions > limits.PICKLE_INSTRUCTIONS:
-            raise PastLimitError(f"its pickle has more than {limits.PICKLE_INSTRUCTIONS:,} instructions")
+        if self.instructions > self.most_instructions:
+            raise PastLimitError(f"its pickle has more than {self.most_instructions:,} instructions")
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
                 if argument and argument >> 32:  # larger ones could be chosen to have equal hashes
@@ -156,7 +157,7 @@ def _global(module: str, name: str) -> Call:
 
 
 def _pairs(values: list[Any]) -> dict[Any, Any]:
-    keys = [key if is_plain_key(key) else _OTHER_KEY for key in values[::2]]
+    keys = [key if is_plain_key(key) or isinstance(key, Call) else _OTHER_KEY for key in values[::2]]
     return dict(zip(keys, values[1::2], strict=True))
 
 

@@ -6,6 +6,8 @@ import json
 import math
 import struct
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +17,7 @@ from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.file_sets import FileSet, choose_set, merge, stat_member
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, digest, grid_of
-from dask_weights.checkpoint.pytorch.archives import Spans, read_archive
+from dask_weights.checkpoint.pytorch.archives import FilePart, Spans, read_archive
 from dask_weights.checkpoint.pytorch.pickles import PastLimitError
 from dask_weights.checkpoint.pytorch.views import View, find_views
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
@@ -24,7 +26,10 @@ from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
 
 _SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_USUAL = ("pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin", "model.pt")
+_USUAL = (
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("diffusion_pytorch_model.bin", "adapter_model.bin", "model.pt"),
+)
 _BLOCK_BYTES = 4 << 20
 _SPARE_BYTES, _EXPANSION = 4 << 30, 100
 _DAMAGE = (ValueError, EOFError, NotImplementedError, OverflowError, struct.error, zipfile.BadZipFile)
@@ -38,17 +43,10 @@ def open_pytorch(folder: Folder, chosen: FileSet) -> Checkpoint:
     def open_file(position: int) -> tuple[StoredObject, dict[str, StoredTensor], list[str]]:
         obj = stat_member(folder, chosen, chosen.files[position])
         where = folder.label(obj.path)
-        try:
-            archive = read_archive(folder, obj)
+        with reporting_damage(where):
+            archive = read_archive(FilePart(folder, obj, 0, obj.size or 0))
             views, notes = find_views(archive.root, archive.pickle_bytes, where)
             tensors = _tensors(views, archive.storages, obj, position)
-        except PastLimitError as error:
-            raise CheckpointError(
-                f"{where} is past a limit: {error}. Save just the model's state dict, or use safetensors."
-            ) from None
-        except _DAMAGE as error:
-            cause = f"{where} is damaged or truncated: {error}. Download or copy it again."
-            raise CheckpointError(cause) from None
         return obj, tensors, notes
 
     objects, contents, notes = zip(*folder.each(open_file, range(len(chosen.files))), strict=True)
@@ -67,6 +65,19 @@ def open_pytorch(folder: Folder, chosen: FileSet) -> Checkpoint:
     )
 
 
+@contextmanager
+def reporting_damage(where: str) -> Iterator[None]:
+    try:
+        yield
+    except PastLimitError as error:
+        raise CheckpointError(
+            f"{where} is past a limit: {error}. Save just the model's state dict, or use safetensors."
+        ) from None
+    except _DAMAGE as error:
+        cause = f"{where} is damaged or truncated: {error}. Download or copy it again."
+        raise CheckpointError(cause) from None
+
+
 def _tensors(
     views: dict[str, View], spans: Spans, obj: StoredObject, position: int
 ) -> dict[str, StoredTensor]:
@@ -78,8 +89,8 @@ def _tensors(
     blocks = 0
     for name, view in views.items():
         if view not in distinct:
-            start = _start(name, view, spans)
-            distinct[view] = _tensor(name, view, position, start)
+            start = first_byte(name, view, spans)
+            distinct[view] = stored_view(name, view, position, start)
         blocks += 0 if (chunks := distinct[view].chunks) is None else chunks.size
         _check_blocks(blocks)
     return {name: replace(distinct[view], name=name) for name, view in views.items()}
@@ -90,8 +101,8 @@ def _check_blocks(count: int) -> None:
         raise PastLimitError(f"its strided views lie in more than {limits.VIEW_BLOCKS:,} blocks")
 
 
-def _start(name: str, view: View, spans: Spans) -> int:
-    """Where the view's first element lies in the file."""
+def first_byte(name: str, view: View, spans: Spans) -> int:
+    """Where the view's first element lies in the archive."""
     if view.storage not in spans:
         raise ValueError(f"the storage of tensor {name!r} is absent")
     (start, length), itemsize = spans[view.storage], ITEMSIZE[view.dtype]
@@ -102,7 +113,7 @@ def _start(name: str, view: View, spans: Spans) -> int:
     return start + view.offset * itemsize
 
 
-def _tensor(name: str, view: View, position: int, start: int) -> StoredTensor:
+def stored_view(name: str, view: View, position: int, start: int) -> StoredTensor:
     shape, itemsize = view.shape, ITEMSIZE[view.dtype]
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, view.strides, strict=True))
     dense = tuple(math.prod(shape[dim + 1 :]) if size > 1 else 0 for dim, size in enumerate(shape))

@@ -31,7 +31,7 @@ _TENSORS = (f"{_REBUILD}tensor", f"{_REBUILD}tensor_v2", f"{_REBUILD}tensor_v3")
 _PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
 _WITH_TYPE = "torch._tensor._rebuild_from_type_v2"
 # Where trainers put the weights, beside the optimiser's state and their own.
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights", "params")
+WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights", "params")
 _SPARE_ENTRIES = 10_000
 
 
@@ -56,7 +56,7 @@ def find_views(root: Any, pickle_bytes: int, where: str) -> tuple[dict[str, View
         elif name in views:
             raise CheckpointError(f"{where} holds two tensors that would both be named {name!r}.")
         else:
-            views[name] = _view(value, name, where)
+            views[name] = view_of(value, name, where)
     if plain:
         notes.append(f"Left out {limits.brief(plain)} of {where}, which are not tensors.")
     return views, notes
@@ -91,7 +91,7 @@ def _state_dict(root: Any, where: str) -> tuple[dict[Any, Any], list[str]]:
                 f"{where} holds {found}, not a state dict, and code in a checkpoint is never run. "
                 "Save the weights with torch.save(model.state_dict(), path)."
             )
-        key = next((key for key in _WRAPPERS if _as_mapping(state.get(key))), None)
+        key = next((key for key in WRAPPERS if _as_mapping(state.get(key))), None)
         # Tensors with dotted names beside it show that this level is the state dict after all.
         if key is None or any(
             isinstance(k, str) and "." in k and isinstance(v, Call) for k, v in state.items()
@@ -138,7 +138,7 @@ def _leaves(state: dict[Any, Any], pickle_bytes: int, where: str) -> Iterator[tu
             pending.append((path, child, depth + 1))
 
 
-def _view(value: Any, name: str, where: str) -> View:
+def view_of(value: Any, name: str, where: str) -> View:
     match value:
         case Call(name=kind, args=(inner, *_)) if kind in _PARAMETERS:
             value = inner

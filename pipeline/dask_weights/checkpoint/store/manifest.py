@@ -60,11 +60,15 @@ def encode_header(
 ) -> bytes:
     tilings: dict[Tiling, int] = {}
     tensors = [[name, path, tilings.setdefault(tiling, len(tilings))] for name, path, tiling in entries]
+    records = {name: file._asdict() for name, file in side_files.items()}
+    nested = {name: records.pop(name) for name in side_files if "/" in name}
     header = {
         "requires": [],
         # As text, since a config may hold NaN and the header is strict JSON.
         "config": json.dumps(config),
-        "side_files": {name: file._asdict() for name, file in side_files.items()},
+        "side_files": records,
+        # The first release refuses a `/` among the side files, and passes over a field that it does not know.
+        **({"nested_side_files": nested} if nested else {}),
         "tilings": [{**asdict(tiling), "codec": "raw"} for tiling in tilings],
         "tensors": tensors,
     }
@@ -92,7 +96,7 @@ def decode(data: bytes, where: str) -> Manifest:
     manifest = Manifest(
         _entries(records, tilings, where),
         config,
-        _side_files(_field(header, "side_files", dict, where), where),
+        _side_files(header, where),
         np.frombuffer(data, "<u8", objects, tables),
         np.frombuffer(data, CHUNK, chunks, tables + 8 * objects),
         data[-_CHECKSUM_BYTES:].hex(),
@@ -156,12 +160,13 @@ def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Tens
     return entries
 
 
-def _side_files(records: dict[str, Any], where: str) -> dict[str, SideFile]:
-    files = {}
-    for name, record in records.items():
-        if not limits.is_side_file(name):
-            raise _malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
-        files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
+def _side_files(header: dict[str, Any], where: str) -> dict[str, SideFile]:
+    files, fields = {}, {"nested_side_files": {}, **header}
+    for key, is_valid in (("side_files", limits.is_side_file), ("nested_side_files", limits.is_side_path)):
+        for name, record in _field(fields, key, dict, where).items():
+            if not is_valid(name):
+                raise _malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
+            files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
     return files
 
 

@@ -21,7 +21,7 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\A\.|\A_(?=_)|\.\Z|\.(?=__lock\Z)")
 
 def tensor_paths(names: Iterable[str], side_files: Iterable[str]) -> list[str]:
     """A folder for each tensor: its own name wherever that is safe on any storage, even a case-blind one."""
-    taken = {name.lower() for name in (MANIFEST, CLAIM, METADATA, *side_files)}
+    taken = {name.partition("/")[0].lower() for name in (MANIFEST, CLAIM, METADATA, *side_files)}
     paths = []
     for name in names:
         path = _UNSAFE.sub(lambda match: "".join(f"~{byte:02X}" for byte in match[0].encode()), name)

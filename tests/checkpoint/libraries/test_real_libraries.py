@@ -1,0 +1,212 @@
+"""Each library saves a tiny model, and opens what comes out of a convert and an export."""
+
+import json
+import shutil
+
+import diffusers
+import numpy as np
+import peft
+import pytest
+import sentence_transformers
+import torch
+import transformers
+from sentence_transformers.sentence_transformer import modules
+
+import dask_weights as dw
+from tests.support.files import contents, loaded, opened
+from tests.support.servers import http_server, shared_s3
+from tests.support.transformers_models import saved
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "dog", "sat"]
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def round_trip(source, folder, **options):
+    dw.convert(source, folder / "store")
+    assert dw.verify(folder / "store").ok
+    dw.export(folder / "store", folder / "out", **options)
+    return folder / "out"
+
+
+def tokenizer():
+    return transformers.BertTokenizer({word: n for n, word in enumerate(WORDS)}, model_max_length=8)
+
+
+def unet():
+    return diffusers.UNet2DConditionModel(
+        sample_size=4,
+        block_out_channels=(8,),
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        layers_per_block=1,
+        norm_num_groups=2,
+        attention_head_dim=2,
+        cross_attention_dim=16,
+    )
+
+
+def autoencoder():
+    return diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2).eval()
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.CLIPTextConfig(**SMALL, vocab_size=len(WORDS), bos_token_id=2, eos_token_id=3)
+    made = diffusers.StableDiffusionPipeline(
+        vae=autoencoder(),
+        text_encoder=transformers.CLIPTextModel(config).eval(),
+        tokenizer=tokenizer(),
+        unet=unet().eval(),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False, beta_end=0.015),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    folder = tmp_path_factory.mktemp("pipeline")
+    made.save_pretrained(folder)
+    return made, folder
+
+
+def image(made):
+    generator = torch.Generator().manual_seed(1)
+    options = {"num_inference_steps": 2, "height": 8, "width": 8, "output_type": "np"}
+    return made("a cat sat", generator=generator, **options).images
+
+
+@pytest.mark.parametrize("size", ["5GB", "20kB"])
+def test_diffusers_draws_the_same_image_with_an_exported_pipeline(pipeline, tmp_path, size):
+    made, folder = pipeline
+    out = round_trip(folder, tmp_path, max_shard_size=size)
+    assert np.array_equal(image(diffusers.DiffusionPipeline.from_pretrained(out)), image(made))
+    if size == "5GB":
+        assert contents(out).keys() == contents(folder).keys()
+    else:
+        assert (out / "unet/diffusion_pytorch_model.safetensors.index.json").exists()
+
+
+def test_a_pipeline_loads_under_the_names_of_its_components(pipeline):
+    made, folder = pipeline
+    shard = dw.load_rank(folder, device="cpu")
+    for component in ("unet", "vae"):
+        for name, tensor in getattr(made, component).state_dict().items():
+            assert np.array_equal(shard[f"{component}/{name}"], tensor)
+    assert {name.partition("/")[0] for name in shard} == {"text_encoder", "unet", "vae"}
+    assert shard.config["components"]["unet"]["_class_name"] == "UNet2DConditionModel"
+
+
+def test_a_pipeline_goes_from_a_web_server_through_a_bucket_and_is_cast(pipeline, tmp_path):
+    made, folder = pipeline
+    s3 = shared_s3()
+    store, out = (f"{s3.bucket('weights')}/{tmp_path.name}/{name}" for name in ("store", "out"))
+    with http_server(folder) as server:
+        dw.convert(server.url, store, dtype="float64", destination_options=s3.options)
+    dw.export(store, out, storage_options=s3.options)
+    dw.export(out, tmp_path / "out", dtype="float32", storage_options=s3.options, destination_options={})
+    assert opened(f"{out}/text_encoder", storage_options=s3.options).config["dtype"] == "float64"
+    assert np.array_equal(image(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")), image(made))
+
+
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {},
+        {"safe_serialization": False},
+        {"variant": "fp16"},
+        {"variant": "fp16", "max_shard_size": "20kB"},
+    ],
+)
+def test_diffusers_opens_an_exported_model(tmp_path, saving):
+    model, pixels = autoencoder(), torch.rand(1, 3, 8, 8)
+    model.save_pretrained(tmp_path / "in", **saving)
+    again = diffusers.AutoencoderKL.from_pretrained(round_trip(tmp_path / "in", tmp_path))
+    assert torch.equal(again(pixels).sample, model(pixels).sample)
+
+
+def test_a_sharded_variant_loads_under_the_names_that_diffusers_gave_it_earlier(tmp_path):
+    model, stem = autoencoder(), "diffusion_pytorch_model"
+    model.save_pretrained(tmp_path, max_shard_size="20kB")
+    for path in tmp_path.glob("*.safetensors"):
+        path.rename(path.with_suffix(".fp16.safetensors"))
+    index = (tmp_path / f"{stem}.safetensors.index.json").rename(
+        tmp_path / f"{stem}.safetensors.fp16.index.json"
+    )
+    index.write_text(index.read_text().replace(".safetensors", ".fp16.safetensors"))
+    assert opened(tmp_path).notes == ()
+    for _ in range(2):
+        found = {name: torch.from_numpy(values) for name, values in loaded(tmp_path).items()}
+        torch.testing.assert_close(found, dict(model.state_dict()), rtol=0, atol=0)
+        index.unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(r=2, lora_alpha=7, init_lora_weights=False, modules_to_save=["lm_head"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+    ids=["lora", "prompt"],
+)
+@pytest.mark.parametrize("with_base_config", [False, True])
+def test_peft_opens_an_exported_adapter(tmp_path, config, with_base_config):
+    def base():
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+
+    saved(tmp_path / "base", "llama")
+    model, tokens = peft.get_peft_model(base(), config).eval(), torch.tensor([[1, 5, 9]])
+    model.save_pretrained(tmp_path / "in")
+    if with_base_config:
+        shutil.copy(tmp_path / "base/config.json", tmp_path / "in")
+    again = peft.PeftModel.from_pretrained(base(), round_trip(tmp_path / "in", tmp_path, max_shard_size=100))
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
+    assert not torch.equal(again(tokens).logits[:, -1], base()(tokens).logits[:, -1])
+
+
+def test_a_model_with_an_adapter_beside_it_is_exported_as_that_model(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path / "in", "llama"))
+    tokens = torch.tensor([[1, 5, 9]])
+    expected = model(tokens).logits
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "in")
+    assert "not reading adapter_model.safetensors" in dw.export(tmp_path / "in", tmp_path / "out").notes[0]
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert torch.equal(again(tokens).logits, expected)
+
+
+def encoder(folder):
+    transformers.BertModel(transformers.BertConfig(**SMALL, vocab_size=len(WORDS))).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return [modules.Transformer(str(folder), max_seq_length=4), modules.Pooling(16, "max")]
+
+
+@pytest.mark.parametrize("dense", ["safetensors", "bin"])
+def test_sentence_transformers_gives_equal_embeddings(tmp_path, dense):
+    parts = [*encoder(tmp_path / "bert"), modules.Dense(16, 12), modules.Dense(12, 6), modules.Normalize()]
+    prompts = {"prompts": {"query": "dog "}, "default_prompt_name": "query"}
+    model = sentence_transformers.SentenceTransformer(modules=parts, device="cpu", **prompts)
+    model.save(str(tmp_path / "in"), create_model_card=False, safe_serialization=dense == "safetensors")
+    root = opened(tmp_path / "in/model.safetensors").tensors
+    extra = {f"{number}_Dense/linear.{leaf}" for number in (2, 3) for leaf in ("weight", "bias")}
+    assert loaded(tmp_path / "in").keys() == root.keys() | extra
+    out = round_trip(tmp_path / "in", tmp_path, max_shard_size=500)
+    again = sentence_transformers.SentenceTransformer(str(out), device="cpu")
+    texts = ["a cat sat", "dog"]
+    assert np.array_equal(again.encode(texts), model.encode(texts))
+
+
+def test_the_modules_behind_a_router_are_kept(tmp_path):
+    router = modules.Router.for_query_document(encoder(tmp_path / "a"), encoder(tmp_path / "b"))
+    model = sentence_transformers.SentenceTransformer(modules=[router], device="cpu")
+    model.save(str(tmp_path / "in"), create_model_card=False)
+    again = sentence_transformers.SentenceTransformer(
+        str(round_trip(tmp_path / "in", tmp_path)), device="cpu"
+    )
+    assert json.loads((tmp_path / "out/modules.json").read_text())[0]["type"].endswith("Router")
+    assert np.array_equal(again.encode_query("a cat"), model.encode_query("a cat"))
+    assert np.array_equal(again.encode_document("a cat"), model.encode_document("a cat"))
