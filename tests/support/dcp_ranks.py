@@ -71,8 +71,9 @@ def save_all(rank, root):
     optimizer = {"state": moments, "param_groups": [{"lr": 0.1, "params": list(rows)}]}
     own("trainer", {"app": {"model": rows, "optim": optimizer}, "step": 3})
     own("titan", {**rows, "optimizer": optimizer, "train_state": {"step": torch.tensor(3)}})
-    own("a file each", layouts["grid"], {"single_file_per_rank": False})
+    own("a file each", layouts["odd grid"], {"single_file_per_rank": False})
     own("no collectives", layouts["replicas"], use_collectives=False)
+    own("odd without collectives", layouts["odd"], use_collectives=False)
     two_files = {name: 1 + number % 2 for number, name in enumerate(rows)}
     safetensors("two files", rows, save_distributed=True, fqn_to_index_mapping=two_files)
     safetensors("with a step", {**rows, "step": 3, "note": "text"}, save_distributed=True)

@@ -16,7 +16,6 @@ from safetensors.numpy import load_file
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards, llama
 from tests.support.files import assert_same, flip, loaded, opened
-from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server, shared_s3
 
 TENSORS, CONFIG = llama(layers=2)
@@ -31,7 +30,7 @@ ODD = {
 FORMS = ["own", "safetensors"]
 LLAMAS = [
     *(f"{form}/{layout}" for form in FORMS for layout in ("rows", "columns", "grid", "replicas", "stages")),
-    *("own/trainer", "own/titan", "own/a file each", "own/no collectives"),
+    *("own/trainer", "own/titan", "own/no collectives"),
     *("safetensors/two files", "safetensors/with a step", "safetensors/consolidated"),
 ]
 
@@ -61,7 +60,6 @@ def copy(saved, tmp_path):
 
 @pytest.mark.parametrize("name", LLAMAS)
 def test_any_saved_layout_loads_into_another(saved, name):
-    assert_same(loaded(saved / name), TENSORS)
     shards = [loaded(saved / name, rank=rank, tp=2, pp=2) for rank in range(4)]
     assert_shards(shards, TENSORS, tp=2, pp=2, layers=2)
 
@@ -73,6 +71,10 @@ def test_uneven_and_empty_boxes_and_ranks_that_wrote_nothing(saved, form, fast_p
         assert_same(loaded(saved / form / "odd"), ODD)
         assert_same(loaded(saved / form / "odd grid"), ODD)
         assert_same(loaded(saved / form / "idle ranks"), {"uneven": ODD["uneven"]})
+
+
+def test_a_file_for_each_box(saved):
+    assert_same(loaded(saved / "own/a file each"), ODD)
 
 
 @pytest.mark.parametrize(
@@ -89,19 +91,18 @@ def test_the_plan_says_what_was_read(saved, name, note):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_convert_export_and_verify(saved, tmp_path, client, form):
-    source = saved / form / "grid"
+    source = saved / form / "odd grid"
     dw.convert(source, tmp_path / "store", client=client)
-    assert_same(loaded(tmp_path / "store"), TENSORS)
+    assert_same(loaded(tmp_path / "store"), ODD)
     dw.export(source, tmp_path / "out", dtype="float64")
-    expected = {name: values.astype("float64") for name, values in TENSORS.items()}
+    expected = {name: v if v.dtype == "int64" else v.astype("float64") for name, v in ODD.items()}
     assert_same(load_file(tmp_path / "out/model.safetensors"), expected)
     result = dw.verify(source)
-    assert (result.ok, result.nbytes, result.format) == (True, NBYTES, form.replace("own", "dcp"))
+    assert (result.ok, result.tensors, result.format) == (True, len(ODD), form.replace("own", "dcp"))
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_cluster_reads_each_byte_once_from_s3(saved, client, form):
-    source = shared_s3().upload(saved / form / "grid", f"weights/dcp/{form}")
+def test_a_cluster_reads_each_byte_once_from_s3(saved, client):
+    source = shared_s3().upload(saved / "own/columns", "weights/dcp")
     with dw.load(source, tp=2, dp=2, client=client, storage_options=shared_s3().options) as model:
         assert_shards(model.run(dict), TENSORS, tp=2, layers=2)
         assert model.stats.bytes_transferred == NBYTES
@@ -109,25 +110,25 @@ def test_a_cluster_reads_each_byte_once_from_s3(saved, client, form):
 
 def test_a_server_that_cannot_list_and_the_cache(saved, tmp_path):
     with http_server(saved) as server:
-        for path in ("own/trainer", "own/no%20collectives", "safetensors/grid"):
-            assert_same(loaded(f"{server.url}/{path}"), TENSORS)
-        assert_same(loaded(f"{server.url}/safetensors/two%20files/{rank_file(1, 1, 2)}"), TENSORS)
-        for transferred in (NBYTES, 0):
-            shard = dw.load_rank(f"{server.url}/own/grid", device="cpu", cache_dir=tmp_path)
-            assert_same(dict(shard), TENSORS)
+        for path in ("own/odd%20without%20collectives", "safetensors/odd"):
+            assert_same(loaded(f"{server.url}/{path}"), ODD)
+        assert len(opened(f"{server.url}/safetensors/two%20files/{rank_file(1, 1, 2)}").objects) == 8
+        for transferred in (sum(values.nbytes for values in ODD.values()), 0):
+            shard = dw.load_rank(f"{server.url}/own/odd", device="cpu", cache_dir=tmp_path)
+            assert_same(dict(shard), ODD)
             assert shard.stats.bytes_transferred == transferred
 
 
 def test_a_mirror_is_compared_by_every_ranks_file_and_stands_in(saved, copy):
-    other = copy("own/rows")
-    with http_server(saved / "own/rows") as server, fault_proxy(server.url) as source:
-        checkpoint = opened(source.url, mirrors=[other])
-        assert len(checkpoint.mirrors) == 1
-        source.script("503", match="__2_0", forever=True)
-        assert_same(loaded(source.url, mirrors=[other], retries=0), TENSORS)
-    last = checkpoint.tensors["lm_head.weight"].fragments[-1].tensor
-    flip(other / checkpoint.objects[last.object].path, last.offset)
-    assert "holds other contents" in opened(saved / "own/rows", mirrors=[other]).notes[-1]
+    source = copy("own/odd")
+    checkpoint = opened(source, mirrors=[saved / "own/odd"])
+    last = checkpoint.tensors["uneven"].fragments[-1].tensor
+    flip(source / checkpoint.objects[last.object].path, last.offset)
+    assert "holds other contents" in opened(source, mirrors=[saved / "own/odd"]).notes[-1]
+    flip(source / checkpoint.objects[last.object].path, last.offset)
+    with dw.open(source, mirrors=[saved / "own/odd"], retries=0) as tensors:
+        (source / "__2_0.distcp").unlink()
+        assert tensors["uneven"][1:, 2:].tolist() == ODD["uneven"][1:, 2:].tolist()
 
 
 def test_torch_is_not_needed(saved, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards, llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened
+from tests.support.servers import shared_s3
 
 TENSORS = {"unet/w": np.arange(3.0), "vae/w": np.arange(4)}
 INDEX = {"_class_name": "Any", "unet": ["diffusers", "A"], "vae": ["diffusers", "B"], "checker": [None, None]}
@@ -94,6 +95,17 @@ def test_a_store_lists_nested_side_files_where_the_first_release_does_not_look(p
     assert list(header["nested_side_files"]) == ["unet/config.json", "vae/config.json"]
     flip(tmp_path / "store/vae/config.json", 3)
     assert [problem.path for problem in dw.verify(tmp_path / "store").problems] == ["vae/config.json"]
+
+
+def test_a_pipeline_goes_through_a_bucket_and_each_config_follows_a_cast(pipeline, tmp_path):
+    s3 = shared_s3()
+    store, out = (f"{s3.bucket('weights')}/{tmp_path.name}/{name}" for name in ("store", "out"))
+    (pipeline / "unet/config.json").write_text('{"dtype": "float64"}')
+    dw.convert(pipeline, store, dtype="float16", destination_options=s3.options)
+    dw.export(store, out, storage_options=s3.options)
+    assert_same(loaded(out, storage_options=s3.options), TENSORS | {"unet/w": np.arange(3, dtype="float16")})
+    for source in (store, out):
+        assert opened(source, storage_options=s3.options).config["components"]["unet"] == {"dtype": "float16"}
 
 
 def test_a_later_version_from_memory_is_exported_like_the_earlier_one(pipeline, tmp_path):

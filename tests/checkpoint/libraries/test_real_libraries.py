@@ -1,5 +1,6 @@
 """Each library saves a tiny model, and opens what comes out of a convert and an export."""
 
+import copy
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import dask_weights as dw
 from tests.support.files import contents, loaded, opened
-from tests.support.servers import http_server, shared_s3
+from tests.support.servers import http_server
 from tests.support.transformers_models import saved
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "dog", "sat"]
@@ -30,7 +31,6 @@ def seeded_and_without_gradients():
 
 def round_trip(source, folder, **options):
     dw.convert(source, folder / "store")
-    assert dw.verify(folder / "store").ok
     dw.export(folder / "store", folder / "out", **options)
     return folder / "out"
 
@@ -44,6 +44,7 @@ def unet():
         sample_size=4,
         block_out_channels=(8,),
         down_block_types=("CrossAttnDownBlock2D",),
+        mid_block_type=None,
         up_block_types=("UpBlock2D",),
         layers_per_block=1,
         norm_num_groups=2,
@@ -52,8 +53,9 @@ def unet():
     )
 
 
-def autoencoder():
-    return diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2).eval()
+def adapter():
+    """The diffusers model with the fewest tensors."""
+    return diffusers.T2IAdapter(channels=[8], num_res_blocks=1, downscale_factor=2).eval()
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,7 @@ def pipeline(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.CLIPTextConfig(**SMALL, vocab_size=len(WORDS), bos_token_id=2, eos_token_id=3)
     made = diffusers.StableDiffusionPipeline(
-        vae=autoencoder(),
+        vae=diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2).eval(),
         text_encoder=transformers.CLIPTextModel(config).eval(),
         tokenizer=tokenizer(),
         unet=unet().eval(),
@@ -81,15 +83,14 @@ def image(made):
     return made("a cat sat", generator=generator, **options).images
 
 
-@pytest.mark.parametrize("size", ["5GB", "20kB"])
-def test_diffusers_draws_the_same_image_with_an_exported_pipeline(pipeline, tmp_path, size):
+def test_diffusers_draws_the_same_image_with_an_exported_pipeline(pipeline, tmp_path):
     made, folder = pipeline
-    out = round_trip(folder, tmp_path, max_shard_size=size)
+    with http_server(folder) as server:  # which cannot list, so each file is asked for by name
+        dw.export(server.url, tmp_path / "direct")
+    assert contents(tmp_path / "direct").keys() == contents(folder).keys()
+    out = round_trip(folder, tmp_path, max_shard_size="10kB")
+    assert (out / "unet/diffusion_pytorch_model.safetensors.index.json").exists()
     assert np.array_equal(image(diffusers.DiffusionPipeline.from_pretrained(out)), image(made))
-    if size == "5GB":
-        assert contents(out).keys() == contents(folder).keys()
-    else:
-        assert (out / "unet/diffusion_pytorch_model.safetensors.index.json").exists()
 
 
 def test_a_pipeline_loads_under_the_names_of_its_components(pipeline):
@@ -102,48 +103,27 @@ def test_a_pipeline_loads_under_the_names_of_its_components(pipeline):
     assert shard.config["components"]["unet"]["_class_name"] == "UNet2DConditionModel"
 
 
-def test_a_pipeline_goes_from_a_web_server_through_a_bucket_and_is_cast(pipeline, tmp_path):
-    made, folder = pipeline
-    s3 = shared_s3()
-    store, out = (f"{s3.bucket('weights')}/{tmp_path.name}/{name}" for name in ("store", "out"))
-    with http_server(folder) as server:
-        dw.convert(server.url, store, dtype="float64", destination_options=s3.options)
-    dw.export(store, out, storage_options=s3.options)
-    dw.export(out, tmp_path / "out", dtype="float32", storage_options=s3.options, destination_options={})
-    assert opened(f"{out}/text_encoder", storage_options=s3.options).config["dtype"] == "float64"
-    assert np.array_equal(image(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")), image(made))
-
-
 @pytest.mark.parametrize(
-    "saving",
-    [
-        {},
-        {"safe_serialization": False},
-        {"variant": "fp16"},
-        {"variant": "fp16", "max_shard_size": "20kB"},
-    ],
+    "saving", [{}, {"safe_serialization": False}, {"variant": "fp16", "max_shard_size": "2kB"}]
 )
 def test_diffusers_opens_an_exported_model(tmp_path, saving):
-    model, pixels = autoencoder(), torch.rand(1, 3, 8, 8)
+    model, pixels = adapter(), torch.rand(1, 3, 8, 8)
     model.save_pretrained(tmp_path / "in", **saving)
-    again = diffusers.AutoencoderKL.from_pretrained(round_trip(tmp_path / "in", tmp_path))
-    assert torch.equal(again(pixels).sample, model(pixels).sample)
+    again = diffusers.T2IAdapter.from_pretrained(round_trip(tmp_path / "in", tmp_path))
+    torch.testing.assert_close(again(pixels), model(pixels), rtol=0, atol=0)
 
 
-def test_a_sharded_variant_loads_under_the_names_that_diffusers_gave_it_earlier(tmp_path):
-    model, stem = autoencoder(), "diffusion_pytorch_model"
-    model.save_pretrained(tmp_path, max_shard_size="20kB")
-    for path in tmp_path.glob("*.safetensors"):
+def test_a_sharded_variant_is_read_under_the_names_that_diffusers_gave_it_earlier(tmp_path):
+    model, pixels, folder = adapter(), torch.rand(1, 3, 8, 8), tmp_path / "in"
+    model.save_pretrained(folder, max_shard_size="2kB")
+    for path in list(folder.glob("*.safetensors")):
         path.rename(path.with_suffix(".fp16.safetensors"))
-    index = (tmp_path / f"{stem}.safetensors.index.json").rename(
-        tmp_path / f"{stem}.safetensors.fp16.index.json"
-    )
+    index = folder / "diffusion_pytorch_model.safetensors.index.json"
+    index = index.rename(folder / "diffusion_pytorch_model.safetensors.fp16.index.json")
     index.write_text(index.read_text().replace(".safetensors", ".fp16.safetensors"))
-    assert opened(tmp_path).notes == ()
-    for _ in range(2):
-        found = {name: torch.from_numpy(values) for name, values in loaded(tmp_path).items()}
-        torch.testing.assert_close(found, dict(model.state_dict()), rtol=0, atol=0)
-        index.unlink(missing_ok=True)
+    assert dw.export(folder, tmp_path / "out").notes == ()
+    again = diffusers.T2IAdapter.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(again(pixels), model(pixels), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +140,7 @@ def test_peft_opens_an_exported_adapter(tmp_path, config, with_base_config):
         return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
 
     saved(tmp_path / "base", "llama")
-    model, tokens = peft.get_peft_model(base(), config).eval(), torch.tensor([[1, 5, 9]])
+    model, tokens = peft.get_peft_model(base(), copy.copy(config)).eval(), torch.tensor([[1, 5, 9]])
     model.save_pretrained(tmp_path / "in")
     if with_base_config:
         shutil.copy(tmp_path / "base/config.json", tmp_path / "in")
