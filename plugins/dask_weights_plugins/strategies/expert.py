@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,19 +22,29 @@ def expert(
             return role.slice(0, 0, sharers).nbytes / ep
         return role.slice(0, 0, tp, pad_to=pad_to).nbytes
 
-    stages = dw.split_stages(roles, layout, options["stages"], share)
+    stages = [_by_range(stage, ep) for stage in dw.split_stages(roles, layout, options["stages"], share)]
     for rank in ranks:
         replica, stage, tp_rank = layout.coordinates(rank)
         # Each run of `sharers` neighbours holds one range, and cuts its experts among them.
         own_range, part = divmod(replica * tp + tp_rank, sharers)
-        for role in stages[stage]:
-            if not role.experts:
+        for role in stages[stage][own_range]:
+            yield role.slice(rank, part, sharers)
+        for role in stages[stage][None]:
+            if role.experts:
+                count = role.experts // ep
+                yield role.slice(
+                    rank, part, sharers, experts=range(own_range * count, (own_range + 1) * count)
+                )
+            else:
                 yield role.slice(rank, tp_rank, tp, pad_to=pad_to)
-                continue
-            count = role.experts // ep
-            own = range(own_range * count, (own_range + 1) * count)
-            if role.expert is None or role.expert in own:
-                yield role.slice(rank, part, sharers, experts=own)
+
+
+def _by_range(roles: Sequence[dw.Role], ep: int) -> Mapping[int | None, list[dw.Role]]:
+    """The experts that are stored one by one, under the number of their range; all else under None."""
+    found = defaultdict(list)
+    for role in roles:
+        found[None if role.expert is None else role.expert * ep // role.experts].append(role)
+    return found
 
 
 @dw.hookimpl
