@@ -13,10 +13,11 @@ from tests.support.cupy_double import gpus  # noqa: F401
 from workflows.benchmark import gil_clock, page_cache, rss
 from workflows.benchmark.__main__ import parse
 from workflows.benchmark.bench import Bench
-from workflows.benchmark.cases import scaling
+from workflows.benchmark.cases import planning, scaling
 from workflows.benchmark.cases.gpu import pinned_upload_rate
 from workflows.benchmark.checkpoints import FILE, Checkpoint
 from workflows.benchmark.crew import ROOT
+from workflows.benchmark.deepseek import PUBLISHED, DeepSeekV3
 from workflows.benchmark.digests import digest
 from workflows.benchmark.shapes import LLAMA_70B, Llama
 
@@ -106,3 +107,12 @@ def test_a_sparse_model_is_scheduled_without_moving_a_byte(tmp_path):
 
 def test_the_upload_rate_is_measured(gpus):  # noqa: F811
     assert pinned_upload_rate(1 << 20) > 0
+
+
+def test_deepseeks_shapes_have_the_published_count_and_a_smaller_one_is_planned(tmp_path):
+    assert len(PUBLISHED.tensors()) == 91_991
+    with closing(Bench(parse(["--repeats=1", f"--work-dir={tmp_path}"]))) as bench:
+        outcome = planning.planning(bench, DeepSeekV3(layers=3, experts=8, files=2))
+
+    assert [entrant.problem for entrant in outcome.entrants] == [None] * 7
+    assert all(figure.value > 0 for figure in outcome.figures)

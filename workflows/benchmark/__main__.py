@@ -13,7 +13,18 @@ from dask.utils import parse_bytes
 
 from workflows.benchmark import plot, report
 from workflows.benchmark.bench import Bench
-from workflows.benchmark.cases import fleet, footprint, frameworks, gil, gpu, network, remote, scaling, speed
+from workflows.benchmark.cases import (
+    fleet,
+    footprint,
+    frameworks,
+    gil,
+    gpu,
+    network,
+    planning,
+    remote,
+    scaling,
+    speed,
+)
 from workflows.benchmark.internals import visible_gpus
 from workflows.benchmark.lineup import PEERS
 from workflows.benchmark.outcome import Outcome
@@ -25,7 +36,7 @@ CASES = {
         *(gil.gil, frameworks.dtensors, remote.https, remote.s3_whole, remote.s3_tp2, gil.gil_tls),
         *(remote.s3_plain, footprint.memory, speed.one_thread),
         *(network.slow_server, network.failing_requests, network.bytes_read),
-        *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, gpu.gpu),
+        *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning, gpu.gpu),
         *(frameworks.first_token, frameworks.attach),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]

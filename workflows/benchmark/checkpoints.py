@@ -14,6 +14,7 @@ from workflows.benchmark.digests import digest
 from workflows.benchmark.shapes import part
 
 FILE = "model.safetensors"
+ITEMSIZES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 
 def random_weights(name, shape, version=0):
@@ -26,17 +27,21 @@ def random_weights(name, shape, version=0):
 
 
 def write_safetensors(folder, llama, contents=None):
-    """`contents(name, shape)` gives each tensor. Without it the file is sparse."""
+    (folder / "config.json").write_text(json.dumps(llama.config()))
+    write_file(folder / FILE, {name: ("BF16", shape) for name, shape in llama.shapes().items()}, contents)
+
+
+def write_file(path, tensors, contents=None):
+    """`tensors` has each one's dtype code and shape. `contents(name, shape)` gives it; else it is a hole."""
     header, offset = {"__metadata__": {"format": "pt"}}, 0
-    for name, shape in llama.shapes().items():
-        end = offset + 2 * math.prod(shape)
-        header[name], offset = {"dtype": "BF16", "shape": shape, "data_offsets": [offset, end]}, end
+    for name, (code, shape) in tensors.items():
+        end = offset + ITEMSIZES[code] * math.prod(shape)
+        header[name], offset = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}, end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    (folder / "config.json").write_text(json.dumps(llama.config()))
-    with open(folder / FILE, "wb") as file:
+    with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name, shape in llama.shapes().items() if contents else ():
+        for name, (_, shape) in tensors.items() if contents else ():
             file.write(contents(name, shape))
         file.truncate(8 + len(text) + offset)
 
