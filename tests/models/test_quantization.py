@@ -107,6 +107,38 @@ def fp8_blocks(n, k):
     return fp8(config, "weight_scale_inv", lambda o, i: (o // n, i // k), (n, k))
 
 
+def compressed_act_order(group):
+    """As compressed-tensors wrote it before it dropped `weight_g_idx`."""
+
+    def dequantize(held):
+        return (unpack(held["weight_packed"], 4) - 8) * held["weight_scale"][:, held["weight_g_idx"]]
+
+    def quantize(random, shape):
+        values, _, scales, g_idx = integers(random, shape, 4, group)
+        stored = {
+            "weight_packed": pack(values.T, 4),
+            "weight_scale": scales.T,
+            "weight_shape": np.array(shape),
+        }
+        stored["weight_g_idx"] = random.permutation(g_idx).astype(np.int32)
+        return stored, dequantize(stored)
+
+    return compressed("pack-quantized", num_bits=4, strategy="group", group_size=group), quantize, dequantize
+
+
+def smoothed(scheme):
+    """With ModelOpt's scale for each input."""
+
+    def dequantize(held):
+        return scheme[2](held) * held["pre_quant_scale"]
+
+    def quantize(random, shape):
+        stored = scheme[1](random, shape)[0] | {"pre_quant_scale": random.random(shape[1])}
+        return stored, dequantize(stored)
+
+    return scheme[0], quantize, dequantize
+
+
 def compressed(layout="float-quantized", **weights):
     return {
         "quant_method": "compressed-tensors",
@@ -126,6 +158,10 @@ SCHEMES = {
     "fp8-block": fp8_blocks(8, 16),
     "fbgemm": fp8({"quant_method": "fbgemm_fp8"}, "weight_scale", lambda o, i: (o, 1)),
     "modelopt": fp8({"quant_method": "modelopt"}, "weight_scale", lambda o, i: (o,)),
+    "modelopt-smoothed": smoothed(fp8({"quant_algo": "FP8"}, "weight_scale", lambda o, i: ())),
+    "mistral": fp8({"qformat_weight": "fp8_e4m3"}, "qscale_weight", lambda o, i: (1,)),
+    "deepseek-v4": fp8(fp8_blocks(8, 8)[0], "scale", lambda o, i: (o // 8, i // 8), (8, 8)),
+    "compressed-act-order": compressed_act_order(16),
     "compressed-tensor": fp8(compressed(strategy="tensor"), "weight_scale", lambda o, i: (1,)),
     "compressed-channel": fp8(compressed(strategy="channel"), "weight_scale", lambda o, i: (o, 1)),
     "compressed-block": fp8(
@@ -267,6 +303,8 @@ def test_a_cut_inside_a_block_a_group_or_a_word_is_refused(scheme, sizes, messag
         ("gptq-4-16-False", gptq(4, 16)[0] | {"dynamic": 3}, "no usable quantization_config"),
         ("fp8-block", {"quant_method": "fp8"}, "not per tensor, per channel, or per block"),
         ("fp8-block", {"quant_method": "fp8", "weight_block_size": [0, 8]}, "block size"),
+        ("compressed-act-order", compressed_act_order(32)[0], "suit none of the bit widths and group sizes"),
+        ("compressed-act-order", compressed("marlin-24"), "compressed-tensors in the 'marlin-24' format"),
         ("fp8-tensor", compressed("pack-quantized"), "compressed-tensors in the 'pack-quantized' format"),
     ],
 )
