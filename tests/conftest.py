@@ -7,6 +7,7 @@ from hypothesis import settings
 import dask_weights as dw
 from dask_weights import preload
 from tests.support.checkpoints import MEDIUM, llama, save
+from tests.support.clusters import private_cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -49,22 +50,11 @@ def medium(tmp_path_factory):
     return root, tensors
 
 
-@pytest.fixture(scope="session")
-def cluster_client():
-    from distributed import Client, LocalCluster
+@pytest.fixture(scope="module")
+def client():
+    """A client of four one-thread worker processes that a module's tests share. Do not harm them.
 
-    options = {
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
-        "dashboard_address": None,
-        "memory_limit": "4GiB",
-    }
-    with LocalCluster(n_workers=4, **options) as cluster, Client(cluster, set_as_default=False) as client:
-        yield client
-
-
-@pytest.fixture
-def client(cluster_client):
-    """A client of four one-thread worker processes that all tests share. Do not harm them."""
-    return cluster_client
+    They go with the module, because even idle workers take a good part of a core.
+    """
+    with private_cluster(4) as cluster:
+        yield cluster.client
