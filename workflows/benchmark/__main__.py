@@ -21,6 +21,7 @@ from workflows.benchmark.cases import (
     gpu,
     network,
     planning,
+    pretrained,
     remote,
     scaling,
     speed,
@@ -37,7 +38,8 @@ CASES = {
         *(remote.s3_plain, footprint.memory, speed.one_thread),
         *(network.slow_server, network.failing_requests, network.bytes_read),
         *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning, gpu.gpu),
-        *(frameworks.first_token, frameworks.attach),
+        *(pretrained.first_token, pretrained.first_token_s3, pretrained.pretrained_footprint),
+        *(pretrained.lazy_tensors, frameworks.attach),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]
 }

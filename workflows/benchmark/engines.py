@@ -17,36 +17,6 @@ def _skeleton(job):
     return build
 
 
-def _with_first_token(model, device):
-    import torch
-
-    with torch.no_grad():
-        logits = model(torch.arange(8, device=device)[None], logits_to_keep=1).logits
-    return dict(model.named_parameters()) | {"token": logits[0, -1].argmax().reshape(1)}
-
-
-def token_from_store(job):
-    build, device, load_rank = _skeleton(job), job.device, dw.load_rank
-
-    def load():
-        model = build()
-        model.load_state_dict(load_rank(job.source, device=job.kind).to_torch(), strict=False, assign=True)
-        model.tie_weights()
-        # The rotary frequencies are computed, not stored.
-        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
-        return _with_first_token(model, device)
-
-    return load
-
-
-def token_from_pretrained(job):
-    from transformers import LlamaForCausalLM
-
-    device = job.device
-    placing = {} if device == "cpu" else {"device_map": device}
-    return lambda: _with_first_token(LlamaForCausalLM.from_pretrained(job.source, **placing), device)
-
-
 def fill_dtensors(job, form):
     """`form` is "store" for us, and else what DCP reads. The model is built before the clock starts."""
     import torch

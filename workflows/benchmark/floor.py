@@ -43,19 +43,25 @@ def from_url(job, size, threads):
     return lambda: _fill(job, size, threads, 16 << 20, read)
 
 
+def s3_store(bucket):
+    from obstore.store import S3Store
+
+    return S3Store(
+        bucket,
+        access_key_id=os.environ["AWS_ACCESS_KEY_ID"],
+        secret_access_key=os.environ["AWS_SECRET_ACCESS_KEY"],
+        region=os.environ["AWS_DEFAULT_REGION"],
+        endpoint=os.environ["AWS_ENDPOINT_URL"],
+    )
+
+
 def with_obstore(job, size, threads, mebibytes, keep):
     """Over TLS too. Without `keep` these are bare ranges: each response is dropped once it has arrived."""
-    from obstore.store import HTTPStore, S3Store
+    from obstore.store import HTTPStore
 
     url, step = urlsplit(job.source), mebibytes << 20
     if url.scheme == "s3":
-        store = S3Store(
-            url.netloc,
-            access_key_id=os.environ["AWS_ACCESS_KEY_ID"],
-            secret_access_key=os.environ["AWS_SECRET_ACCESS_KEY"],
-            region=os.environ["AWS_DEFAULT_REGION"],
-            endpoint=os.environ["AWS_ENDPOINT_URL"],
-        )
+        store = s3_store(url.netloc)
     else:
         store = HTTPStore(f"{url.scheme}://{url.netloc}", client_options={"allow_http": url.scheme == "http"})
 

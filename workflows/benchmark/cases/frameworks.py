@@ -7,33 +7,10 @@ from workflows.benchmark import lineup
 from workflows.benchmark.bench import OURS
 from workflows.benchmark.digests import compare
 from workflows.benchmark.outcome import Figure, Outcome
-from workflows.benchmark.page_cache import make_cold, make_warm
+from workflows.benchmark.page_cache import make_warm
 from workflows.benchmark.race import Entrant, race, ratio
 
 _RECIPES = "workflows.benchmark.engines"
-
-
-def first_token(bench):
-    """From a store to the first token of a transformers model"""
-    token, outcome = {}, Outcome()
-
-    def run(recipe, folder, prepare):
-        crew, before = bench.crew(sys.executable, 1), functools.partial(prepare, folder)
-        seconds, found = crew.run(f"{_RECIPES}:{recipe}", bench.job(folder), {}, before)
-        token.setdefault("token", found[0]["token"])  # from_pretrained runs first, and sets the standard
-        compare(found, [bench.model.expected()[0] | token])
-        return seconds
-
-    for state, prepare in [("warm", make_warm), ("cold", make_cold)]:
-        theirs = functools.partial(run, "token_from_pretrained", bench.model.safetensors, prepare)
-        ours = functools.partial(run, "token_from_store", bench.model.store, prepare)
-        pair = [
-            Entrant(f"from_pretrained, {state}", "peer", theirs),
-            Entrant(f"{OURS}, {state}", "ours", ours),
-        ]
-        outcome.entrants += race(pair, bench.few_repeats)
-        outcome.figures.append(Figure(f"{state}: speed over from_pretrained's", ratio(*pair)))
-    return outcome
 
 
 def dtensors(bench):

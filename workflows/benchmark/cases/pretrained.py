@@ -1,0 +1,155 @@
+"""`dw.from_pretrained` against transformers' own, and what `dw.open` costs for each tensor."""
+
+import functools
+import json
+import sys
+
+from workflows.benchmark import rss
+from workflows.benchmark.bench import OURS, UNCONVERTED
+from workflows.benchmark.checkpoints import Checkpoint
+from workflows.benchmark.crew import threads_each
+from workflows.benchmark.digests import compare
+from workflows.benchmark.outcome import Figure, Outcome
+from workflows.benchmark.page_cache import make_cold, make_warm
+from workflows.benchmark.race import Entrant, fastest, once, race, ratio
+from workflows.benchmark.shapes import Llama
+
+_RECIPES = "workflows.benchmark.pretrained"
+
+
+def first_token(bench):
+    """`dw.from_pretrained` to the first token, from the disk"""
+    model, entrant, outcome = bench.model, _token_entrants(bench), Outcome()
+    for state, prepare, target in [("cold", make_cold, 1), ("warm", make_warm, None)]:
+        theirs, ours, unconverted = entrants = [
+            entrant(f"{name}, {state}", role, recipe, folder, functools.partial(prepare, folder))
+            for name, role, recipe, folder in [
+                ("from_pretrained", "peer", "token_by_transformers", model.safetensors),
+                (OURS, "ours", "token_by_us", model.store),
+                (UNCONVERTED, "ours", "token_by_us", model.safetensors),
+            ]
+        ]
+        outcome.entrants += race(entrants, bench.few_repeats)
+        outcome.figures += [
+            Figure(f"{state}: speed over from_pretrained's", ratio(theirs, ours), at_least=target),
+            Figure("the same, unconverted", ratio(theirs, unconverted)),
+        ]
+    return outcome
+
+
+def first_token_s3(bench):
+    """`dw.from_pretrained` to the first token, from S3 over TLS"""
+    model, server, downloads = bench.model, bench.s3_tls, bench.scratch()
+    entrant = _token_entrants(bench, server.environment())
+
+    def from_s3(name, role, recipe, folder, **settings):
+        def before():
+            for path in downloads.iterdir():
+                path.unlink()
+            bench.warm_on_s3(folder)
+
+        return entrant(name, role, recipe, bench.on_s3(folder), before, **settings)
+
+    download = functools.partial(
+        from_s3, role="peer", recipe="token_after_download", folder=model.safetensors
+    )
+    *peers, ours, unconverted = entrants = [
+        download("obstore, then from_pretrained", into=str(downloads), threads=2 * threads_each(1)),
+        download("s3fs, then from_pretrained", into=str(downloads), threads=None),
+        from_s3(OURS, "ours", "token_by_us", model.store),
+        from_s3(UNCONVERTED, "ours", "token_by_us", model.safetensors),
+    ]
+    race(entrants, bench.few_repeats)
+    best = fastest(peers)
+    figures = [
+        Figure(
+            "speed over downloading and then loading",
+            ratio(best, ours),
+            at_least=1.5,
+            detail=best and best.name,
+        ),
+        Figure("the same, unconverted", ratio(best, unconverted)),
+        Figure("the same, if s3fs downloads", ratio(peers[-1], ours)),
+    ]
+    return Outcome(figures, entrants)
+
+
+def pretrained_footprint(bench):
+    """Memory and bytes read of `dw.from_pretrained`"""
+    model, excess, read = bench.model, {}, {}
+    remote = {"storage_options": bench.s3_tls.options}
+    for world in (1, 2):
+        crew = bench.crew(sys.executable, world, _own_cache(bench), torchrun=world > 1)
+        for label, source, dtype, options in [
+            ("cold store", model.store, "auto", {}),
+            ("cast to float32", model.store, "float32", {}),
+            ("S3 store", bench.on_s3(model.store), "auto", remote),
+            ("S3 safetensors", bench.on_s3(model.safetensors), "auto", remote),
+        ]:
+            before = functools.partial(make_cold, source) if label == "cold store" else None
+            reports = _reported(bench, crew, model, "footprint", source, before, dtype=dtype, **options)
+            excess[f"{label} at tp={world}"] = max(report["excess"] for report in reports) / rss.MiB
+            if world > 1 and "safetensors" not in label:
+                read[label] = max(report["read"] for report in reports)
+        crew.close()
+    detail = ", ".join(f"{label} {value:.0f}" for label, value in excess.items())
+    return Outcome(
+        [
+            Figure("a rank above its parameters", max(excess.values()), "MiB", at_most=384, detail=detail),
+            Figure(
+                "tp=2: bytes that a rank reads of a store, over those kept", max(read.values()), at_most=1.05
+            ),
+        ]
+    )
+
+
+def lazy_tensors(bench):
+    """CPU time of `dw.open` for 100,000 small tensors"""
+    # As many at the default size, and fewer in proportion for a quick run.
+    layers = max(2, min(11_111, round(11_111 * bench.options.size / 2.5e9)))
+    many = Checkpoint(bench.options.work_dir, Llama(layers, 8, 2, 4, 64, 128))
+    crew, count, outcome = bench.crew(sys.executable, 1), len(many.llama.shapes()), Outcome()
+
+    def run(folder, way):
+        return _reported(bench, crew, many, "cpu_time", folder, way=way)[0]["seconds"]
+
+    for form, folder in [("store", many.store), ("safetensors", many.safetensors)]:
+        for way in ("read", "iter_weights"):
+            entrant = Entrant(f"{way}, {form}, CPU time", "ours", functools.partial(run, folder, way))
+            outcome.entrants += once([entrant])
+            each = entrant.median and 1000 * entrant.median / count
+            outcome.figures.append(Figure(f"{count:,} tensors, {way}, {form}: each", each, "ms", at_most=0.5))
+    return outcome
+
+
+def _own_cache(bench):
+    return (("XDG_CACHE_HOME", str(bench.scratch())),)
+
+
+def _token_entrants(bench, environment=()):
+    """A maker of entrants that must all give the same token. The first to run sets the standard."""
+    token, cache = {}, _own_cache(bench)
+
+    def entrant(name, role, recipe, source, before, **settings):
+        def run():
+            job = bench.job(source, environment=dict(environment))
+            seconds, found = bench.crew(sys.executable, 1, cache).run(
+                f"{_RECIPES}:{recipe}", job, settings, before
+            )
+            token.setdefault("token", found[0]["token"])
+            compare(found, [bench.model.expected()[0] | token])
+            return seconds
+
+        return Entrant(name, role, run, runs_all=True)
+
+    return entrant
+
+
+def _reported(bench, crew, checkpoint, recipe, source, before=None, **settings):
+    """What each rank reports of a load, once its bytes are checked."""
+    folder = bench.scratch()
+    _, found = crew.run(
+        f"{_RECIPES}:{recipe}", bench.job(source), settings | {"reports": str(folder)}, before
+    )
+    compare(found, checkpoint.expected(len(found)))
+    return [json.loads(path.read_text()) for path in folder.iterdir()]
