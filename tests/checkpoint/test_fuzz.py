@@ -190,9 +190,11 @@ def dcp_offsets(folder):
     "target", [safetensors, manifest, pickle, torch_containers, dcp_metadata, dcp_records, dcp_offsets]
 )
 def test_mutated_input_is_refused_by_name_or_stays_inside_its_files(tmp_path, target):
+    rounds = ROUNDS // 3 if target.__name__.startswith("dcp") else ROUNDS  # each of those reads several files
+
     def fuzz(path, mutate):
         loading, accepted = dw.WeightLoadingConfig(path.parent), 0
-        for seed in range(ROUNDS):
+        for seed in range(rounds):
             path.write_bytes(mutate(random.Random(seed)))
             try:
                 checkpoint = open_checkpoint(loading, dict, converting=True)
@@ -210,4 +212,4 @@ def test_mutated_input_is_refused_by_name_or_stays_inside_its_files(tmp_path, ta
                     assert 0 <= offset <= offset + length <= checkpoint.objects[obj].size, seed
         return accepted
 
-    assert 0 < capped(fuzz, *target(tmp_path), seconds=20 + ROUNDS // 100) < ROUNDS
+    assert 0 < capped(fuzz, *target(tmp_path), seconds=20 + ROUNDS // 100) < rounds

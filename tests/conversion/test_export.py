@@ -2,7 +2,8 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import dask_weights as dw
 from dask_weights.conversion import sources
@@ -51,6 +52,17 @@ def test_one_named_file_with_a_cast_and_aligned_tensors(tmp_path):
     assert opened(tmp_path / "one.safetensors").tensors["w"].offset % 8 == 0
     with pytest.raises(dw.CheckpointError, match="exists already"):
         dw.export(tmp_path / "store", tmp_path / "one.safetensors")
+
+
+def test_what_all_files_say_of_the_model_is_kept_and_lent_to_a_later_version(tmp_path):
+    for name in "12":
+        metadata = {"format": "mlx", "licence": "größe", "part": name}
+        save_file({name: np.ones(1)}, tmp_path / f"model-{name}-of-2.safetensors", metadata)
+    dw.convert(tmp_path, tmp_path / "first")
+    dw.convert({"w": np.ones(1)}, tmp_path / "next", like=tmp_path / "first")
+    dw.export(tmp_path / "next", tmp_path / "out")
+    with safe_open(tmp_path / "out/model.safetensors", "numpy") as file:
+        assert file.metadata() == {"format": "pt", "licence": "größe"}
 
 
 def test_the_config_follows_a_cast_on_the_way_to_a_bucket(store, tmp_path):

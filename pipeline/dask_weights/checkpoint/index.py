@@ -84,6 +84,7 @@ class Checkpoint:
     notes: Sequence[str] = ()  # what a person should know, such as which set of files was chosen
     fingerprint: str = ""  # a digest of the manifest or headers: equal for copies of one checkpoint
     mirrors: Sequence[Mirror] = ()
+    annotations: Mapping[str, str] = field(default_factory=dict)  # from safetensors' `__metadata__`
 
     @cached_property
     def nbytes(self) -> int:

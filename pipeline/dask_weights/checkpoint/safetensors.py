@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dask_weights.checkpoint import limits
@@ -50,7 +51,7 @@ class _File(NamedTuple):
     obj: StoredObject
     digest: bytes  # of the header
     tensors: dict[str, StoredTensor]
-    sharding: Any  # where in the whole tensors these belong, if DCP wrote them
+    metadata: dict[str, Any]
 
 
 def open_safetensors(folder: Folder) -> Checkpoint | None:
@@ -61,7 +62,8 @@ def open_safetensors(folder: Folder) -> Checkpoint | None:
 def open_set(folder: Folder, chosen: FileSet) -> Checkpoint:
     chosen = of_all_ranks(folder, chosen)
     files = folder.each(lambda position: _open_file(folder, chosen, position), range(len(chosen.files)))
-    objects, digests, contents, sharding = zip(*files, strict=True)
+    objects, digests, contents, metadata = zip(*files, strict=True)
+    sharding = [each.get(SHARDING) for each in metadata]
     config = read_config(folder)
     if any(sharding) or RANK_FILE.fullmatch(chosen.files[0]):
         tensors = join_files(folder, chosen, contents, sharding, config)
@@ -76,7 +78,19 @@ def open_set(folder: Folder, chosen: FileSet) -> Checkpoint:
         listed_side_files(folder, config),
         tuple(chosen.notes),
         digest(b"".join(digests)).hex(),
+        annotations=_annotations(metadata),
     )
+
+
+def _annotations(metadata: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """What all files say of the model, such as the alpha of a diffusers LoRA, and not of themselves."""
+    return {
+        key: text
+        for key, text in sorted(metadata[0].items())
+        if isinstance(text, str)
+        and key not in ("format", "DCP_VERSION", SHARDING)
+        and all(other.get(key) == text for other in metadata)
+    }
 
 
 def _open_file(folder: Folder, chosen: FileSet, position: int) -> _File:
@@ -86,7 +100,7 @@ def _open_file(folder: Folder, chosen: FileSet, position: int) -> _File:
     entries = parse_object(header, f"The header of {where}", exact=True)
     metadata = entries.pop("__metadata__", None)
     tensors = _tensors(entries, start, obj.size or 0, position, where)
-    return _File(obj, digest(header), tensors, metadata.get(SHARDING) if isinstance(metadata, dict) else None)
+    return _File(obj, digest(header), tensors, metadata if isinstance(metadata, dict) else {})
 
 
 def _tensors(

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 
 from dask_weights import plugins
 from dask_weights.batch import BatchTask, Progress, TaskBatch
+from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.libraries.file_names import weight_sets
 from dask_weights.checkpoint.side_files import ADAPTER
 from dask_weights.checkpoint.store.paths import EXPORT_CLAIM
@@ -36,7 +37,7 @@ def write_export(
     else:
         small = source.side_files()
         follow_dtype(checkpoint.config, small, loading.dtype)
-        files = _lay_out(members, small, max_bytes)
+        files = _lay_out(checkpoint, members, small, max_bytes)
     tasks = [
         BatchTask(partial(write_file, source, group, target, path), sum(member.nbytes for member in group))
         for path, group in files.items()
@@ -52,11 +53,11 @@ def write_export(
 
 
 def _lay_out(
-    members: Mapping[str, Member], small: dict[str, bytes], max_bytes: int
+    checkpoint: Checkpoint, members: Mapping[str, Member], small: dict[str, bytes], max_bytes: int
 ) -> dict[str, list[Member]]:
     """The weight files by their paths, as the model's library expects them. Their indexes join `small`."""
     files = {}
-    for folder, names, stem, undivided_bytes in weight_sets(members, small):
+    for folder, names, stem, undivided_bytes in weight_sets(checkpoint, small):
         own = [members[name]._replace(key=name.removeprefix(folder)) for name in names]
         divided = divide(own, stem, max(max_bytes, undivided_bytes))
         files |= {folder + file: group for file, group in divided.items()}

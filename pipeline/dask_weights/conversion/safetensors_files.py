@@ -66,15 +66,15 @@ def write_file(
     limit_of = {member.name: piece_limit(source.checkpoint, member.name, member.dtype) for member in members}
     memory = max(min(limit_of[member.name], member.nbytes) for member in members) + target.buffer_bytes
     with reserved(memory), target.writing(path) as write:
-        write(_header(members, f"{target.label}/{path}"))
+        write(_header(members, source.checkpoint.annotations, f"{target.label}/{path}"))
         for name, dtype, *_ in members:
             for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):
                 context.check()
                 write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, context))))
 
 
-def _header(members: Sequence[Member], where: str) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(members: Sequence[Member], annotations: Mapping[str, str], where: str) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {**annotations, "format": "pt"}}
     at = 0
     for member in members:
         offsets = [at, at + member.nbytes]

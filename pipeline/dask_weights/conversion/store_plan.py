@@ -62,7 +62,11 @@ def plan_store(
     checkpoint, files = source.checkpoint, source.side_files()
     if earlier is not None:
         files = earlier.side_files | files
-        checkpoint = replace(checkpoint, config=checkpoint.config or earlier.checkpoint.config)
+        checkpoint = replace(
+            checkpoint,
+            config=checkpoint.config or earlier.checkpoint.config,
+            annotations=checkpoint.annotations or earlier.checkpoint.annotations,
+        )
     if config is not None:
         checkpoint = replace(checkpoint, config=config)
     dtypes = target_dtypes(checkpoint, dtype, plugins.precisions, family)
@@ -75,9 +79,8 @@ def plan_store(
     entries = [TensorEntry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
     chunks = sum(tiling.chunk_count for tiling in tilings.values())
     limits.check_count(chunks, limits.CHUNKS, "chunks", f"A store of {checkpoint.location.label}")
-    header = encode_header(
-        entries, checkpoint.config, {name: SideFile.of(files[name]) for name in sorted(files)}
-    )
+    side_files = {name: SideFile.of(files[name]) for name in sorted(files)}
+    header = encode_header(entries, checkpoint.config, side_files, checkpoint.annotations)
     if not checkpoint.config:
         notes.append("There is no config, so the chunks suit no cut in particular. Pass config= or like=.")
     return StorePlan(entries, files, header, [*checkpoint.notes, *notes])

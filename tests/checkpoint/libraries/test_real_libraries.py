@@ -126,6 +126,16 @@ def test_a_sharded_variant_is_read_under_the_names_that_diffusers_gave_it_earlie
     torch.testing.assert_close(again(pixels), model(pixels), rtol=0, atol=0)
 
 
+def test_a_diffusers_lora_keeps_the_alpha_that_is_in_its_header(tmp_path):
+    model, inputs = unet().eval(), (torch.rand(1, 4, 4, 4), 1, torch.rand(1, 2, 16))
+    again = copy.deepcopy(model)
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=7, init_lora_weights=False, target_modules=["to_v"]))
+    model.save_lora_adapter(tmp_path / "in")
+    out = round_trip(tmp_path / "in", tmp_path, max_shard_size=1)
+    again.load_lora_adapter(out, prefix=None, weight_name="pytorch_lora_weights.safetensors")
+    assert torch.equal(again(*inputs).sample, model(*inputs).sample)
+
+
 @pytest.mark.parametrize(
     "config",
     [

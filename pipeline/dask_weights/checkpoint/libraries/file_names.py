@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from dask_weights.checkpoint.documents import parse_object
+from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.libraries.mistral import has_native_names
 from dask_weights.checkpoint.side_files import ADAPTER, CONFIG, MODULES, PARAMS
 
@@ -24,10 +25,12 @@ class WeightSet(NamedTuple):
     undivided_bytes: float  # how much the library needs to have in one file
 
 
-def weight_sets(names: Iterable[str], side_files: Mapping[str, bytes]) -> list[WeightSet]:
+def weight_sets(checkpoint: Checkpoint, side_files: Mapping[str, bytes]) -> list[WeightSet]:
+    if "lora_adapter_metadata" in checkpoint.annotations and not side_files.keys() & {ADAPTER, CONFIG}:
+        return [WeightSet("", list(checkpoint.tensors), "pytorch_lora_weights", math.inf)]
     folders = sorted({path[: path.rfind("/") + 1] for path in side_files} | {""}, key=len, reverse=True)
     members = defaultdict(list)
-    for name in names:
+    for name in checkpoint.tensors:
         members[next(folder for folder in folders if name.startswith(folder))].append(name)
     return [
         WeightSet(folder, own, *_naming(folder, {name[len(folder) :] for name in own}, side_files))

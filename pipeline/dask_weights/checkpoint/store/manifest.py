@@ -53,10 +53,14 @@ class Manifest:
     object_sizes: np.ndarray
     chunks: np.ndarray
     checksum: str
+    annotations: Mapping[str, str]
 
 
 def encode_header(
-    entries: Sequence[TensorEntry], config: Mapping[str, Any], side_files: Mapping[str, SideFile]
+    entries: Sequence[TensorEntry],
+    config: Mapping[str, Any],
+    side_files: Mapping[str, SideFile],
+    annotations: Mapping[str, str],
 ) -> bytes:
     tilings: dict[Tiling, int] = {}
     tensors = [[name, path, tilings.setdefault(tiling, len(tilings))] for name, path, tiling in entries]
@@ -67,11 +71,12 @@ def encode_header(
         # As text, since a config may hold NaN and the header is strict JSON.
         "config": json.dumps(config),
         "side_files": records,
-        # The first release refuses a `/` among the side files, and passes over a field that it does not know.
-        **({"nested_side_files": nested} if nested else {}),
         "tilings": [{**asdict(tiling), "codec": "raw"} for tiling in tilings],
         "tensors": tensors,
     }
+    # The first release refuses a `/` among the side files, and passes over fields that it does not know.
+    optional = {"nested_side_files": nested, "annotations": dict(annotations)}
+    header |= {key: value for key, value in optional.items() if value}
     text = json.dumps(header, separators=(",", ":")).encode()
     return text + b" " * (-len(text) % 8)
 
@@ -85,7 +90,8 @@ def encode(header: bytes, object_sizes: Sequence[int], chunks: np.ndarray) -> by
 def decode(data: bytes, where: str) -> Manifest:
     header_bytes, objects, chunks = _check_frame(data, where)
     tables = _PREFIX.size + header_bytes
-    header = parse_object(data[_PREFIX.size : tables], f"The header of {where}")
+    header: dict[str, Any] = {"nested_side_files": {}, "annotations": {}}
+    header |= parse_object(data[_PREFIX.size : tables], f"The header of {where}")
     if unknown := [name for name in _field(header, "requires", list, where) if str(name) not in FEATURES]:
         raise CheckpointError(f"{where} requires the features {limits.brief(unknown)}. {_UPGRADE}")
     config_text = _field(header, "config", str, where).encode(errors="replace")
@@ -93,6 +99,7 @@ def decode(data: bytes, where: str) -> Manifest:
     check_nesting(config, f"The config in {where}")
     tilings = [_tiling(record, where) for record in _field(header, "tilings", list, where)]
     records = _field(header, "tensors", list, where)
+    annotations = _field(header, "annotations", dict, where)
     manifest = Manifest(
         _entries(records, tilings, where),
         config,
@@ -100,6 +107,7 @@ def decode(data: bytes, where: str) -> Manifest:
         np.frombuffer(data, "<u8", objects, tables),
         np.frombuffer(data, CHUNK, chunks, tables + 8 * objects),
         data[-_CHECKSUM_BYTES:].hex(),
+        {key: _field(annotations, key, str, where) for key in annotations},
     )
     _check_tables(manifest, tilings, np.array([record[2] for record in records], np.intp), where)
     return manifest
@@ -161,9 +169,9 @@ def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Tens
 
 
 def _side_files(header: dict[str, Any], where: str) -> dict[str, SideFile]:
-    files, fields = {}, {"nested_side_files": {}, **header}
+    files = {}
     for key, is_valid in (("side_files", limits.is_side_file), ("nested_side_files", limits.is_side_path)):
-        for name, record in _field(fields, key, dict, where).items():
+        for name, record in _field(header, key, dict, where).items():
             if not is_valid(name):
                 raise _malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
             files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
@@ -194,7 +202,7 @@ def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, w
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
     if not isinstance(record, dict) or type(record.get(key)) is not kind:
-        raise _malformed(where, f"the field {key!r} is missing or of the wrong type")
+        raise _malformed(where, f"the field {limits.brief(key)} is missing or of the wrong type")
     return record[key]
 
 

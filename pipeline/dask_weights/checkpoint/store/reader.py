@@ -34,8 +34,16 @@ def _index_of(manifest: Manifest, location: Location) -> Checkpoint:
         start = stop
     # The digests tell versions apart, so the objects need none.
     objects = list(map(StoredObject, paths, manifest.object_sizes.tolist()))
-    side_files = tuple(manifest.side_files)
-    return Checkpoint(location, "store", tensors, objects, manifest.config, side_files, (), manifest.checksum)
+    return Checkpoint(
+        location,
+        "store",
+        tensors,
+        objects,
+        manifest.config,
+        tuple(manifest.side_files),
+        fingerprint=manifest.checksum,
+        annotations=manifest.annotations,
+    )
 
 
 def _refuse_unfinished(folder: Folder) -> None:
