@@ -55,7 +55,7 @@ def contents(folder):
 def force_grids(monkeypatch, grids, object_bytes):
     """Small chunks and objects, so that small tensors have what large ones have. Others are one chunk."""
 
-    def chosen(checkpoint, dtypes, catalog, tp_plan):
+    def chosen(checkpoint, *_):
         return {name: Grid(*grids.get(name, [tensor.shape])) for name, tensor in checkpoint.tensors.items()}
 
     monkeypatch.setattr(store_plan, "choose_grids", chosen)
