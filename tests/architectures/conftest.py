@@ -18,14 +18,15 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def proof_of(tmp_path_factory):
-    """The proof for a sample, by name. Its `.folder` is what transformers saved; do not change it."""
+    """The proof for a sample or a model type. Its `.folder` is what transformers saved; do not change it."""
     from tests.support.family_models import SAMPLES
     from tests.support.family_proof import Proof
+    from tests.support.family_types import small
 
     @functools.cache
     def proof(name):
         folder = tmp_path_factory.mktemp(name)
-        return Proof(SAMPLES[name].save(folder), folder)
+        return Proof((SAMPLES.get(name) or small(name)).save(folder), folder)
 
     return proof
 

@@ -11,10 +11,9 @@ def label(value):
 
 
 # The samples have 8 heads and at most 2 KV heads, so at tp=4 the KV heads repeat.
-@pytest.mark.parametrize("layout", [{"tp": 2, "pp": 2}, {"tp": 4}], ids=label)
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_ranks_sum_to_the_whole_model(proof_of, sample, layout):
-    proof_of(sample).check(**layout)
+def test_ranks_sum_to_the_whole_model(proof_of, sample):
+    proof_of(sample).check(tp=4, pp=2)
 
 
 @pytest.mark.parametrize("sample", ["phi3", "falcon-grouped", "gpt_bigcode-multi-query", "olmo2", "gpt_oss"])

@@ -15,6 +15,7 @@ from dask_weights_plugins.architectures.dense import (
 )
 from dask_weights_plugins.architectures.encoders import t5, whisper
 from dask_weights_plugins.architectures.mixtures import deepseek_v3, gpt_oss, mixtral
+from tests.support.family_manual import built_in
 from tests.support.family_proof import Rank, WrongResult
 
 QKV = "self_attention.query_key_value"
@@ -93,6 +94,40 @@ def test_a_wrong_rule_fails_the_proof(proof_of, monkeypatch, mistake):
     monkeypatch.setitem(table, pattern, rule)
     with pytest.raises(WrongResult):
         proof_of(sample).check(tp=2)
+
+
+# (model type, end or None for the layer, pattern, wrong rule), what the proof says
+COMPONENT_MISTAKES = {
+    "key heads cut in blocks": (
+        ("qwen3_next", None, "linear_attn.in_proj_ba", dw.column(features(8), features(8))),
+        "out_proj is off",
+    ),
+    "a query and its gate cut in blocks": (
+        ("qwen3_next", None, "self_attn.q_proj", dw.column(features(64), features(64))),
+        "o_proj is off",
+    ),
+    "a convolution left whole": (("lfm2", None, "conv.conv.weight", dw.WHOLE), "does not use"),
+    "a gated norm taken for local": (
+        ("bamba", None, "mamba.norm", dw.along(0, features(128))),
+        "out_proj is off",
+    ),
+    "a projection of all channels left whole": (("jamba", None, "mamba.x_proj.weight", dw.WHOLE), "is off"),
+    "a final norm taken for the first": (("lfm2", "first", "embedding_norm.weight", dw.WHOLE), "on no stage"),
+    "an input to all layers taken for an output": (
+        ("gemma3n_text", "last", "per_layer_model_projection.weight", dw.WHOLE),
+        "on no stage",
+    ),
+    "a tower taken for an output": (("qwen3_5", "last", "visual.merger", dw.WHOLE), "on no stage"),
+}
+
+
+@pytest.mark.parametrize("mistake", COMPONENT_MISTAKES)
+def test_a_wrong_rule_or_stage_in_a_built_table_fails_the_proof(proof_of, monkeypatch, mistake):
+    (model_type, end, pattern, rule), fault = COMPONENT_MISTAKES[mistake]
+    (family,) = [family for family in built_in() if model_type in family.model_types]
+    monkeypatch.setitem(getattr(family, end) if end else family.stacks[0].rules, pattern, rule)
+    with pytest.raises(WrongResult, match=fault):
+        proof_of(model_type).check(**{"pp" if end else "tp": 2})
 
 
 def ranks_of(proof, count, **layout):

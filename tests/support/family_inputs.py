@@ -31,13 +31,13 @@ def text_inputs(model):
     return inputs
 
 
-def look(model):
-    """Turn an image into embeddings, if the model takes one in a usual form."""
+def image_pass(model):
+    """A function that turns an image into embeddings. It does nothing unless a usual form of image suits."""
     embed = getattr(getattr(model, "model", None), "get_image_features", None)
     embed = getattr(model, "get_image_features", embed)
     vision = getattr(getattr(model, "config", None), "vision_config", None)
     if embed is None or vision is None:
-        return
+        return list
     side, patch = 16, 4
     extras = {
         "image_grid_thw": torch.tensor([[1, 4, 4]]),
@@ -56,6 +56,12 @@ def look(model):
         (1, 16, patch_values),
         (16, 3, patch, patch),
     ]:
-        with suppress(RuntimeError, ValueError, TypeError, IndexError):
-            embed(torch.rand(shape), **extras)
-            return
+        image = torch.rand(shape, generator=torch.Generator().manual_seed(3))
+        with suppress(RuntimeError, ValueError, TypeError, LookupError), torch.no_grad():
+            embed(image, **extras)
+            return lambda image=image: [_first_tensor(embed(image, **extras).pooler_output)]
+    return list
+
+
+def _first_tensor(value):
+    return value if isinstance(value, torch.Tensor) else _first_tensor(value[0])

@@ -9,6 +9,18 @@ import transformers
 VOCABULARY = 101  # no tp divides it, and no other dim has this size
 
 
+@torch.no_grad()
+def randomised(model):
+    """With random biases and norms too: their usual zeros and ones would hide a wrong cut."""
+    random = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and tensor.ndim == 1:
+            tensor.normal_(float(name.endswith("weight")), 0.3, generator=random)
+        elif tensor.is_floating_point():
+            tensor.normal_(0, 0.15, generator=random)
+    return model.eval()
+
+
 @dataclass(frozen=True)
 class Sample:
     family: str
@@ -16,6 +28,7 @@ class Sample:
     config: dict = field(default_factory=dict)
     # transformers stores some families under other names than its modules have, unless this is false.
     published_names: bool = True
+    model_type: str | None = None  # if it is not that of the class, which several types may share
 
     def but(self, model_class=None, published_names=True, **config):
         return replace(
@@ -25,21 +38,12 @@ class Sample:
             published_names=published_names,
         )
 
-    @torch.no_grad()
     def build(self):
-        """The model, with random biases and norms too: their usual zeros and ones would hide a wrong cut."""
         model_class = getattr(transformers, self.model_class)
-        config = model_class.config_class(**copy.deepcopy(self.config))
+        config_class = transformers.CONFIG_MAPPING[self.model_type or model_class.config_class.model_type]
+        config = config_class(**copy.deepcopy(self.config))
         model = model_class._from_config(config, attn_implementation="eager", experts_implementation="eager")
-        random = torch.Generator().manual_seed(0)
-        for name, tensor in model.state_dict().items():
-            if not tensor.is_floating_point():
-                continue
-            if tensor.ndim == 1:
-                tensor.normal_(float(name.endswith("weight")), 0.3, generator=random)
-            else:
-                tensor.normal_(0, 0.15, generator=random)
-        return model.eval()
+        return randomised(model)
 
     def save(self, folder):
         model = self.build()

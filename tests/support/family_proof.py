@@ -25,7 +25,7 @@ from dask_weights.boxes import selection
 from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.models.describe import family_rules
 from dask_weights.models.recognise import recognise, text_config
-from tests.support.family_inputs import look, text_inputs
+from tests.support.family_inputs import image_pass, text_inputs
 
 TOLERANCE = 1e-4  # of a tensor's largest value
 ONE = 0x3F800000  # Positions count from the bits of 1.0, so that each is an ordinary float.
@@ -77,14 +77,16 @@ class Proof:
         # of the model is stored, through any renaming, stacking or transposition.
         numbers = torch.arange(ONE, ONE + len(self.values), dtype=torch.int32).view(torch.float32)
         loaded = load(model, stored | self._split(numbers))
-        self.positions = {name: loaded[name].view(torch.int32) - ONE for name in self.tensors}
+        self.positions = {
+            name: self._positions(loaded[name].view(torch.int32) - ONE) for name in self.tensors
+        }
         for name, tensor in self.tensors.items():
-            if not torch.equal(self.values[self.positions[name].clamp(0, len(self.values) - 1)], tensor):
+            if not torch.equal(self._of(self.values, name), tensor):
                 raise RuntimeError(f"{name} does not load as it was saved")
 
+        self.image_pass = image_pass(model)
         with torch.no_grad(), _Trace(self.tensors) as trace:
-            look(model)
-            model(**self.inputs)
+            self._forward()
         self.order = trace.order
 
     def check(self, source=None, **options):
@@ -129,6 +131,20 @@ class Proof:
         if last is not None:
             self._check_use(held[last], runs[last].gradients, whole.gradients, joins)
 
+    def _forward(self):
+        results = [*self.image_pass(), *self.model(**self.inputs).values()]
+        return [result for result in results if isinstance(result, torch.Tensor)]
+
+    def _positions(self, positions):
+        """As a slice if they are one run, which is far quicker to take."""
+        positions = positions.flatten().clamp(0, len(self.values) - 1)
+        first = int(positions[0])
+        return slice(first, first + len(positions)) if positions.diff().eq(1).all() else positions
+
+    def _of(self, flat, name):
+        """From something with an entry for each stored element, those of one of the model's tensors."""
+        return flat[self.positions[name]].view(self.tensors[name].shape)
+
     def _split(self, flat):
         runs = flat.split([shape.numel() for shape in self.shapes.values()])
         return {name: run.view(shape) for (name, shape), run in zip(self.shapes.items(), runs, strict=True)}
@@ -148,20 +164,20 @@ class Proof:
         values = torch.zeros_like(self.values)
         tensors = self._split(values)
         for rank in ranks:
-            masks = self._split(self._held([rank]))
             for name in rank.arrays.keys() & tensors.keys():
                 sharers = max(1, layout.tp // layout.ep) if ".experts." in name else layout.tp
                 # One rank's adding it stands for adding it once, after the sum.
                 if not rank.slices[name].add_after_reduce or place % sharers == sharers - 1:
                     loaded = torch.tensor(rank.arrays[name].astype("float32"))
-                    tensors[name].masked_scatter_(masks[name], loaded)
+                    boxes = sorted(part.box for part in rank.slices[name].parts)
+                    _fill(tensors[name], boxes, loaded)
         return values
 
     def _check_stages(self, stages):
         """The pass must find each tensor without going back a stage, and use every stage."""
         stage, used = 0, set()
         for name in self.order:
-            while not stages[stage][self.positions[name]].all():
+            while not self._of(stages[stage], name).all():
                 stage += 1
                 if stage == len(stages):
                     raise WrongResult(f"{name} is on no stage that the pass has yet to leave")
@@ -186,10 +202,10 @@ class Proof:
                     raise WrongResult(f"{path} is not cut by tokens")
                 summed = name in cut
             elif isinstance(module, torch.nn.Embedding):
-                summed = name in cut and held[0][self.positions[name]].all(1).any()
+                summed = name in cut and self._of(held[0], name).all(1).any()
             elif isinstance(module, torch.nn.Linear) or hasattr(module, "nf"):  # GPT-2's is [in, out]
                 outputs = int(hasattr(module, "nf"))
-                summed = any(not mask[self.positions[name]].any(outputs).all() for mask in held)
+                summed = any(not self._of(mask, name).any(outputs).all() for mask in held)
             else:
                 summed = False
             if summed:
@@ -250,8 +266,7 @@ class Proof:
                 stack.enter_context(module.register_forward_hook(functools.partial(leave, name)))
                 if name in joins:
                     stack.enter_context(module.register_forward_pre_hook(functools.partial(join, name)))
-            result = self.model(**self.inputs)
-            outputs = [value for value in result.values() if isinstance(value, torch.Tensor)]
+            outputs = self._forward()
             results = [*outputs, *(part for name in parts for part in parts[name])]
             return Run(parts, outputs, self._gradients(results) if derive else {})
 
@@ -260,7 +275,7 @@ class Proof:
         before = {name: tensor.data for name, tensor in self.tensors.items()}
         try:
             for name, tensor in self.tensors.items():
-                tensor.data = values[self.positions[name]]
+                tensor.data = self._of(values, name)
             yield
         finally:
             for name, tensor in self.tensors.items():
@@ -276,7 +291,7 @@ class Proof:
     def _check_use(self, held, gradients, whole, joins):
         """Zeros hide a tensor that is whole where it should be cut, but part of it then has no effect."""
         for name, gradient in gradients.items():
-            matters = held[self.positions[name]] & (whole[name].abs() > TOLERANCE)
+            matters = self._of(held, name) & (whole[name].abs() > TOLERANCE)
             idle = int((matters & (gradient == 0)).sum())
             if matters.sum() / 5 < idle < matters.sum() and name.rpartition(".")[0] not in joins:
                 raise WrongResult(f"a rank does not use {idle} of the elements that it holds of {name}")
@@ -297,6 +312,14 @@ class _Trace(TorchFunctionMode):
                     if id(item) in self.names:
                         self.order.append(self.names[id(item)])
         return result
+
+
+def _fill(tensor, boxes, values):
+    """The boxes differ along one dim at most, and take their runs of `values` one after another."""
+    dim = next((dim for dim in range(tensor.ndim) if len({box[dim] for box in boxes}) > 1), None)
+    runs = [values] if dim is None else values.split([box[dim][1] - box[dim][0] for box in boxes], dim)
+    for box, run in zip(boxes, runs, strict=True):
+        tensor[selection(box)] = run
 
 
 def _compare(actual, expected, what):

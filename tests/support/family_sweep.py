@@ -1,5 +1,6 @@
 """Proves every listed text-generating type, or those named: python -m tests.support.family_sweep [TYPE...]"""
 
+import json
 import re
 import sys
 import tempfile
@@ -10,9 +11,9 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 import dask_weights as dw
-from dask_weights import plugins
+from tests.support.family_manual import WRAPPERS, built_in
 from tests.support.family_proof import Proof, WrongResult
-from tests.support.family_types import CLASSES, GENERATING, WRAPPERS, small, without_timm
+from tests.support.family_types import CLASSES, GENERATING, full_size, small, without_timm
 from tests.support.planning import planned
 
 LARGEST_SHARE = 0.65
@@ -20,16 +21,16 @@ LARGEST_SHARE = 0.65
 
 def listed():
     """The text-generating types that the manual lists."""
-    families = plugins.catalog().architectures.values()
-    return sorted(
-        {name for family in families for name in family.model_types} & GENERATING.keys() | {*WRAPPERS}
-    )
+    model_types = {name for family in built_in() for name in family.model_types}
+    return sorted(model_types & GENERATING.keys() | {*WRAPPERS})
 
 
 @without_timm()
 def prove(model_type, folder):
     """Every layer on a stage of its own, then more ranks than KV heads, with any experts spread."""
     proof = Proof(small(model_type).save(folder), folder)
+    config = folder / "config.json"  # A type that is another's alias is saved as that one.
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": model_type}))
     plan = dw.plan(folder, tp=2, pp=2, device="cpu")
     if plan.notes:
         raise WrongResult(" ".join(plan.notes))
@@ -39,25 +40,26 @@ def prove(model_type, folder):
 
 
 @without_timm()
-def default_model(model_type):
-    """The stored tensors, without values, and the config of the type's default model."""
-    with torch.device("meta"):
-        model = getattr(transformers, CLASSES[model_type])(transformers.AutoConfig.for_model(model_type))
-    state = {
-        name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
-    }
-    # Experts stay stacked, as tens of thousands of them take long to name and weigh the same.
-    experts = {name: state.pop(name) for name in list(state) if ".experts." in name}
-    return revert_weight_conversion(model, state) | experts, model.config.to_dict()
-
-
 def largest_share(model_type, proof):
-    """Of the default model's bytes, what the fuller rank holds at tp=2. All that is cut must be proved."""
-    stored, config = default_model(model_type)
-    ranks = planned(stored, config, tp=2).slices
-    if unproved := _kinds(piece.name for piece in ranks[0] if piece.is_cut) - _kinds(proof.shapes):
+    """Of the full-size model's bytes, what the fuller rank holds at tp=2. All that is cut must be proved."""
+    with torch.device("meta"):
+        model = getattr(transformers, CLASSES[model_type])(full_size(model_type))
+    tied = model.all_tied_weights_keys
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    # Tens of thousands of experts take long to name, so they stay stacked where their layer keeps its name.
+    rest = revert_weight_conversion(model, {n: t for n, t in state.items() if ".experts." not in n})
+    stored = rest | {name: tensor for name, tensor in state.items() if ".experts." in name}
+    try:
+        assignment = planned(stored, model.config.to_dict(), tp=2)
+    except dw.PlanError:
+        assignment = None
+    if assignment is None or assignment.notes:
+        stored = revert_weight_conversion(model, state)
+        assignment = planned(stored, model.config.to_dict(), tp=2)
+    cut = (piece.name for piece in assignment.slices[0] if piece.is_cut)
+    if unproved := _kinds(cut) - _kinds(proof.shapes):
         raise WrongResult(f"the small model has no {min(unproved)}")
-    return max(rank.nbytes for rank in ranks) / sum(tensor.nbytes for tensor in stored.values())
+    return max(rank.nbytes for rank in assignment.slices) / sum(tensor.nbytes for tensor in stored.values())
 
 
 def _kinds(names):
@@ -74,10 +76,12 @@ def main(model_types):
             with tempfile.TemporaryDirectory() as folder:
                 proof = prove(model_type, Path(folder))
             share = largest_share(model_type, proof)
+            if share > LARGEST_SHARE:
+                raise WrongResult(f"a rank holds {share:.1%} of the bytes")
         except Exception as error:
             print(f"{model_type}: FAILED: {type(error).__name__}: {error}", flush=True)
             continue
-        passed += share <= LARGEST_SHARE
+        passed += 1
         unused = len(proof.tensors.keys() - set(proof.order))
         rest = f"; the pass left {unused} tensors unused" if unused else ""
         print(f"{model_type}: proved, {share:.1%} on the fuller rank{rest}", flush=True)

@@ -1,5 +1,6 @@
 """A small model of any transformers type: its default config, with every size that we know made small."""
 
+import copy
 import dataclasses
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -18,14 +19,6 @@ GENERATING = {
 }
 CLASSES = GENERATING | dict(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
 CLASSES |= {"whisper": "WhisperForConditionalGeneration"}
-
-# Types whose language model has the family of their text_config.
-WRAPPERS = """
-    aria aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid fuyu glm46v glmga got_ocr2
-    hyperclovax_vision_v2 idefics2 idefics3 internvl lfm2_vl lfm3_vl lighton_ocr llava llava_next
-    llava_next_video llava_onevision llava_onevision1_5 minicpm_ocr minicpmv4_6 minicpmv4_7 mistral3 ovis2
-    ovis2_5 paligemma pp_chart2table smolvlm video_llama_3 video_llava vipllava
-""".split()  # noqa: SIM905
 
 
 def _each(table):
@@ -86,9 +79,9 @@ def _rope(*sections, **more):
 # What a type needs beyond that, by the model_type of its config or of a config inside it.
 OWN = _each(
     {
+        "aria": {"projector_patch_to_query_dict": {16: 4}},
         "bamba": {"attn_layer_indices": [1], "mamba_n_groups": 1},
         "cohere2_moe": {"first_k_dense_replace": 1},
-        "cohere_compass_text": {"rope_parameters": {"full_attention": _rope(4, 2, 2)}},
         "deepseek_v4": {
             "num_key_value_heads": 1,
             "compress_ratios": [0, 4, 128, 4],
@@ -114,9 +107,8 @@ OWN = _each(
         "glm5_next_text": {"qk_rope_head_dim": 0},
         "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
         "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
-        "hunyuan_vl_text": {"rope_parameters": _rope(2, 2, 2, 2)},
-        "hunyuan_vl_vision": {"max_image_size": 16},
         "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 3},
+        "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
         "laguna": {"layer_types": ALTERNATING, "num_attention_heads_per_layer": [8, 4] * 2},
         "lfm2 lfm2_moe lfm3": {"layer_types": ["conv", "full_attention"] * 2},
         "llama4_text": {"interleave_moe_layer_step": 2},
@@ -125,14 +117,44 @@ OWN = _each(
         "mamba2": {"num_heads": 8},
         "mllama_text_model": {"cross_attention_layers": [1]},
         "nemotron_h": {"moe_latent_size": 48},
-        # transformers saves the three convolutions as equal parts, whatever their sizes.
-        "olmo_hybrid": {"linear_num_value_heads": 4, "linear_value_head_dim": 8},
         "paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text": {"rope_parameters": _rope(2, 3, 3)},
+        "qwen3_vl_vision qwen3_vl_moe_vision": {"deepstack_visual_indexes": [0]},
         "roc_bert": {"shape_embed_dim": 2, "pronunciation_embed_dim": 2},
         "whisper": AUDIO,
-        "youtu": {"tie_word_embeddings": False},  # transformers does not load the tied form as it saves it
+        "youtu": {"pad_token_id": None},  # transformers clears that token's embedding as it loads
         "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "n_mamba_heads": 4},
-        "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "use_shared_attention_adapter": True},
+        "zamba2": {
+            "layers_block_type": ["mamba", "hybrid"] * 2,
+            "use_shared_attention_adapter": True,
+            "num_key_value_heads": 4,
+        },
+    }
+)
+
+
+# Changes to the default configs that cannot be built, or that have a size which 2 does not divide.
+FULL_SIZE = _each(
+    {
+        "aya_vision": {
+            "vision_config": {
+                "model_type": "siglip_vision_model",
+                "hidden_size": 1152,
+                "num_attention_heads": 16,
+                "num_hidden_layers": 27,
+                "intermediate_size": 4304,
+            }
+        },
+        "deepseek_v2": {"moe_intermediate_size": 1408},
+        "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
+        "falcon": {
+            "new_decoder_architecture": True,
+            "hidden_size": 8192,
+            "num_attention_heads": 128,
+            "num_kv_heads": 8,
+        },
+        "hunyuan_v1_dense hunyuan_v1_moe ministral": {"head_dim": 128},
+        "nemotron": {"num_key_value_heads": 8},
+        "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     }
 )
 
@@ -143,6 +165,7 @@ def _shrunk(default, sizes):
     if "kv_lora_rank" in config:  # Latent attention has no groups, and derives its head size.
         config |= {"num_key_value_heads": config["num_attention_heads"]}
         config.pop("head_dim", None)
+        config["q_lora_rank"] = default.q_lora_rank and config["q_lora_rank"]
     for key in default.sub_configs:
         if (inner := getattr(default, key, None)) is not None:
             config[key] = _shrunk(inner, SIZES if key == "text_config" else TOWER_SIZES)
@@ -166,5 +189,9 @@ def without_timm():
 
 
 def small(model_type):
-    model_class = CLASSES[model_type]
-    return Sample(model_type, model_class, _shrunk(transformers.AutoConfig.for_model(model_type), SIZES))
+    config = _shrunk(transformers.AutoConfig.for_model(model_type), SIZES)
+    return Sample(model_type, CLASSES[model_type], config, model_type=model_type)
+
+
+def full_size(model_type):
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(FULL_SIZE.get(model_type, {})))

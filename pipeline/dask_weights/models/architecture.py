@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -87,10 +87,10 @@ class Site(NamedTuple):
 _WRAPPERS = ("language_model.", "model.language_model.", "model.text_model.", "llm.")
 
 
-def find_sites(family: Architecture, names: Iterable[str], wrapped: bool) -> dict[str, Site]:
+def find_sites(family: Architecture, names: Collection[str]) -> dict[str, Site]:
     """The site of each name that is in a layer or has a rule."""
     prefixes = {"", *(prefix.rstrip(".") + "." for prefix in family.prefixes)}
-    if wrapped:
+    if any(name.startswith(_WRAPPERS) for name in names):
         prefixes |= {wrapper + prefix for wrapper in _WRAPPERS for prefix in prefixes}
     finder = _Finder(family)
     ordered = sorted(prefixes, key=len, reverse=True)
@@ -119,7 +119,8 @@ class _Finder:
 
     def find(self, name: str) -> Site | None:
         layer = self._layer(name)
-        if outer := self._outer.match(name):
+        # A head that predicts further tokens may have stacked experts, with their companions.
+        if outer := self._outer.match(name) or (None if layer else match_companion(self._outer, name)):
             position, stack, rule = outer.value
             match = Match(rule, outer.leaf, outer.expert)
             return Site(position, layer[0], layer[1], match) if layer else Site(position, stack, None, match)

@@ -92,7 +92,10 @@ def _describe(
     sites |= dict.fromkeys(unnamed, Site("unknown", None, None, None))
     numbers = _number_layers(family, sites, settings)
     rules = family_rules(family, sites, settings) if family else {}
-    tied = _tied_needs(sites, rules, tensors, numbers, bool(settings.get("tie_word_embeddings")))
+    # With no config to deny it, an embedding that is stored alone may be the head as well.
+    tied = _tied_needs(
+        sites, rules, tensors, numbers, not config or bool(settings.get("tie_word_embeddings"))
+    )
     if tp_plan:
         rules |= apply_tp_plan(tp_plan, tensors, rules, settings)
 
@@ -136,7 +139,7 @@ def family_rules(
         return rules
     layers: dict[int, dict[str, Site]] = defaultdict(dict)
     for name, site in sites.items():
-        if site.number is not None and site.match:
+        if site.number is not None and name in rules:
             layers[site.number][name] = site
     for number, layer in layers.items():
         try:

@@ -15,7 +15,7 @@ def recognise(
 ) -> tuple[Architecture | None, dict[str, Site]]:
     """The family, if there is one, and the sites of the names that it knows. `chosen` is the user's."""
     for family in _named_by(config, families) if chosen is None else [_chosen(chosen, families)]:
-        sites = find_sites(family, names, wrapped="text_config" in config)
+        sites = find_sites(family, names)
         if any(site.position == "layer" for site in sites.values()):
             return family, sites
         if chosen is not None:
@@ -28,13 +28,14 @@ def recognise(
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The config of the language model, which may be part of a larger one."""
+    """The config of the language model, which may be part of a larger one, with its tower's inside it."""
     nested = config.get("text_config")
     if not isinstance(nested, Mapping):
         return config
     # transformers has kept the tie on either level.
     outer = config.get("tie_word_embeddings")
-    return {**nested, "tie_word_embeddings": outer or nested.get("tie_word_embeddings", outer)}
+    tied = outer or nested.get("tie_word_embeddings", outer)
+    return {"vision_config": config.get("vision_config"), **nested, "tie_word_embeddings": tied}
 
 
 def why_unknown(config: Mapping[str, Any], families: Collection[Architecture]) -> str:

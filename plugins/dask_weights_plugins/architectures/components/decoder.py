@@ -29,7 +29,7 @@ TOWERS = whole(
     "{vision,image,video,audio}_tower",
     "{visual,vit,vision_model,vision_encoder,vision_embedder,vision_embed_tokens,embed_vision,embed_audio}",
     "high_res_vision_{model,neck,proj,alpha}",
-    "{multi_modal_projector,mm_projector,projector,connector,aligner,merger,mlp_AR,patch_merge_mlp}",
+    "{multi_modal_projector,mm_projector,connector,aligner,merger,mlp_AR,patch_merge_mlp}",
     "{vision_projection,vision_projector,visual_tokenizer,visual_embeddings_table,vte,image_newline}",
     "{query_tokens,qformer,language_projection}",
 )

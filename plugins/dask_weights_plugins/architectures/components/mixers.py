@@ -47,7 +47,7 @@ _KEYS = dw.Units("linear key heads", "linear_num_key_heads", "linear_key_head_di
 _VALUES = dw.Units("linear value heads", "linear_num_value_heads", "linear_value_head_dim")
 _PER_VALUE = dw.Units("linear value heads", "linear_num_value_heads")
 
-# Gated DeltaNet, with its projections fused in blocks, fused key head by key head, or apart.
+# Gated DeltaNet, with its projections fused in blocks or key head by key head.
 GATED_DELTA = {
     "in_proj": dw.column(_KEYS, _KEYS, _VALUES, _VALUES, _PER_VALUE, _PER_VALUE),
     "in_proj_qkv": dw.column(_KEYS, _KEYS, _VALUES),
@@ -55,15 +55,12 @@ GATED_DELTA = {
         lambda c: 2 * (c.linear_key_head_dim + _values_a_key(c) * c.linear_value_head_dim)
     ),
     "in_proj_ba": _key_head(lambda config: 2 * _values_a_key(config)),
-    "{q,k}_proj": dw.column(_KEYS),
-    "{v_proj,g_proj,in_proj_z}": dw.column(_VALUES),
-    "{a_proj,b_proj,in_proj_a,in_proj_b}": dw.column(_PER_VALUE),
+    "in_proj_z": dw.column(_VALUES),
+    "in_proj_{a,b}": dw.column(_PER_VALUE),
     "conv1d": dw.along(0, _KEYS, _KEYS, _VALUES),
-    "{q,k}_conv1d": dw.along(0, _KEYS),
-    "v_conv1d": dw.along(0, _VALUES),
     "{dt_bias,A_log}": dw.along(0, _PER_VALUE),
-    **whole("{norm,o_norm,out_norm}"),
-    "{out_proj,o_proj}": dw.row(_VALUES),
+    **whole("{norm,out_norm}"),
+    "out_proj": dw.row(_VALUES),
 }
 
 # Kimi's delta attention. It shares q_proj and o_proj with latent attention, so a family gives its layers

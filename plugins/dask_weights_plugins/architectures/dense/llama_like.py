@@ -6,20 +6,17 @@ import dask_weights as dw
 from dask_weights_plugins.architectures.components import attention
 from dask_weights_plugins.architectures.components.attention import ATTENTION, LATENT, SINKS
 from dask_weights_plugins.architectures.components.decoder import decoder, whole, within
-from dask_weights_plugins.architectures.components.feed_forward import DOWN, FEATURES, MLP, UP, two_layers
+from dask_weights_plugins.architectures.components.feed_forward import DOWN, MLP, UP, two_layers
+from dask_weights_plugins.architectures.components.towers import cut_tower
 
 LLAMA = ATTENTION | MLP
 FC = two_layers("mlp.fc1", "mlp.fc2")
 FINAL_LAYERNORM = whole("final_layernorm")
 
-# Command R+ and Chameleon have a row of their query and key norms for each head.
+# Command R+ has a row of its query and key norms for each head.
 NORM_FOR_EACH_HEAD = {
     "self_attn.q_norm.{weight,bias}": dw.along(0, attention.PER_HEAD),
     "self_attn.k_norm.{weight,bias}": dw.along(0, attention.PER_KV_HEAD),
-}
-BITNET = {
-    "self_attn.attn_sub_norm": dw.gathered(dw.along(0, attention.HEADS)),
-    "mlp.ffn_sub_norm": dw.gathered(dw.along(0, FEATURES)),
 }
 EXAONE = {
     **within("attn.attention", attention.GROUPED),
@@ -32,14 +29,17 @@ PERSIMMON = {
     "self_attn.query_key_value": attention.QKV_BY_HEAD,
     **two_layers("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
 }
+GLM_OCR_TOWER = cut_tower("visual.blocks", ("num_heads", 16), ("hidden_size", 1024))
+PADDLE_TOWER = cut_tower(
+    "visual.vision_model.encoder.layers", ("num_attention_heads", 16), ("hidden_size", 1152)
+)
+QWEN2_TOWER = cut_tower("visual.blocks", ("num_heads", 16), ("embed_dim", 1280))
 
 FAMILIES = [
     decoder("apertus", "Apertus", LLAMA, whole("mlp.act_fn")),
     decoder("arcee", "Arcee AFM", LLAMA),
-    decoder("bitnet", "BitNet", LLAMA, BITNET),
     decoder("cohere", "Command R, Command R+ and Aya", LLAMA, NORM_FOR_EACH_HEAD),
     decoder("cohere2", "Command R7B and Command A", LLAMA),
-    decoder("cohere_compass cohere_compass_text", "Cohere Compass", LLAMA),
     decoder("cwm", "Code World Model", LLAMA),
     decoder("ernie4_5", "ERNIE 4.5", LLAMA),
     decoder(
@@ -55,12 +55,11 @@ FAMILIES = [
     decoder("glm", "GLM-4", LLAMA),
     decoder("glm4", "GLM-4-0414 and GLM-Z1", LLAMA),
     decoder("glm4v glm4v_text", "GLM-4.1V", LLAMA),
-    decoder("glm_ocr glm_ocr_text", "GLM-OCR", LLAMA),
+    decoder("glm_ocr glm_ocr_text", "GLM-OCR", LLAMA, first=GLM_OCR_TOWER),
     decoder("granite", "Granite 3", LLAMA),
     decoder("granite_swa", "Granite with sliding windows", LLAMA, SINKS),
     decoder("helium", "Helium", LLAMA),
     decoder("hunyuan_v1_dense", "Hunyuan", LLAMA),
-    decoder("hunyuan_vl hunyuan_vl_text", "HunyuanOCR", LLAMA),
     decoder("hyperclovax", "HyperCLOVA X", LLAMA, whole("post_norm{1,2}")),
     decoder("internlm3", "InternLM3", LLAMA),
     decoder("iquestcoder", "IQuest-Coder", LLAMA),
@@ -72,7 +71,7 @@ FAMILIES = [
     decoder("nanochat", "nanochat", ATTENTION, FC),
     decoder("nemotron", "Nemotron and Minitron", LLAMA),
     decoder("olmo", "OLMo", LLAMA),
-    decoder("paddleocr_vl paddleocr_vl_text", "PaddleOCR-VL", LLAMA),
+    decoder("paddleocr_vl paddleocr_vl_text", "PaddleOCR-VL", LLAMA, first=PADDLE_TOWER),
     # Fuyu's published text_config leaves out every size.
     decoder(
         "persimmon",
@@ -84,7 +83,7 @@ FAMILIES = [
         num_attention_heads=64,
     ),
     decoder("phi", "Phi-1 to Phi-2", ATTENTION, FC, last=FINAL_LAYERNORM),
-    decoder("qwen2_vl qwen2_vl_text", "Qwen2-VL", LLAMA),
+    decoder("qwen2_vl qwen2_vl_text", "Qwen2-VL", LLAMA, first=QWEN2_TOWER),
     decoder("qwen2_5_vl qwen2_5_vl_text", "Qwen2.5-VL", LLAMA),
     decoder("qwen3_vl qwen3_vl_text", "Qwen3-VL", LLAMA),
     decoder("seed_oss", "Seed-OSS", LLAMA),

@@ -14,7 +14,6 @@ from dask_weights_plugins.architectures.components.feed_forward import MLP
 DELTA = within("linear_attn", mixers.GATED_DELTA)
 QWEN = ATTENTION | attention.GATE_BESIDE_QUERY | DELTA
 QWEN_4 = INDEXER | whole("{attn,mlp}_hyper_connection", "{e_proj,h_proj,hyper_connection_mixer}")
-OLMO = attention.NORMS_ACROSS_HEADS | whole("{attention,feedforward}_layer_norm")
 KIMI = LATENT | within("self_attn", mixers.KIMI_DELTA) | EXPERTS
 LFM = ATTENTION | within("conv", mixers.SHORT_CONVOLUTION) | whole("{,post_}{operator,ffn}_norm")
 LFM_LAST = whole("embedding_norm")  # in spite of its name, the final norm
@@ -62,7 +61,6 @@ FAMILIES = [
     decoder("lfm2_moe", "LFM2 with experts", LFM, EXPERTS, last=LFM_LAST),
     decoder("lfm3", "LFM3", LFM, MLP, {"self_attn.{gate,g}_proj": dw.column(PER_HEAD)}, last=LFM_LAST),
     decoder("minimax", "MiniMax-Text-01 and M1", ATTENTION, LIGHTNING, EXPERTS),
-    decoder("olmo_hybrid", "OLMo Hybrid", ATTENTION, OLMO, DELTA, MLP),
     decoder("qwen3_next", "Qwen3-Next", QWEN, EXPERTS, mtp="mtp.layers"),
     decoder("qwen3_5 qwen3_5_text", "Qwen3.5", QWEN, MLP, mtp="mtp.layers"),
     decoder("qwen3_5_moe qwen3_5_moe_text", "Qwen3.5 with experts", QWEN, EXPERTS, mtp="mtp.layers"),

@@ -35,9 +35,13 @@ def _by_shape(name: str) -> Callable[[dw.Settings], dw.Rule]:
         """Stacked as published, [experts, in, out], or as transformers saves them, [experts, out, in]."""
         hidden = config.hidden_size
         gate_up, down = (config.stored_shape(f"mlp.experts.{side}_proj") for side in ("gate_up", "down"))
-        # At most one of the two is square.
-        transposed = gate_up[2] != hidden or down[1] != hidden
-        return experts.stacks("gate_up_proj", "down_proj", transposed)[name]
+        # At most one of the two is square, so at most one way round fits.
+        for transposed, dims in ((False, (gate_up[2], down[1])), (True, (gate_up[1], down[2]))):
+            if dims == (hidden, hidden):
+                return experts.stacks("gate_up_proj", "down_proj", transposed)[name]
+        return dw.stacked(
+            experts.expert_count, dw.uncut("its shape does not show which way round it is stored")
+        )
 
     return rule
 
