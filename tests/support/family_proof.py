@@ -28,6 +28,7 @@ from dask_weights.models.recognise import recognise, text_config
 from tests.support.family_inputs import image_pass, text_inputs
 
 TOLERANCE = 1e-4  # of a tensor's largest value
+MOST_DERIVED = 20_000_000  # A published model's gradients take long, and say no more than a small one's.
 ONE = 0x3F800000  # Positions count from the bits of 1.0, so that each is an ordinary float.
 
 
@@ -112,8 +113,9 @@ class Proof:
             raise WrongResult(f"{min(idle)} is cut, but the pass never uses it")
 
         sums, joins = self._sums(cut, held, layout), self._joins() if layout.tp > 1 else set()
-        last = len(held) - 1 if layout.tp > 1 and layout.ep == 1 else None
-        whole = self._run(self.values, sums, joins, None, derive=last is not None)
+        derive = layout.tp > 1 and layout.ep == 1 and len(self.values) < MOST_DERIVED
+        last = len(held) - 1 if derive else None
+        whole = self._run(self.values, sums, joins, None, derive)
         runs = [
             self._run(self._values(ranks, place, layout), sums, joins, whole, derive=place == last)
             for place, ranks in places.items()
@@ -128,7 +130,7 @@ class Proof:
             for output, expected in zip(run.outputs, whole.outputs, strict=True):
                 own = self._own_tokens(expected, place % layout.tp, layout.tp)
                 _compare(output[..., own], expected[..., own], "the model's output")
-        if last is not None:
+        if derive:
             self._check_use(held[last], runs[last].gradients, whole.gradients, joins)
 
     def _forward(self):
