@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from dask_weights import plugins
-from dask_weights.boxes import Box, Shape, extent
-from dask_weights.checkpoint.index import Checkpoint, block_shape, digest, grid_of
+from dask_weights.boxes import Box, Shape, tiles, volume, whole
+from dask_weights.checkpoint.index import Checkpoint, block_shape, digest
 from dask_weights.checkpoint.open import open_checkpoint, read_side_files, with_versions
 from dask_weights.checkpoint.store.tiling import OBJECT_BYTES
 from dask_weights.config import WeightLoadingConfig
@@ -91,10 +91,8 @@ def runs(tensors: Mapping[str, Any], name: str, dtype: str, limit: int) -> Itera
     if tensor.chunks is not None:  # ending on the source's chunks, so that none is read twice
         steps = zip(block, tensor.chunk_shape, tensor.shape, strict=True)
         block = tuple(size - size % step if step < size < full else size for size, step, full in steps)
-    for cell in np.ndindex(*grid_of(tensor.shape, block)):
-        spans = zip(cell, block, tensor.shape, strict=True)
-        yield tuple((at * step, min((at + 1) * step, size)) for at, step, size in spans)
+    return tiles(whole(tensor.shape), block)
 
 
 def box_bytes(box: Box, dtype: str) -> int:
-    return math.prod(extent(box)) * ITEMSIZE[dtype]
+    return volume(box) * ITEMSIZE[dtype]

@@ -57,6 +57,12 @@ def test_boxes_that_make_no_tensor_are_refused(tmp_path, second, cause):
         opened(write(tmp_path, [([0], np.ones(2)), second]))
 
 
+def test_a_whole_models_file_that_was_rewritten_with_its_metadata_loads(tmp_path):
+    metadata = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0]}})}
+    save_file({"renamed": np.ones((2, 2))}, tmp_path / "model.safetensors", metadata)
+    assert opened(tmp_path).tensors["renamed"].shape == (2, 2)
+
+
 def test_scattered_boxes_are_refused_without_laying_out_their_grid(tmp_path):
     write(tmp_path, [([2 * rank] * 12, np.ones((1,) * 12)) for rank in range(8)])
     with pytest.raises(dw.CheckpointError, match="8 boxes that are too irregular"):

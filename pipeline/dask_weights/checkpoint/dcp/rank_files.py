@@ -77,7 +77,7 @@ def join_files(
     where = folder.label("")
     fragments = defaultdict(list)
     for file, content, text in zip(chosen.files, contents, sharding, strict=True):
-        for name, offsets in _offsets(content, text, folder.label(file)).items():
+        for name, offsets in _offsets(content, text, file, folder.label(file)).items():
             fragments[name].append(Fragment(box_at(offsets, content[name].shape), content[name]))
     limits.check_count(len(fragments), limits.TENSORS, "tensors", where)
     held = sum(tensor.nbytes for content in contents for tensor in content.values())
@@ -85,12 +85,14 @@ def join_files(
         raise CheckpointError(
             f"{folder.label(chosen.title)} counts {chosen.listed_bytes:,} bytes, its files hold {held:,}. "
             "If several ranks saved them, each overwrote the others' files: save again with "
-            "HuggingFaceStorageWriter(path, save_distributed=True)."
+            "HuggingFaceStorageWriter(path, save_distributed=True). If they were changed since, correct its "
+            "total_size."
         )
     matches = [match for file in chosen.files if (match := RANK_FILE.fullmatch(file))]
-    if not matches and not any(start for own in fragments.values() for box, _ in own for start, _ in box):
-        return merge(folder, chosen, contents)
-    tensors = {name: _whole(name, own, chosen.files, where) for name, own in fragments.items()}
+    if matches or any(start for own in fragments.values() for box, _ in own for start, _ in box):
+        tensors = {name: _whole(name, own, chosen.files, where) for name, own in fragments.items()}
+    else:
+        tensors = merge(folder, chosen, contents)
     if matches and (lost := _lost_file(fragments.values(), matches)):
         raise CheckpointError(
             f"{where} is incomplete: no file is named {lost}. Copy the files of every rank. If that rank had "
@@ -112,15 +114,16 @@ def _probed(folder: Folder, count: str) -> list[str]:
     return found
 
 
-def _offsets(content: Mapping[str, StoredTensor], text: Any, where: str) -> dict[str, Shape]:
-    if text is None:
-        return {name: (0,) * len(tensor.shape) for name, tensor in content.items()}
-    entries = parse_object(str(text).encode(errors="replace"), f"{SHARDING} in {where}", exact=True)
+def _offsets(content: Mapping[str, StoredTensor], text: Any, file: str, where: str) -> dict[str, Shape]:
+    entries = parse_object(str(text or {}).encode(errors="replace"), f"{SHARDING} in {where}", exact=True)
     found = {}
     for name, tensor in content.items():
         match entries.get(name):
             case {"saved_offsets": list(offsets)} if len(offsets) == len(tensor.shape):
                 found[name] = limits.checked_shape(offsets, name, f"{SHARDING} in {where}")
+            # Tools that rewrite a whole model's file often keep its metadata, whatever they add or rename.
+            case None if text is None or not RANK_FILE.fullmatch(file):
+                found[name] = (0,) * len(tensor.shape)
             case _:
                 raise CheckpointError(f"{where} is damaged: {SHARDING} has no offsets for tensor {name!r}.")
     return found

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_weights.boxes import Box, Shape, extent
+from dask_weights.boxes import Box, Shape, cells, extent
 from dask_weights.checkpoint.index import grid_of
 from dask_weights.dtypes import ITEMSIZE
 
@@ -82,8 +82,7 @@ class Tiling:
 
     def chunks_under(self, box: Box) -> Box:
         """The part of the chunk grid that covers `box`."""
-        steps = zip(box, self.chunk_shape, strict=True)
-        return tuple([(start // step, -(-stop // step)) for (start, stop), step in steps])
+        return cells(box, self.chunk_shape)
 
     def chunk_boxes(self, box: Box) -> Iterator[Box]:
         """The chunks of a box that begins on the grid, without their padding, in stored order."""
