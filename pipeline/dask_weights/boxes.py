@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 
 Shape = tuple[int, ...]
@@ -20,7 +19,10 @@ def extent(box: Box) -> Shape:
 
 
 def volume(box: Box) -> int:
-    return math.prod([stop - start for start, stop in box])
+    count = 1
+    for start, stop in box:
+        count *= stop - start
+    return count
 
 
 def intersect(a: Box, b: Box) -> Box | None:

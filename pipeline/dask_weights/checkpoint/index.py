@@ -35,7 +35,8 @@ class Fragment(NamedTuple):
     tensor: StoredTensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Never changed once made. Declaring it frozen would make it five times as slow to make.
+@dataclass(slots=True, eq=False)
 class StoredTensor:
     """A tensor is stored flat, in chunks or in fragments.
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.dcp.rank_files import SHARDING, header_start, join_files, of_all_ranks
 from dask_weights.checkpoint.documents import impostor, parse_object
@@ -14,6 +16,7 @@ from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, digest
 from dask_weights.checkpoint.side_files import listed_side_files, read_config
 from dask_weights.checkpoint.unsupported import foreign_content
+from dask_weights.collector import collector_paused
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import StoredObject
@@ -95,8 +98,11 @@ def _annotations(metadata: Sequence[dict[str, Any]]) -> dict[str, str]:
 
 def _open_file(folder: Folder, chosen: FileSet, position: int) -> _File:
     obj = stat_member(folder, chosen, chosen.files[position])
-    where = folder.label(obj.path)
-    header, start = _read_header(folder, obj)
+    return _parse(*_read_header(folder, obj), obj, position, folder.label(obj.path))
+
+
+@collector_paused()
+def _parse(header: bytes, start: int, obj: StoredObject, position: int, where: str) -> _File:
     entries = parse_object(header, f"The header of {where}", exact=True)
     metadata = entries.pop("__metadata__", None)
     tensors = _tensors(entries, start, obj.size or 0, position, where)
@@ -108,7 +114,7 @@ def _tensors(
 ) -> dict[str, StoredTensor]:
     """Those of object `position`, in the order in which they lie between its bytes `start` and `size`."""
     limits.check_count(len(entries), limits.TENSORS, "tensors", where)
-    spans = sorted(_span(name, entry, where) for name, entry in entries.items())
+    spans = sorted([_span(name, entry, where) for name, entry in entries.items()])
     tensors, end = {}, 0
     for begin, stop, name, dtype, shape in spans:
         if begin != end:
@@ -158,7 +164,31 @@ def _span(name: str, entry: Any, where: str) -> tuple[int, int, str, str, tuple[
     limits.checked_name(name, where)
     if not isinstance(entry, dict):
         raise CheckpointError(f"{where} is damaged: tensor {name!r} has no dtype, shape and data_offsets.")
-    code, offsets = entry.get("dtype"), entry.get("data_offsets")
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    try:
+        form = _usual_form(code, *shape) if type(shape) is list else None
+    except (TypeError, CheckpointError):
+        form = None
+    dtype, shape, nbytes = form or _form(name, code, shape, where)
+    begin, stop = offsets if type(offsets) is list and len(offsets) == 2 else (None, None)
+    if type(begin) is not int or type(stop) is not int or not (0 <= begin < 1 << 63 and 0 <= stop < 1 << 63):
+        raise CheckpointError(f"{where}: tensor {name!r} has the invalid offsets {limits.brief(offsets)}.")
+    if stop - begin != nbytes:
+        raise CheckpointError(
+            f"{where} is damaged: tensor {name!r}, {code}{list(shape)}, needs {nbytes:,} bytes "
+            f"but has the offsets {limits.brief(offsets)}."
+        )
+    return begin, stop, name, dtype, shape
+
+
+# A large model has only a few forms. `typed` keeps 64.0 from passing for a 64 that was checked before.
+@lru_cache(maxsize=1024, typed=True)
+def _usual_form(code: Any, *shape: Any) -> tuple[str, Shape, int]:
+    return _form("", code, shape, "")
+
+
+def _form(name: str, code: Any, shape: Any, where: str) -> tuple[str, Shape, int]:
+    """The dtype, the shape and the bytes."""
     if code in _SUB_BYTE:
         raise CheckpointError(
             f"{where}: tensor {name!r} has the dtype {code}, whose elements are smaller than a byte. "
@@ -166,13 +196,5 @@ def _span(name: str, entry: Any, where: str) -> tuple[int, int, str, str, tuple[
         )
     if not isinstance(code, str) or code not in DTYPE_NAMES:
         raise CheckpointError(f"{where}: tensor {name!r} has the unknown dtype {limits.brief(code)}.")
-    dtype, shape = DTYPE_NAMES[code], limits.checked_shape(entry.get("shape"), name, where)
-    if not isinstance(offsets, list) or len(offsets) != 2 or not all(map(limits.is_size, offsets)):
-        raise CheckpointError(f"{where}: tensor {name!r} has the invalid offsets {limits.brief(offsets)}.")
-    nbytes = math.prod(shape) * ITEMSIZE[dtype]
-    if offsets[1] - offsets[0] != nbytes:
-        raise CheckpointError(
-            f"{where} is damaged: tensor {name!r}, {code}{list(shape)}, needs {nbytes:,} bytes "
-            f"but has the offsets {limits.brief(offsets)}."
-        )
-    return offsets[0], offsets[1], name, dtype, shape
+    dtype, shape = DTYPE_NAMES[code], limits.checked_shape(shape, name, where)
+    return dtype, shape, math.prod(shape) * ITEMSIZE[dtype]

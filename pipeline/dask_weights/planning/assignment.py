@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.collector import collector_paused
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import ConfigError, PlanError, PluginError, WeightsError
 from dask_weights.models.casts import target_dtypes
@@ -57,6 +58,7 @@ def choose_layout(
     return strategy.name, layout
 
 
+@collector_paused()
 def assign(
     checkpoint: Checkpoint,
     distributed: DistributedConfig,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from dask_weights.boxes import (
@@ -20,7 +21,7 @@ from dask_weights.boxes import (
 )
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor, block_shape
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.models.slices import TensorSlice
+from dask_weights.models.slices import Part, TensorSlice
 from dask_weights.progress import NO_LAYER
 
 
@@ -91,16 +92,18 @@ def reads_of(
     reads: list[ReadItem] = []
     for position, piece in enumerate(slices):
         tensor = checkpoint.tensors[piece.name]
-        targets = [Target(rank, position, box, offset) for box, offset in sorted(piece.parts) if volume(box)]
         if not tensor.fragments:
-            reads += _reads_in(tensor, targets, costs)
+            reads += _reads_in(tensor, rank, position, piece.parts, costs)
         for box, stored in tensor.fragments:
-            if inside := [target._replace(box=relative(target.box, box)) for target in clipped(targets, box)]:
-                reads += _reads_in(stored, inside, costs)
+            targets = clipped((Target(rank, position, *part) for part in piece.parts), box)
+            if inside := tuple(Part(relative(target.box, box), target.offset) for target in targets):
+                reads += _reads_in(stored, rank, position, inside, costs)
     return reads
 
 
-def _reads_in(tensor: StoredTensor, wanted: Iterable[Target], costs: ReadCosts) -> list[ReadItem]:
+def _reads_in(
+    tensor: StoredTensor, rank: int, position: int, parts: Iterable[Part], costs: ReadCosts
+) -> list[ReadItem]:
     """The reads of a tensor that is flat or in chunks."""
     grid: Shape | None = None
     if tensor.chunks is not None:
@@ -108,22 +111,35 @@ def _reads_in(tensor: StoredTensor, wanted: Iterable[Target], costs: ReadCosts) 
     elif costs.cached:
         grid = block_shape(tensor.shape, ITEMSIZE[tensor.dtype])
     strided = grid is None and costs.gathers(tensor.object)
+    reads = []
+    for box, served in _boxes(
+        tuple(parts), tensor.shape, tensor.dtype, grid, 0 if strided else costs.gap_bytes
+    ):
+        targets = [Target(rank, position, wanted, offset) for wanted, offset in served]
+        reads.append(ReadItem(tensor, box, tuple(targets), grid, strided))
+    return reads
 
-    found: list[tuple[Box, list[Target]]] = []
-    for target in wanted:
-        box = target.box
+
+# Layers and experts repeat, so a rank's slices have only a few geometries.
+@lru_cache(maxsize=4096)
+def _boxes(
+    parts: tuple[Part, ...], shape: Shape, dtype: str, grid: Shape | None, gap_bytes: int
+) -> list[tuple[Box, list[Part]]]:
+    """The boxes to fetch, each with the parts that it serves."""
+    found: list[tuple[Box, list[Part]]] = []
+    for part in sorted(part for part in parts if volume(part.box)):
         if grid is not None:
-            box = _aligned(box, grid, tensor.shape)
-        elif not strided:
-            box = _widened(box, tensor, costs.gap_bytes)
+            box = _aligned(part.box, grid, shape)
+        else:
+            box = _widened(part.box, shape, ITEMSIZE[dtype], gap_bytes)
         # The blocks of a fused tensor can widen to the same bytes, which are then fetched once.
         if found and intersect(found[-1][0], box) is not None:
-            earlier, targets = found.pop()
-            targets.append(target)
-            found.append((_bounds(earlier, box), targets))
+            earlier, served = found.pop()
+            served.append(part)
+            found.append((_bounds(earlier, box), served))
         else:
-            found.append((box, [target]))
-    return [ReadItem(tensor, box, tuple(targets), grid, strided) for box, targets in found]
+            found.append((box, [part]))
+    return found
 
 
 def clipped(targets: Iterable[Target], box: Box) -> Iterator[Target]:
@@ -144,11 +160,11 @@ def _aligned(box: Box, grid: Shape, shape: Shape) -> Box:
     )
 
 
-def _widened(box: Box, tensor: StoredTensor, gap_bytes: int) -> Box:
+def _widened(box: Box, shape: Shape, itemsize: int, gap_bytes: int) -> Box:
     """`box` with the gaps between its runs taken in, as long as each is cheaper than a request."""
-    inner = ITEMSIZE[tensor.dtype]
+    inner = itemsize
     for dim in range(len(box) - 1, 0, -1):
-        size, (start, stop) = tensor.shape[dim], box[dim]
+        size, (start, stop) = shape[dim], box[dim]
         if (size - (stop - start)) * inner >= gap_bytes or volume(box[:dim]) == 1:
             break
         box = with_dim(box, dim, 0, size)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.collector import collector_paused
 from dask_weights.config import Tuning
 from dask_weights.models.slices import Slices
 from dask_weights.planning.changes import mark_unchanged
@@ -54,6 +55,7 @@ class Schedule:
         return counts
 
 
+@collector_paused()
 def schedule_reads(
     checkpoint: Checkpoint,
     slices: Mapping[int, Slices],

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dask_weights.checkpoint.index import Checkpoint
+from dask_weights.collector import collector_paused
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import CapacityError, ConfigError, PlanError
 from dask_weights.models.roles import Role, valid_tp
@@ -45,6 +46,7 @@ class FittingLayout:
         return asdict(self)
 
 
+@collector_paused()
 def fitting_layouts(
     checkpoint: Checkpoint, distributed: DistributedConfig, dtype: str | None, catalog: Catalog
 ) -> list[FittingLayout]:
