@@ -158,3 +158,10 @@ def test_a_mixer_whose_features_a_plan_joins_keeps_its_other_parameters_whole(tm
     slices = planned(*saved(tmp_path, config), tp=2, tp_plan=config.base_model_tp_plan).slices[0]
     mixer = {piece.name.split(".")[4]: piece.is_cut for piece in slices if ".linear_attn." in piece.name}
     assert mixer["out_proj"] and not (mixer["A_log"] or mixer["dt_bias"] or mixer["conv1d"])
+
+
+def test_a_plan_cuts_a_familys_transposed_stacks_along_the_dims_that_it_names(tmp_path):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4}
+    tensors, config = saved(tmp_path, transformers.GptOssConfig(**SMALL, **sizes))
+    plan = {"layers.*.mlp.experts.gate_up_proj": "rowwise", "layers.*.mlp.experts.down_proj": "colwise"}
+    assert planned(tensors, config, tp=2, tp_plan=plan).slices == planned(tensors, config, tp=2).slices

@@ -63,8 +63,8 @@ class Expert(NamedTuple):
 
     @classmethod
     def of(cls, rule: Rule, stack: Mapping[str, StoredTensor]) -> Expert:
-        # A scheme that stores no tensor under the weight's own name has an orientation of its own.
-        swapped = rule.transposed and ("" in stack or "weight" in stack)
+        # MXFP4's blocks are [out, in] even where the stack that they stand for is not.
+        swapped = rule.transposed and "_blocks" not in stack
         tensors = {}
         for leaf, tensor in stack.items():
             shape = tensor.shape[1:]

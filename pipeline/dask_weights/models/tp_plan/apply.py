@@ -53,7 +53,8 @@ def apply_tp_plan(
         stack = _stack(stem, tensors) if not leaf or is_companion(leaf) else None
         module = _Module(stem, match.value.style, stack, counts[expert[1]] if expert else None)
         rule = _fit(module, known and known.value, settings)
-        if takes_leaf(rule, leaf):
+        # A style does not say which side of a stack is its output, which a cut of the bias must know.
+        if takes_leaf(rule, leaf) and (leaf != "_bias" or rule.kind == "whole"):
             number = int(expert[2]) if expert else known and known.expert
             rules[name] = Match(fitted.setdefault(rule, rule), leaf, number)
             used.add(match.value.pattern)
