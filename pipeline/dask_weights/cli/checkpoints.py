@@ -57,7 +57,7 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
 @flags.as_json
 @output.reporting_errors
 def export(source: str, destination: str, as_json: bool, **options: Any) -> None:
-    """Write a checkpoint as safetensors that transformers opens."""
+    """Write a checkpoint as safetensors that its own library opens."""
     result = _run(partial(dw.export, source, destination), "export", as_json, options)
     if not as_json:
         size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"

@@ -56,7 +56,7 @@ def _lay_out(
     checkpoint: Checkpoint, members: Mapping[str, Member], small: dict[str, bytes], max_bytes: int
 ) -> dict[str, list[Member]]:
     """The weight files by their paths, as the model's library expects them. Their indexes join `small`."""
-    files = {}
+    files: dict[str, list[Member]] = {}
     for folder, names, stem, undivided_bytes in weight_sets(checkpoint, small):
         own = [members[name]._replace(key=name.removeprefix(folder)) for name in names]
         divided = divide(own, stem, max(max_bytes, undivided_bytes))

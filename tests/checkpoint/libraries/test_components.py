@@ -87,6 +87,13 @@ def test_a_model_with_further_modules_is_still_cut(tmp_path):
     assert "'3_Dense', whose weights are not there" in opened(tmp_path).notes[0]
 
 
+def test_later_modules_alone_are_not_taken_for_the_model(tmp_path):
+    save(tmp_path / "2_Dense", {"linear.weight": np.eye(4)}, {})
+    list_modules(tmp_path, "", "2_Dense")
+    with pytest.raises(dw.CheckpointError, match="Found no checkpoint"):
+        opened(tmp_path)
+
+
 def test_a_store_lists_nested_side_files_where_the_first_release_does_not_look(pipeline, tmp_path):
     dw.convert(pipeline, tmp_path / "store")
     data = (tmp_path / "store/dask-weights.manifest").read_bytes()

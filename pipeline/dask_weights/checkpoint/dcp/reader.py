@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from dask_weights.boxes import extent, volume
+from dask_weights.boxes import Box, extent, volume
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.dcp.fragments import joined
 from dask_weights.checkpoint.dcp.metadata import DcpMetadata, Record, SavedTensor
@@ -89,7 +89,7 @@ def _saved_tensors(folder: Folder, files: list[str]) -> tuple[dict[str, SavedTen
     tensors = dict.fromkeys(name for part in parts for name in part.keys if part.is_tensor(name))
     names, notes = model_names(entries, tensors, folder.label(""))
     saved: dict[str, SavedTensor] = {}
-    seen = defaultdict(set)
+    seen: dict[str, set[Box]] = defaultdict(set)
     for file, part in zip(files, parts, strict=True):
         for name in filter(names.__contains__, part.keys):
             with reporting_damage(folder.label(file)):

@@ -25,10 +25,11 @@ from dask_weights.checkpoint.side_files import (
 )
 from dask_weights.errors import CheckpointError
 
-_ROUTER = "router_config.json"
+_ROUTER_CONFIG = "router_config.json"
+_ROUTERS = (".Router", ".Asym")
 _OLD_BERTS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _MODULE_FILES = (
-    *(MODULES, _ROUTER, "config_sentence_transformers.json"),
+    *(MODULES, _ROUTER_CONFIG, "config_sentence_transformers.json"),
     *(f"sentence_{name}_config.json" for name in _OLD_BERTS),
 )
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".txt")
@@ -62,7 +63,8 @@ def open_pipeline(folder: Folder) -> Checkpoint:
 def with_modules(root: Checkpoint | None, folder: Folder) -> Checkpoint | None:
     """`root`, the weights of the folder itself, and the modules that sentence-transformers runs with them."""
     kinds = _modules(folder) if folder.file is None and folder.existing([MODULES]) else {}
-    if not kinds:
+    # A folder that lacks its first module's weights is no model, whatever the later modules hold.
+    if not kinds or (root is None and "" in kinds and not kinds[""].endswith(_ROUTERS)):
         return root
     if root is None:
         config = read_config(folder)
@@ -97,9 +99,9 @@ def _modules(folder: Folder) -> dict[str, str]:
     for path, kind in pending:
         kinds[path] = kind
         limits.check_count(len(pending), limits.COMPONENTS, "modules", folder.label(MODULES))
-        if kind.endswith((".Router", ".Asym")):
+        if kind.endswith(_ROUTERS):
             router = _inside(folder, path, MODULES) if path else folder
-            for name in router.existing([_ROUTER, CONFIG])[:1]:
+            for name in router.existing([_ROUTER_CONFIG, CONFIG])[:1]:
                 routes = read_document(router, name).get("types")
                 for inner, inner_kind in routes.items() if isinstance(routes, dict) else ():
                     pending.append((f"{path}/{inner}" if path else inner, str(inner_kind)))

@@ -75,7 +75,7 @@ def encode_header(
         "tensors": tensors,
     }
     # The first release refuses a `/` among the side files, and passes over fields that it does not know.
-    optional = {"nested_side_files": nested, "annotations": dict(annotations)}
+    optional: dict[str, Any] = {"nested_side_files": nested, "annotations": dict(annotations)}
     header |= {key: value for key, value in optional.items() if value}
     text = json.dumps(header, separators=(",", ":")).encode()
     return text + b" " * (-len(text) % 8)
