@@ -1,6 +1,7 @@
 # The public names. Each is imported on first use, so loading one rank never pays for `distributed`.
 from . import registry as registry
 from .api.convert import ConvertResult as ConvertResult, convert as convert
+from .api.engines import options_for as options_for, report_load as report_load
 from .api.export import ExportResult as ExportResult, export as export
 from .api.iteration import iter_weights as iter_weights
 from .api.layouts import layouts as layouts

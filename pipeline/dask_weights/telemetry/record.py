@@ -188,6 +188,18 @@ class LoadRecord:
         moved.restart(node, host, self._worker_name(node), self.seconds)
         self._sums = None
 
+    def replan(self, planned: Mapping[str, Any]) -> None:
+        """For a rank that plans for itself, and tells its node and its sizes when it starts."""
+        self._ranks[planned["rank"]].planned |= planned
+        self._sums = None
+
+    def settle(self, rank: int) -> None:
+        """Such a rank is done. Its sizes were estimates, and what it has placed is all that there is."""
+        done = self._ranks[rank]
+        self.replan(
+            {"rank": rank, "bytes_kept": done.placed, "layers": dict(done.layers), "tasks": done.succeeded}
+        )
+
     def end(self, error: str | None = None) -> None:
         """The first call decides. Reports that come later still count as traffic."""
         if self._ended is None:
