@@ -257,7 +257,7 @@ def test_every_option_setting_and_command_is_in_the_reference():
     assert set(re.findall(r"^\| `weights\.([\w-]+)`", page, re.M)) == {
         f.name.replace("_", "-") for f in fields(Tuning)
     }
-    assert set(re.findall(r"^dask-weights (\w+)", blocks("docs/cli.md", "console"), re.M)) == set(
+    assert set(re.findall(r"^dask-weights (\w+)", (ROOT / "docs/cli.md").read_text(), re.M)) == set(
         weights.commands
     )
 

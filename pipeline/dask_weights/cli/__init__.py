@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from dask_weights import __version__
-from dask_weights.cli import cache, checkpoints, clusters, loading, plugins
+from dask_weights.cli import cache, checkpoints, clusters, loading, plugins, vllm
 
 
 @click.group("weights", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -30,6 +30,7 @@ for _command in (
     clusters.stats,
     cache.cache,
     plugins.plugins,
+    vllm.vllm,
 ):
     weights.add_command(_command)
 

@@ -98,13 +98,17 @@ mirrors = click.option(
     metavar="SOURCE",
     help="A further copy of the checkpoint; repeatable.",
 )
+verify = click.option(
+    "--verify/--no-verify", default=None, help="Check chunks against digests. [default: on]"
+)
+cache_dir = click.option("--cache-dir", metavar="FOLDER", help="Keep chunks in this folder on each node.")
 reading = together(
     dtype,
     click.option(
         "--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Where shards go. [default: auto]"
     ),
-    click.option("--verify/--no-verify", default=None, help="Check chunks against digests. [default: on]"),
-    click.option("--cache-dir", metavar="FOLDER", help="Keep chunks in this folder on each node."),
+    verify,
+    cache_dir,
     mirrors,
     storage,
 )

@@ -1,0 +1,57 @@
+"""`vllm serve`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from dask_weights.cli import flags, output
+from dask_weights.errors import ConfigError
+
+
+@click.group()
+def vllm() -> None:
+    """Run vLLM on any source, with no local copy of the weights."""
+
+
+@vllm.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument("source")
+@click.argument("vllm_flags", nargs=-1, type=click.UNPROCESSED)
+@flags.verify
+@flags.cache_dir
+@flags.mirrors
+@flags.storage
+@flags.scheduler
+@click.option(
+    "--strict/--no-strict", default=None, help="Refuse a checkpoint that lacks a weight. [default: on]"
+)
+@output.reporting_errors
+def serve(source: str, vllm_flags: tuple[str, ...], **options: Any) -> None:
+    """Serve SOURCE with `vllm serve`, which gets every flag that is not listed here.
+
+    Each rank reads just its own slices. With --scheduler, the ranks report to that scheduler's telemetry.
+    """
+    from dask_weights.frameworks.engines.folder import engine_model
+    from dask_weights.frameworks.engines.settings import EngineSettings
+    from dask_weights.frameworks.engines.versions import LOAD_FORMAT, VLLM
+
+    if source.startswith("-"):
+        raise ConfigError("Give SOURCE before vLLM's flags.")
+    given = {flag.partition("=")[0].partition(".")[0].replace("_", "-") for flag in vllm_flags}
+    for flag in given & {"--model", "--load-format", "--model-loader-extra-config"}:
+        raise ConfigError(f"Leave out {flag}, which this command sets. `--help` lists its flags for reading.")
+    VLLM.require()
+    model = engine_model(source, None, EngineSettings.of(flags.given(options) | {"source": source}))
+
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = [
+        *("vllm", "serve", model.folder, "--load-format", LOAD_FORMAT),
+        *("--model-loader-extra-config", json.dumps(model.settings.extra_config())),
+        *(() if "--served-model-name" in given else ("--served-model-name", model.name)),
+        *vllm_flags,
+    ]
+    main()

@@ -1,0 +1,151 @@
+"""One rank's load of one model: the checkpoints that are open for it, its guard and its reports."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import time
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from dask_weights.api.engines import report_load
+from dask_weights.errors import CheckpointError, ConfigError
+from dask_weights.frameworks.deferred import torch_private
+from dask_weights.frameworks.deferred.guard import Guard
+from dask_weights.frameworks.deferred.tensor import DeferredCheckpoint, DeferredTensor
+from dask_weights.frameworks.engines.settings import EngineSettings
+from dask_weights.frameworks.engines.versions import Engine
+
+_SHOWN = 8  # names in a message
+_reported_loads = itertools.count()  # every rank counts alike
+
+
+class EngineLoad:
+    def __init__(self, settings: EngineSettings, model: str, revision: str | None) -> None:
+        self._settings, self._model, self._source = settings, model, settings.source_of(model, revision)
+        self._opened = ExitStack()
+        self._checkpoints: list[DeferredCheckpoint] = []
+        self._main = self._open(self._source)
+        self.checkpoint = self._main.queue.checkpoint
+        if torch.distributed.is_initialized():
+            world = torch.distributed.get_world_size()
+            self.checkpoint.rank = torch.distributed.get_rank()
+            self.checkpoint.local_ranks = min(world, torch.cuda.device_count() or world)
+        self.summary = ""
+        self._filled: torch.nn.Module | None = None
+        self.guard: Guard | None = None
+        self.loaded: set[str] | None = None  # the names that `load_weights` returned, if it does
+
+    def __enter__(self) -> EngineLoad:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        with self._opened:
+            if error is None and self._filled is not None:
+                self._settle(self._filled)
+            for each in self._checkpoints:
+                each.queue.ahead.clear()
+
+    def weights(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """For a `Source` of either engine's default loader. A few models have several."""
+        own = source.model_or_path == self._model
+        root = self._source if own else self._settings.source_of(source.model_or_path, source.revision)
+        within = [*filter(None, [getattr(source, "subfolder", None)]), *_named_file(source)]
+        url = "/".join([root.rstrip("/"), *within])
+        tensors = self._main if own and not within else self._open(url)
+        return ((source.prefix + name, tensor) for name, tensor in tensors)
+
+    @contextmanager
+    def filling(self, model: torch.nn.Module) -> Iterator[None]:
+        """Meanwhile the model's `load_weights` defers its copies, and has done them when it returns."""
+        load_weights, own = model.load_weights, vars(model).get("load_weights")
+
+        @functools.wraps(load_weights)
+        def deferring(*args: Any, **kwargs: Any) -> Any:
+            self.guard = Guard(self._main.queue, model)
+            with self.guard.deferring():
+                self.loaded = load_weights(*args, **kwargs)
+            return self.loaded
+
+        began, self._filled, model.load_weights = time.perf_counter(), model, deferring
+        try:
+            yield
+        finally:
+            if own is not None:
+                model.load_weights = own
+            else:
+                del model.load_weights
+        checkpoint, seconds = self.checkpoint, time.perf_counter() - began
+        self.summary = (
+            f"dask-weights read {checkpoint.stats.bytes_transferred:,} of {checkpoint.nbytes:,} bytes of "
+            f"{checkpoint.source} in {seconds:.2f} s{', verified' if checkpoint.verified else ''}."
+        )
+
+    def reporting(
+        self, model: torch.nn.Module, engine: Engine, kind: str, name: str | None, layout: Mapping[str, int]
+    ) -> AbstractContextManager[Any]:
+        """All ranks must call it in the same order, by which they find their common record."""
+        if self._settings.scheduler is None:
+            return nullcontext()
+        sizes = {**layout, "dp": torch.distributed.get_world_size() // (layout["tp"] * layout["pp"])}
+        parameters = list(model.parameters())
+        return report_load(
+            self.checkpoint,
+            self._settings.scheduler,
+            load=torch_private.first_offer(f"dask-weights/{next(_reported_loads)}", uuid.uuid4().hex[:12]),
+            rank=torch.distributed.get_rank(),
+            layout=sizes,
+            nbytes=sum(parameter.nbytes for parameter in parameters),
+            device=next((str(each.device) for each in parameters if not each.is_meta), "cpu"),
+            name=name,
+            kind=kind,
+            strategy=engine.title,
+        )
+
+    def incomplete(self, engine: Engine, names: Collection[str]) -> CheckpointError:
+        shown = "; ".join(sorted(names)[:_SHOWN])
+        more = f"; and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+        return CheckpointError(
+            f"{self.checkpoint.source} lacks weights that {engine.title} expects: {shown}{more}. "
+            "Check that it is whole and fits the config. If the model does without them, put "
+            '"strict": false in model_loader_extra_config.'
+        )
+
+    def _open(self, source: str) -> DeferredCheckpoint:
+        self._checkpoints.append(DeferredCheckpoint(self._opened.enter_context(self._settings.open(source))))
+        return self._checkpoints[-1]
+
+    def _settle(self, model: torch.nn.Module) -> None:
+        """Give real values to whatever the model has kept of the deferred tensors."""
+        if any(each.in_use for each in self._checkpoints):
+            gc.collect()
+        kept = [origin.keep() for each in self._checkpoints for origin in each.in_use]
+        for module in model.modules() if kept else ():
+            members = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            for name, value in [*members, *vars(module).items()]:
+                if isinstance(value, DeferredTensor):
+                    is_parameter = isinstance(value, torch.nn.Parameter)
+                    plain = (
+                        torch.nn.Parameter(value.kept(), value.requires_grad)
+                        if is_parameter
+                        else value.kept()
+                    )
+                    setattr(module, name, plain)
+
+
+def _named_file(source: Any) -> list[str]:
+    """The one file of its folder that a model wants in place of the usual weights, if any."""
+    patterns = source.allow_patterns_overrides
+    if patterns in (None, ["*.safetensors"]):
+        return []
+    if len(patterns) > 1 or set(patterns[0]) & set("*?["):
+        raise ConfigError(
+            f"This model takes its weights from the files {', '.join(patterns)}, and dask-weights cannot "
+            "choose files by a pattern. Load it with the engine's own loader."
+        )
+    return list(patterns)

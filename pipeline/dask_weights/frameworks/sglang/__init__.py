@@ -1,0 +1,58 @@
+"""The plugin that gives SGLang the load format `dask_weights`. Every process of SGLang calls `register`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from dask_weights.frameworks.engines.versions import LOAD_FORMAT, SGLANG
+
+
+def register() -> None:
+    """It must not get in the way of those who use another load format, whatever their SGLang."""
+    from sglang.srt import server_args
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    server_args.add_load_format_choices([LOAD_FORMAT])
+    target = "sglang.srt.configs.load_config.LoadConfig._verify_load_format"
+    HookRegistry.register(target, _choose_loader, HookType.BEFORE)
+    if SGLANG.problem is None:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+        register_resolution_hook("handle_model_source_paths")(_resolve_model)
+        # SGLang logs its arguments and serves them at /server_info, and ours may hold credentials.
+        server_args.SERVER_ARGS_SECRET_FIELD_NAMES |= {"model_loader_extra_config"}
+
+
+def _choose_loader(load_config: Any) -> None:
+    """SGLang's formats are a closed list, but it takes a loader's class in place of one."""
+    if load_config.load_format == LOAD_FORMAT:
+        SGLANG.require()
+        from dask_weights.frameworks.sglang.loader import SglangLoader
+
+        load_config.load_format = SglangLoader
+
+
+def _resolve_model(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Before SGLang looks at the model, since it would hand a URL to another loader."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    given = resolving_view(server_args)
+    if given.load_format == LOAD_FORMAT:
+        from dask_weights.frameworks.engines.folder import engine_model
+        from dask_weights.frameworks.engines.settings import EngineSettings
+
+        settings = EngineSettings.of(given.model_loader_extra_config)
+        model = engine_model(given.model_path, given.revision, settings)
+        declare_resolution(
+            server_args,
+            "dask-weights",
+            model_path=model.folder,
+            tokenizer_path=None if given.tokenizer_path == given.model_path else given.tokenizer_path,
+            model_loader_extra_config=json.dumps(model.settings.extra_config(), default=str),
+            # A colon would set an adapter's name apart.
+            served_model_name=given.served_model_name or model.name.rpartition("://")[2].replace(":", "-"),
+        )
+    previous(server_args)

@@ -1,0 +1,107 @@
+"""SGLang's default loader, with deferred tensors in place of its files."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_model, get_parallel, get_serving
+
+from dask_weights.errors import ConfigError
+from dask_weights.frameworks.engines.gaps import gaps
+from dask_weights.frameworks.engines.load import EngineLoad
+from dask_weights.frameworks.engines.settings import EngineSettings
+from dask_weights.frameworks.engines.versions import SGLANG
+
+logger = logging.getLogger(__name__)
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+class SglangLoader(DefaultModelLoader):
+    """A start and an update from disk both ask for the weights, and then `load_weights_and_postprocess`."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        # An update's config comes without the options.
+        self._settings = EngineSettings.of(
+            load_config.model_loader_extra_config or get_model().model_loader_extra_config
+        )
+        self._load: EngineLoad | None = None
+        self._kind, self._draft = "reload", False
+
+    def download_model(self, model_config: Any) -> None:
+        """The weights never touch the local disk."""
+
+    def resolve_model_weights(self, model_config: Any, model: torch.nn.Module) -> Any:
+        raise ConfigError(
+            "dask-weights has no local files to prefetch. Leave out --startup-weight-load-mode."
+        )
+
+    def load_weights(
+        self, *, model: torch.nn.Module, model_config: Any, device_config: Any
+    ) -> torch.nn.Module:
+        self._kind = "load"
+        self._open(model_config)
+        return super().load_weights(model=model, model_config=model_config, device_config=device_config)
+
+    def _get_weights_iterator(self, source: Any, **prefetching: Any) -> Weights:
+        weights = (self._load or self._open(source.model_config)).weights(source)
+        if self.load_config.draft_model_idx is None:
+            return weights
+        return self._filter_mtp_weights(weights, "", self.load_config.draft_model_idx)
+
+    def load_weights_and_postprocess(
+        self, model: torch.nn.Module, weights: Weights, target_device: Any
+    ) -> None:
+        assert self._load is not None
+        try:
+            with self._load as load:
+                with self._reporting(load, model):
+                    with load.filling(model):
+                        self.load_weights_only(model, weights, target_device)
+                    self._check_complete(load, model)
+                logger.info(load.summary)
+                self.postprocess_weights(model, target_device)
+        finally:
+            self._load = None
+
+    def _open(self, model_config: Any) -> EngineLoad:
+        self._draft = model_config.is_draft_model
+        self._load = EngineLoad(self._settings, model_config.model_path, model_config.revision)
+        return self._load
+
+    def _reporting(self, load: EngineLoad, model: torch.nn.Module) -> AbstractContextManager[Any]:
+        if self._draft:
+            return nullcontext()
+        layout = {"tp": get_parallel().tp_size, "pp": get_parallel().pp_size}
+        return load.reporting(model, SGLANG, self._kind, get_serving().served_model_name, layout)
+
+    def _check_complete(self, load: EngineLoad, model: torch.nn.Module) -> None:
+        """SGLang's models do not say which weights they expect, so by default this is only a warning."""
+        assert load.guard is not None
+        if self._draft or self._settings.strict is False or not (missing := gaps(model, load.guard)):
+            return
+        if self._settings.strict:
+            raise load.incomplete(SGLANG, missing)
+        logger.warning("%s", load.incomplete(SGLANG, missing))
+
+
+def _as_default(original: Any, loader: Any, load_config: Any) -> None:
+    """SGLang gives the model's config to its default loader too, to read LoRA adapters."""
+    if load_config.load_format is SglangLoader:
+        load_config = replace(load_config, load_format="auto", model_loader_extra_config={})
+    original(loader, load_config)
+
+
+# Here and not in `register`, as applying it imports SGLang's loaders, which most of its processes never need.
+HookRegistry.register(
+    "sglang.srt.model_loader.loader.DefaultModelLoader.__init__", _as_default, HookType.AROUND
+)
+HookRegistry.apply_hooks()

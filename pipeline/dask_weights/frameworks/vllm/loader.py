@@ -1,0 +1,149 @@
+"""vLLM's default loader, with deferred tensors in place of its files."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.config import get_current_vllm_config, replace
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
+
+from dask_weights.errors import ConfigError, ModelStateError
+from dask_weights.frameworks.engines.versions import VLLM
+
+if TYPE_CHECKING:
+    from dask_weights.frameworks.engines.load import EngineLoad
+
+logger = init_logger("vllm.dask_weights")  # under vLLM's name, so that it shows among vLLM's lines
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+class VllmLoader(DefaultModelLoader):
+    """Every process of vLLM imports it, so the rest of the package is imported only when it is used."""
+
+    def __init__(self, load_config: Any) -> None:
+        from dask_weights.frameworks.engines.settings import EngineSettings
+
+        super().__init__(replace(load_config, model_loader_extra_config={}))
+        self._settings = EngineSettings.of(load_config.model_loader_extra_config)
+        self._strict = self._settings.strict is not False
+        self._load: EngineLoad | None = None
+        # Of the last load that ended well. vLLM keeps this loader for the model's reloads.
+        self._loaded_from: tuple[str, str | None] | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._broken = False
+
+    def download_model(self, model_config: Any) -> None:
+        """The weights never touch the local disk."""
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        # Layers that are quantised as they load may hold on to deferred tensors until here.
+        with self._loading(model_config):
+            return super().load_model(vllm_config, model_config, prefix)
+
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        # A draft model gets some weights from its target afterwards, and need not be on every rank.
+        draft = model_config.runner_type == "draft"
+        self.enable_weights_track = None if draft and self._strict else False
+        with self._loading(model_config) as load, self._reporting(load, model, model_config, "load"):
+            with load.filling(model):
+                super().load_weights(model, model_config)
+            if self._strict and not draft:
+                self._check_complete(load, model)
+            self._note(load, model_config)
+
+    def reload_model(
+        self, vllm_config: Any, model_config: Any, model: torch.nn.Module, **options: Any
+    ) -> None:
+        """vLLM has put the new path, if it was given one, into the model's config."""
+        if self._broken:
+            raise ModelStateError("A reload failed midway and left layers half built. Restart the engine.")
+        try:
+            with self._loading(model_config) as load, self._reporting(load, model, model_config, "reload"):
+                self._check_fits(load)
+                self._broken = not reloads_directly(model)
+                with load.filling(model):
+                    super().reload_model(vllm_config, model_config, model, **options)
+                self._broken = False
+                self._note(load, model_config)
+        finally:
+            model_config.model, model_config.revision = self._loaded_from or (model_config.model, None)
+
+    def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
+        if self._load is not None:
+            return super().get_all_weights(model_config, model)
+        # vLLM wants a few tensors again, and nothing tells when it is done with them.
+        loader = VllmLoader(
+            replace(self.load_config, model_loader_extra_config=self._settings.extra_config())
+        )
+        loader._load = self._open(model_config)
+        return loader.get_all_weights(model_config, model)
+
+    def _get_weights_iterator(self, source: Any) -> Weights:
+        assert self._load is not None
+        if self.load_config.safetensors_load_strategy == "torchao":
+            raise ConfigError("dask-weights cannot load torchao's tensor subclasses. Use vLLM's own loader.")
+        self.counter_before_loading_weights = self.counter_before_loading_weights or time.perf_counter()
+        return self._load.weights(source)
+
+    def _open(self, model_config: Any) -> EngineLoad:
+        from dask_weights.frameworks.engines.load import EngineLoad
+
+        return EngineLoad(self._settings, model_config.model, model_config.revision)
+
+    @contextmanager
+    def _loading(self, model_config: Any) -> Iterator[EngineLoad]:
+        if self._load is not None:
+            yield self._load
+            return
+        try:
+            with self._open(model_config) as self._load:
+                yield self._load
+        finally:
+            self._load = None
+
+    def _reporting(
+        self, load: EngineLoad, model: torch.nn.Module, model_config: Any, kind: str
+    ) -> AbstractContextManager[Any]:
+        if model_config.runner_type == "draft":
+            return nullcontext()
+        parallel = get_current_vllm_config().parallel_config
+        layout = {"tp": parallel.tensor_parallel_size, "pp": parallel.pipeline_parallel_size}
+        return load.reporting(model, VLLM, kind, model_config.served_model_name, layout)
+
+    def _check_complete(self, load: EngineLoad, model: torch.nn.Module) -> None:
+        from dask_weights.frameworks.engines.gaps import gaps
+
+        assert load.guard is not None
+        if missing := gaps(model, load.guard):
+            raise load.incomplete(VLLM, missing)
+        if load.loaded is None:
+            return
+        # Some models fill a parameter without reporting its name.
+        guard, named = load.guard, model.named_parameters()
+        written = {name for name, parameter in named if (writes := guard.writes(parameter)) and writes.count}
+        try:
+            # Unless it is told that the model is quantised, vLLM excuses every linear layer.
+            self.track_weights_loading(model, load.loaded | written, quantized=True)
+        except ValueError as error:
+            raise load.incomplete(VLLM, [str(error).partition(": ")[2] or str(error)]) from None
+
+    def _check_fits(self, load: EngineLoad) -> None:
+        """Before any weight is replaced, since vLLM would fill in zeros for one that is missing."""
+        new, shapes = load.checkpoint, self._shapes.items()
+        unfit = [
+            f"{name} {list(shape)}" for name, shape in shapes if name not in new or new[name].shape != shape
+        ]
+        if unfit and self._strict:
+            raise load.incomplete(VLLM, unfit)
+
+    def _note(self, load: EngineLoad, model_config: Any) -> None:
+        logger.info(load.summary)
+        self._loaded_from = model_config.model, model_config.revision
+        self._shapes = {name: tensor.shape for name, tensor in load.checkpoint.items()}

@@ -1,0 +1,54 @@
+import functools
+import secrets
+
+import pytest
+
+import dask_weights as dw
+from tests.support import engine_models
+from tests.support.clusters import private_cluster
+from tests.support.servers import shared_s3
+
+
+class Models:
+    """Each is made when it is first asked for."""
+
+    def __init__(self, root):
+        self.root = root
+        self.folder, self.store, self.on_s3 = map(functools.cache, (self._folder, self._store, self._on_s3))
+
+    def _folder(self, kind):
+        if kind == "negated":  # a second version of the Llama, which answers otherwise
+            return self.edited("llama", kind, lambda tensors: tensors["lm_head.weight"].neg_())
+        return engine_models.checkpoint(self.root / kind, kind)
+
+    def edited(self, kind, name, edit, **config):
+        return engine_models.edited(self.folder(kind), self.root / name, edit, **config)
+
+    def without(self, kind, tensor):
+        return self.edited(kind, f"{kind}-without-{tensor}", lambda tensors: tensors.pop(tensor))
+
+    def _store(self, kind):
+        dw.convert(self.folder(kind), self.root / f"{kind}.zarr")
+        return self.root / f"{kind}.zarr"
+
+    def _on_s3(self, kind, flipped=None):
+        """`flipped` names a tensor, one of whose bits is then wrong."""
+        url = shared_s3().upload(self.store(kind), f"weights/{secrets.token_hex(4)}/{kind}.zarr")
+        if flipped:
+            [key, *_] = shared_s3().filesystem.glob(f"{url}/{flipped}/c*")
+            data = bytearray(shared_s3().filesystem.cat_file(key))
+            data[5] ^= 1
+            shared_s3().filesystem.pipe_file(key, bytes(data))
+        return url
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("engine-models"))
+
+
+@pytest.fixture
+def cluster():
+    """A scheduler with its dashboard, and no workers."""
+    with private_cluster(0, dashboard=True) as cluster:
+        yield cluster

@@ -1,0 +1,67 @@
+"""What test_vllm.py runs in vLLM's environment."""
+
+import sys
+import traceback
+
+import plain_cpu.worker
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401
+from vllm import LLM, SamplingParams
+from vllm.model_executor.models import registry
+
+import dask_weights as dw
+from dask_weights.cli import main
+from workflows.benchmark.digests import digests
+from workflows.testbed.vllm_rank import VllmRank
+
+# vLLM would start an interpreter to look at each architecture, which costs as much as all the rest.
+registry._run_in_subprocess = lambda function: function()
+
+ENGINE = plain_cpu.ENGINE | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
+
+
+def reload_or_fail(worker, path):
+    try:
+        worker.reload_weights(weights_path=path)
+    except dw.WeightsError as error:
+        return str(error)
+
+
+# vLLM reads no further answers once one rank has raised, and would take them for those of its next call.
+plain_cpu.worker.Worker.reload_or_fail = reload_or_fail
+
+
+def command(arguments):
+    sys.argv = ["dask-weights", *arguments]
+    main()
+
+
+def generate(prompt, reloads=(), **options):
+    """The tokens at the start, and after each reload with the error that it ended in."""
+    llm = LLM(**ENGINE, **options)
+
+    def tokens():
+        [answer] = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=8))
+        return list(answer.outputs[0].token_ids)
+
+    found = [tokens()]
+    for path in reloads:
+        [error, *_] = llm.collective_rpc("reload_or_fail", args=(path,))
+        found.append([error, tokens()] if error else tokens())
+    return found
+
+
+def parameters(rank, meeting, cases):
+    """One rank's parameters in each case, as they are before kernels get them, or the error."""
+    this, found = VllmRank(rank, meeting), {}
+    for name, options in cases.items():
+        try:
+            with this.model(**ENGINE, **options) as (model, loader, config):
+                for parameter in model.parameters():  # padding is never written
+                    parameter.data.flatten().view(torch.uint8).zero_()
+                loader.load_weights(model, config.model_config)
+                found[name] = digests({name: each.flatten() for name, each in model.named_parameters()})
+        except Exception as error:
+            traceback.print_exc()
+            found[name] = f"{type(error).__name__}: {error}"
+    return found

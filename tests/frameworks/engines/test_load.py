@@ -1,0 +1,48 @@
+"""What models do rarely, with a small one of our own."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import dask_weights as dw
+from dask_weights.frameworks.engines.load import EngineLoad
+from dask_weights.frameworks.engines.settings import EngineSettings
+
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
+
+
+def source(model, prefix="", files=None):
+    return SimpleNamespace(
+        model_or_path=str(model), revision=None, prefix=prefix, allow_patterns_overrides=files
+    )
+
+
+def test_tensors_that_a_model_keeps_become_real_ones(tiny_store):
+    class Keeper(torch.nn.Module):
+        def load_weights(self, weights):
+            weights = dict(weights)
+            self.norm, self.head, self.others = (
+                weights[NORM][4:],
+                torch.nn.Parameter(weights[HEAD]),
+                [weights[HEAD]],
+            )
+
+    model, (store, tensors) = Keeper(), tiny_store
+    with EngineLoad(EngineSettings(), str(store), None) as load, load.filling(model):
+        model.load_weights(load.weights(source(store)))
+    assert (type(model.norm), type(model.head)) == (torch.Tensor, torch.nn.Parameter)
+    assert torch.equal(model.norm, torch.from_numpy(tensors[NORM][4:]))
+    assert torch.equal(model.head, model.others[0]) and torch.equal(
+        model.head, torch.from_numpy(tensors[HEAD])
+    )
+    assert load.checkpoint.stats.bytes_transferred == tensors[NORM].nbytes + tensors[HEAD].nbytes
+    assert "load_weights" not in vars(model)
+
+
+def test_a_model_may_name_further_checkpoints_but_no_pattern(tiny, tiny_store):
+    with EngineLoad(EngineSettings(), str(tiny_store[0]), None) as load:
+        further = dict(load.weights(source(tiny[0], "tower.", ["model.safetensors"])))
+        assert torch.equal(further[f"tower.{NORM}"], torch.from_numpy(tiny[1][NORM]))
+        with pytest.raises(dw.ConfigError, match="by a pattern"):
+            load.weights(source(tiny[0], files=["*/*.safetensors"]))

@@ -1,0 +1,169 @@
+"""Real vLLM on the CPU. A start takes long, so each one serves several checks."""
+
+import json
+from contextlib import closing, suppress
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+import dask_weights as dw
+from tests.support.clusters import wait_until
+from tests.support.engine_models import QUANTISED
+from tests.support.engine_processes import EngineProcesses
+from tests.support.servers import shared_s3
+from tests.support.telemetry import fetch, series
+from workflows.testbed.engine_site.plain_cpu import ENGINE
+from workflows.testbed.servers import free_ports
+
+pytestmark = pytest.mark.timeout(1200)
+
+KINDS = ["llama", "gpt2", "bloom", "mixtral", "mamba2", *QUANTISED]
+PROMPT = [1, 17, 42, 99, 200]
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    with closing(
+        EngineProcesses(tmp_path_factory.mktemp("vllm"), "tests.frameworks.engines.in_vllm")
+    ) as vllm:
+        yield vllm
+
+
+@pytest.fixture(scope="module")
+def tokens(vllm, models):
+    """The default loader's, for the Llama and for its second version."""
+    options = {"model": str(models.folder("llama")), "tensor_parallel_size": 2}
+    first, second = vllm.start(
+        "generate", prompt=PROMPT, reloads=[str(models.folder("negated"))], **options
+    ).result()
+    assert first != second and len(set(first)) > 2
+    return first, second
+
+
+def ours(model, **extra_config):
+    return {"model": str(model), "load_format": "dask_weights", "model_loader_extra_config": extra_config}
+
+
+def test_the_command_serves_a_store_on_s3_at_tp_2_and_reports_to_a_scheduler(vllm, models, tokens, cluster):
+    url, [port] = models.on_s3("llama"), free_ports(1)
+    flags = [f"--{name}={json.dumps(value)}" for name, value in ENGINE.items() if value is not True]
+    server = vllm.start(
+        "command",
+        arguments=[
+            *("vllm", "serve", url, "-tp", "2", "--storage-options", json.dumps(shared_s3().options)),
+            *("--host", "127.0.0.1", "--port", str(port), "--scheduler", cluster.address),
+            *("--enforce-eager", *flags),
+        ],
+    )
+
+    def ready():
+        assert server.running, server.log[-6000:]
+        with suppress(OSError):
+            return json.loads(fetch(f"http://127.0.0.1:{port}/v1/models"))
+
+    assert [model["id"] for model in wait_until(ready, 900)["data"]] == [url]
+    question = {"prompt": " ".join(f"w{token}" for token in PROMPT), "temperature": 0, "max_tokens": 8}
+    headers = {"Content-Type": "application/json"}
+    request = Request(f"http://127.0.0.1:{port}/v1/completions", json.dumps(question).encode(), headers)
+    with build_opener(ProxyHandler({})).open(request) as answer:
+        assert json.load(answer)["choices"][0]["text"].split() == [f"w{token}" for token in tokens[0]]
+    server.kill()
+    assert "non-default args" in server.log and shared_s3().secret not in server.log
+
+    def ended():
+        return [
+            load for load in dw.telemetry_of(client=cluster.client)["loads"] if load["state"] != "loading"
+        ]
+
+    [load] = wait_until(ended)
+    assert (load["state"], load["source"], load["verified"], load["layout"]["tp"]) == ("done", url, True, 2)
+    whole = dw.plan(models.store("llama"), pp=1).bytes_kept
+    assert [rank["placed_bytes"] / whole for rank in load["ranks"]] == pytest.approx([0.5, 0.5], abs=0.01)
+    dashboard = f"http://127.0.0.1:{cluster.client.scheduler_info()['services']['dashboard']}"
+    shown = json.loads(fetch(f"{dashboard}/weights/state.json"))["shown"]
+    assert (shown["load"], shown["tags"], len(shown["nodes"])) == (load["load"], ["vLLM", "store"], 2)
+    counters = series(fetch(f"{dashboard}/metrics"))
+    assert counters["loads_ended_total", "done"] == 1
+    assert counters["bytes_verified_total"] >= whole
+
+
+def test_reloading_at_pp_2_takes_a_new_source_and_refuses_one_that_lacks_a_tensor(vllm, models, tokens):
+    options = ours(models.on_s3("llama"), storage_options=shared_s3().options) | {"pipeline_parallel_size": 2}
+    reloads = [models.on_s3("negated"), str(models.without("llama", DOWN)), None, str(models.store("llama"))]
+    process = vllm.start("generate", prompt=PROMPT, reloads=reloads, **options)
+    first, second = tokens
+    start, new, (refusal, after_it), again, back = process.result()
+    assert [start, new, after_it, again, back] == [first, second, second, second, first]
+    assert f"lacks weights that vLLM expects: {DOWN} [256, 256]" in refusal
+    assert "non-default args" in process.log and shared_s3().secret not in process.log
+
+
+def test_a_flipped_bit_stops_the_start(vllm, models, cluster):
+    url = models.on_s3("llama", flipped=DOWN)
+    extra_config = {"source": url, "storage_options": shared_s3().options, "scheduler": cluster.address}
+    options = ours(models.folder("llama"), retries=1, **extra_config)
+    process = vllm.start("generate", prompt=PROMPT, tensor_parallel_size=2, **options)
+    with pytest.raises(AssertionError):
+        process.result()
+    assert any("IntegrityError" in line and DOWN in line for line in process.log.splitlines()), process.log
+    [load] = dw.telemetry_of(client=cluster.client)["loads"]
+    assert load["state"] == "failed"
+
+
+@pytest.fixture(scope="module")
+def parameters(vllm, models, tmp_path_factory):
+    """For each case, what each of two ranks ends with."""
+    cases, two = {}, {"tensor_parallel_size": 2}
+
+    def compare(name, folder, source, **options):
+        cases[name], cases[f"{name}, default"] = ours(source) | options, {"model": str(folder), **options}
+
+    for kind in KINDS:
+        compare(kind, models.folder(kind), models.store(kind), **two)
+    llama, mixtral = models.folder("llama"), models.folder("mixtral")
+    compare("experts", mixtral, models.store("mixtral"), enable_expert_parallel=True, **two)
+    compare("cast", llama, llama, dtype="float16", **two)
+    untied = models.edited("llama", "tied", lambda tensors: None, tie_word_embeddings=True)
+    dw.convert(untied, untied / "store")
+    compare("head of its own", untied, untied / "store", **two)
+    for kind, tensor, _ in LACKING:
+        cases[tensor] = ours(models.without(kind, tensor)) | two
+    cases["lenient"] = ours(models.without("llama", DOWN), strict=False) | two
+
+    meeting = str(tmp_path_factory.mktemp("meeting") / "file")
+    ranks = [vllm.start("parameters", rank=rank, meeting=meeting, cases=cases) for rank in range(2)]
+    wait_until(lambda: not all(rank.running for rank in ranks), 900)
+    found = {id(rank): rank.result() for rank in sorted(ranks, key=lambda rank: rank.running)}
+    return {name: [found[id(rank)][name] for rank in ranks] for name in cases}
+
+
+LACKING = [
+    ("llama", DOWN, DOWN),
+    ("llama", "model.norm.weight", "model.norm.weight"),
+    (
+        "llama",
+        "model.layers.0.self_attn.k_proj.weight",
+        "qkv_proj.weight (it got 2 of q_proj, k_proj, v_proj)",
+    ),
+    ("mixtral", "model.layers.1.block_sparse_moe.experts.2.w3.weight", "w13_weight (it got 458,752 bytes"),
+    ("gptq", "model.layers.0.mlp.down_proj.scales", "model.layers.0.mlp.down_proj.scales"),
+]
+
+
+@pytest.mark.parametrize("case", [*KINDS, "experts", "cast", "head of its own"])
+def test_parameters_equal_the_default_loaders(parameters, case):
+    first, second = parameters[f"{case}, default"]
+    assert first != second
+    assert parameters[case] == [first, second]
+
+
+@pytest.mark.parametrize(("tensor", "named"), [lack[1:] for lack in LACKING])
+def test_a_weight_that_was_expected_and_not_loaded_is_an_error(parameters, tensor, named):
+    for error in parameters[tensor]:
+        assert error.startswith("CheckpointError") and named in error
+
+
+def test_without_strict_the_rest_is_loaded(parameters):
+    for found, whole in zip(parameters["lenient"], parameters["llama"], strict=True):
+        assert [name for name in whole if found[name] != whole[name]] == [DOWN]
