@@ -125,7 +125,7 @@ def _with_experts_stacked(roles: Mapping[str, Role]) -> dict[str, Role]:
     for role in roles.values():
         alike = (role.needed_by, role.dtype, role.shape, role.cut, role.refusal, role.experts)
         sets[role.name if role.expert is None else alike].append(role)
-    fewer = {}
+    fewer: dict[str, Role] = {}
     for members in sets.values():
         first, numbers = members[0], Counter(role.expert for role in members)
         if first.expert is not None and len(numbers) == first.experts and len(set(numbers.values())) == 1:

@@ -38,8 +38,7 @@ def apply_tp_plan(
 ) -> dict[str, Match[Rule]]:
     """The rule of each tensor that the plan names, or whose family's rule it overturns."""
     patterns, counts = PlanPatterns(tp_plan), _expert_counts(tensors)
-    rules, used = {}, set()
-    styles: dict[str, set[str]] = {}
+    rules, used, joined = {}, set(), set()
     # The cutter knows a module's tensors, and modules that are alike, by their having the same rule.
     fitted: dict[Rule, Rule] = {}
     for name in tensors:
@@ -58,10 +57,10 @@ def apply_tp_plan(
             number = int(expert[2]) if expert else known and known.expert
             rules[name] = Match(fitted.setdefault(rule, rule), leaf, number)
             used.add(match.value.pattern)
-            if rule is not WHOLE:
-                styles.setdefault(stem.rpartition(".")[0], set()).add(module.style)
+            if module.style in JOINING and known and known.value.kind == "input":
+                joined.add(stem.rpartition(".")[0])
     _check_used(tp_plan, used)
-    return _beside_joined(styles, family_rules) | rules
+    return _whole_within(joined, family_rules) | rules
 
 
 def _expert_counts(names: Iterable[str]) -> Counter[str]:
@@ -87,17 +86,14 @@ def _check_used(tp_plan: Mapping[str, str], used: set[str]) -> None:
             )
 
 
-def _beside_joined(
-    styles: Mapping[str, set[str]], family_rules: Mapping[str, Match[Rule]]
-) -> dict[str, Match[Rule]]:
-    """Where a plan joins the features of a mixer's projections, each rank needs all its other parameters."""
-    joined = {parent for parent, own in styles.items() if own.issubset(JOINING)}
+def _whole_within(modules: set[str], family_rules: Mapping[str, Match[Rule]]) -> dict[str, Match[Rule]]:
+    """These modules' output projections take a whole input, so the family may not cut what makes it."""
     return {
         name: match._replace(value=WHOLE)
-        for name, match in (family_rules.items() if joined else ())
-        if match.value.kind == "along"
+        for name, match in (family_rules.items() if modules else ())
+        if match.value.kind != "whole"
         and match.value.experts is None
-        and name.removesuffix(match.leaf).rstrip(".").rpartition(".")[0] in joined
+        and name.removesuffix(match.leaf).rstrip(".").rpartition(".")[0] in modules
     }
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from dask_weights.errors import PlanError
 from dask_weights.models.cuts import Block
@@ -14,8 +15,7 @@ from dask_weights.models.rules import Settings, whole_floats
 UNKNOWN_HEADS = "features of an attention module"
 
 _KV_MODULES = {"k_proj", "v_proj", "key", "value", "wk", "wv", "k", "v", "k_lin", "v_lin"}
-_HEAD_MODULES = {"q_proj", "o_proj", "out_proj", "query", "wq", "wo", "k_proj", "v_proj", "key", "value"}
-_HEAD_MODULES |= {"wk", "wv"}
+_HEAD_MODULES = {"q_proj", "o_proj", "out_proj", "query", "wq", "wo", *_KV_MODULES}
 
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv", "kv_n_heads")
@@ -23,7 +23,8 @@ _HEAD_SIZE = ("head_dim", "attention_head_dim", "d_kv", "kv_channels", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model", "dim", "embed_dim", "emb_dim", "hidden_dim")
 
 
-class Attention(NamedTuple):
+@dataclass(frozen=True)
+class Attention:
     """What a config says of one layer's heads. Equal layers give equal values."""
 
     heads: int | None
@@ -37,8 +38,9 @@ class Attention(NamedTuple):
         """None if nothing suggests that the module has heads. If they are `required`, it must have them."""
         segments = module.split(".")
         inside = any("attn" in segment or "attention" in segment.lower() for segment in segments[:-1])
-        feeds_forward = segments[-1] in ("wo", "key", "value") and not inside and "feed_forward" in module
-        if not (required or inside or segments[-1] in _HEAD_MODULES) or feeds_forward:
+        # RWKV and T5 use some of these names in their MLPs.
+        named = segments[-1] in _HEAD_MODULES and not {"feed_forward", "DenseReluDense"} & {*segments}
+        if not (required or inside or named):
             return None
         layer = _Layer(settings, segments)
         heads, hidden = layer.first(*_HEADS), layer.first(*_HIDDEN_SIZE)
