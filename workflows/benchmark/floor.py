@@ -18,11 +18,11 @@ def spans(size, world):
     return list(zip(edges, [*edges[1:], size], strict=True))
 
 
-def from_file(job, size, threads, direct=False):
+def from_file(job, size, threads, direct=False, step=8 << 20):
     def load():
         file = os.open(job.source, os.O_RDONLY | (os.O_DIRECT if direct else 0))
         try:
-            return _fill(job, size, threads, 8 << 20, lambda view, start, _: os.preadv(file, [view], start))
+            return _fill(job, size, threads, step, lambda view, start, _: os.preadv(file, [view], start))
         finally:
             os.close(file)
 
