@@ -12,7 +12,8 @@ from dask_weights.config import MiB
 from dask_weights.progress import TaskContext
 from dask_weights.transfer.box_reader import CheckedRequest
 
-_BATCH_BYTES = 64 * MiB
+# Larger batches make fewer and longer requests, but keep the caller waiting for the first array.
+_BATCH_BYTES = 512 * MiB
 # What a request costs beyond its elements. It also keeps a batch of tiny ones from growing without end.
 _REQUEST_OVERHEAD = 4096
 # Batches share the readers. Several are open so that one's last request does not leave the others idle.

@@ -104,21 +104,34 @@ def pretrained_footprint(bench):
 
 
 def lazy_tensors(bench):
-    """CPU time of `dw.open` for 100,000 small tensors"""
-    # As many at the default size, and fewer in proportion for a quick run.
-    layers = max(2, min(11_111, round(11_111 * bench.options.size / 2.5e9)))
-    many = Checkpoint(bench.options.work_dir, Llama(layers, 8, 2, 4, 64, 128))
-    crew, count, outcome = bench.crew(sys.executable, 1), len(many.llama.shapes()), Outcome()
+    """CPU time for each of many small tensors"""
+    crew, outcome = bench.crew(sys.executable, 1, _own_cache(bench)), Outcome()
 
-    def run(folder, way):
-        return _reported(bench, crew, many, "cpu_time", folder, way=way)[0]["seconds"]
+    def model_of(count):
+        # That many at the default size, and fewer in proportion for a quick run.
+        layers = max(2, round(count / 9 * min(1, bench.options.size / 2.5e9)))
+        return Checkpoint(bench.options.work_dir, Llama(layers, 8, 2, 4, 64, 128))
 
-    for form, folder in [("store", many.store), ("safetensors", many.safetensors)]:
+    def milliseconds(model, form, way, role="ours"):
+        def run():
+            return _reported(bench, crew, model, "cpu_time", getattr(model, form), way=way)[0]["seconds"]
+
+        count = len(model.llama.shapes())
+        outcome.entrants += once([entrant := Entrant(f"{way}, {form}, {count:,} tensors: CPU", role, run)])
+        return entrant.median and 1000 * entrant.median / count
+
+    def add(label, model, value):
+        label = f"{len(model.llama.shapes()):,} tensors: {label}"
+        outcome.figures.append(Figure(label, value, "ms", at_most=0.5))
+
+    # Converting the larger one, or having transformers build it, would take many minutes.
+    many, fewer = model_of(100_000), model_of(5_000)
+    for model, form in [(many, "safetensors"), (fewer, "store")]:
         for way in ("read", "iter_weights"):
-            entrant = Entrant(f"{way}, {form}, CPU time", "ours", functools.partial(run, folder, way))
-            outcome.entrants += once([entrant])
-            each = entrant.median and 1000 * entrant.median / count
-            outcome.figures.append(Figure(f"{count:,} tensors, {way}, {form}: each", each, "ms", at_most=0.5))
+            add(f"{way}, {form}", model, milliseconds(model, form, way))
+    theirs = milliseconds(fewer, "safetensors", "transformers", "peer")
+    ours = milliseconds(fewer, "store", "from_pretrained")
+    add("from_pretrained of a store, beyond transformers' own time", fewer, ours and theirs and ours - theirs)
     return outcome
 
 

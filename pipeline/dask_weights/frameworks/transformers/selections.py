@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import mmap
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -18,6 +20,7 @@ Span = tuple[int, int]
 
 # Tensors that become parameters as they are cost no memory beyond the model's, however early they come.
 _KEPT_BUDGET, _PASSING_BUDGET = "2GiB", "256MiB"
+_HUGE_PAGE = 2 << 20
 
 
 class Selection:
@@ -67,7 +70,13 @@ class Selection:
         return Selection(first.name, spans, first.dtype, first.device)
 
     def empty(self) -> Any:
-        return torch.empty(self.get_shape(), dtype=self.dtype, device=self.device)
+        shape = self.get_shape()
+        nbytes = math.prod(shape) * self.dtype.itemsize
+        if str(self.device) != "cpu" or nbytes < _HUGE_PAGE:
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        # Linux aligns a mapping for huge pages and takes it back when it is freed; malloc does neither.
+        pages = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=self.dtype, count=math.prod(shape)).view(shape).detach()
 
     def requests(self, out: Any) -> list[tuple[str, tuple[Span, ...], Any]]:
         """The reads that fill `out`."""
