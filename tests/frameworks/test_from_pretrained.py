@@ -84,6 +84,18 @@ def test_keywords_mean_what_they_mean_to_transformers(llama, keywords):
     assert model.name_or_path == str(dw.side_files(llama[1]))
 
 
+def test_a_large_parameter_is_an_ordinary_one_that_trains_and_saves(tmp_path):
+    saved(tmp_path / "plain", "llama", vocab_size=17_000, tie_word_embeddings=True)  # over a huge page
+    model = dw.from_pretrained(tmp_path / "plain")
+    weight = model.lm_head.weight
+    assert weight.untyped_storage().nbytes() == weight.nbytes and weight._base is None
+    assert_equal(model, AutoModelForCausalLM.from_pretrained(tmp_path / "plain"))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    model.save_pretrained(tmp_path / "trained")
+    assert_equal(model, AutoModelForCausalLM.from_pretrained(tmp_path / "trained"))
+
+
 def test_layers_are_offloaded_to_disk(llama, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"], "cpu")
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
