@@ -90,6 +90,7 @@ OWN = _each(
         },
         "deepseek_vl_hybrid": {"high_res_vision_config": {"output_channels": 8}},
         "falcon_h1": {"mamba_d_ssm": 48, "mamba_rms_norm": True, "projectors_bias": True},
+        "gemma3": {"mm_tokens_per_image": 4},
         "gemma3n_text": {
             "layer_types": ALTERNATING,
             "num_kv_shared_layers": 2,

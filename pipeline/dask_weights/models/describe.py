@@ -127,7 +127,8 @@ def _describe(
         notes.append(f"There is no config.json, so the sizes are those of {family.name}'s default model.")
         fix = ". There is no config.json to count its heads: put one beside the weights"
         roles |= {name: replace(r, refusal=r.refusal + fix) for name, r in roles.items() if r.refusal}
-    return Description(family and family.name, roles, numbers.total, tuple(notes), tuple(unnamed), unordered)
+    found = family.name if family else None
+    return Description(found, roles, numbers.total, tuple(notes), tuple(unnamed), unordered)
 
 
 def family_rules(
