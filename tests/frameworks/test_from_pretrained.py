@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, cor
 
 import dask_weights as dw
 from dask_weights.transfer.box_reader import BoxReader
+from tests.models.test_quantization_libraries import compressed
 from tests.support.files import flip
 from tests.support.transformers_models import SIZES, saved
 
@@ -141,6 +142,16 @@ def test_fp8_blocks(tmp_path):
     stored, name = load_file(tmp_path / "plain/model.safetensors"), "model.layers.1.mlp.up_proj.weight"
     block = stored[name][16:32, :16].float() * stored[f"{name}_scale_inv"][1, 0]
     torch.testing.assert_close(model.get_parameter(name)[16:32, :16], block)
+
+
+def test_packed_integers_of_compressed_tensors(tmp_path):
+    compressed(tmp_path / "plain", {"Linear": "W4A16"})
+    dw.convert(tmp_path / "plain", tmp_path / "store")
+    model = dw.from_pretrained(tmp_path / "store")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert any(tensor.dtype == torch.int32 for tensor in model.state_dict().values())
+    assert torch.equal(model(TOKENS).logits, expected(TOKENS).logits)
 
 
 def test_mxfp4_experts(tmp_path):

@@ -144,14 +144,14 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
             raise ConfigError(f"Pass a list of requests, such as [{requests!r}].")
         return (self._reader.check(request, self.rank) for request in requests)
 
-    def _read(self, requests: list[CheckedRequest], context: TaskContext) -> list[Any]:
+    def _read(self, requests: list[CheckedRequest], context: TaskContext, batches: int = 1) -> list[Any]:
         with self._lock:
             if self.closed:
                 raise self._closed()
             self._under_way.add(context)
         reporter = _BatchReporter(context, self._report)
         try:
-            arrays = self._reader.read(requests, context, self.local_ranks, reporter)
+            arrays = self._reader.read(requests, context, self.local_ranks, reporter, batches)
         except BaseException as error:
             reporter.end(error)
             if self.closed and isinstance(error, CancelledError):

@@ -30,8 +30,12 @@ def fill(
     context: TaskContext | None = None,
     neighbours: int = 1,
     observer: Observer | None = None,
+    batches: int = 1,
 ) -> None:
-    """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so."""
+    """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so.
+
+    `batches` such calls share this process's readers, so each can make longer requests.
+    """
     slices = destination.slices
     if not slices:
         return
@@ -46,7 +50,7 @@ def fill(
     batch = Batch([item._replace(number=number) for number, item in enumerate(items)], checkpoint.objects)
     ledger = Ledger()
     with ledger.claim(work_of(batch.items)):
-        request_bytes = source.request_bytes(slices.nbytes)
+        request_bytes = source.request_bytes(batches * slices.nbytes)
         read_batch(source, batch, destination, context or TaskContext(), request_bytes, observer)
     ledger.check(rank, slices)
 

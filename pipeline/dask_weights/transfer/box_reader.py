@@ -62,6 +62,7 @@ class BoxReader:
         context: TaskContext | None = None,
         neighbours: int = 1,
         observer: Observer | None = None,
+        batches: int = 1,
     ) -> list[Any]:
         """Each request's array. All are checked before any is written."""
         arrays = [
@@ -77,7 +78,7 @@ class BoxReader:
             sys.modules["torch"].autograd.graph.increment_version(tracked)
         for destination in destinations:
             try:
-                fill(self.checkpoint, destination, self.loading, context, neighbours, observer)
+                fill(self.checkpoint, destination, self.loading, context, neighbours, observer, batches)
             finally:
                 destination.finish()
         return arrays

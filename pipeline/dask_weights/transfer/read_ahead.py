@@ -22,7 +22,7 @@ _OPEN_BATCHES = 4
 
 def read_ahead(
     requests: Iterable[CheckedRequest],
-    read: Callable[[list[CheckedRequest], TaskContext], list[Any]],
+    read: Callable[[list[CheckedRequest], TaskContext, int], list[Any]],
     budget: int,
 ) -> Generator[Any, None, None]:
     """At most `budget` bytes are read but not yet yielded, or one request if that is larger."""
@@ -62,7 +62,7 @@ def _read_once(
     read: Callable[..., list[Any]], batch: list[CheckedRequest], context: TaskContext
 ) -> list[Any]:
     try:
-        return read(batch, context)
+        return read(batch, context, _OPEN_BATCHES)
     finally:
         batch.clear()  # its requests hold the caller's arrays
 
