@@ -1,7 +1,6 @@
 """Checkpoints that transformers does not write pass the same proof."""
 
 import json
-import re
 
 import diffusers
 import pytest
@@ -10,6 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support.family_models import SAMPLES, randomised
 from tests.support.family_proof import Proof
+from tests.support.mistral import native_name
 
 BLOCKS = {"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 8, "axes_dims_rope": (2, 2, 4)}
 BLOCKS |= {"patch_size": 1, "in_channels": 4, "out_channels": 4, "joint_attention_dim": 12}
@@ -36,25 +36,6 @@ def test_a_diffusers_transformer_is_cut_and_staged_in_the_order_that_it_runs(tmp
     proof = Proof(model, tmp_path, inputs | {"timestep": torch.tensor([0.5])}, lambda model, stored: stored)
     assert set(proof.order) == set(proof.tensors)
     proof.check(tp=2, pp=blocks)
-
-
-NATIVE = {
-    r"^model\.": "",
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    r"self_attn\.(\w)_proj": r"attention.w\1",
-    r"mlp\.gate_proj": "feed_forward.w1",
-    r"mlp\.down_proj": "feed_forward.w2",
-    r"mlp\.up_proj": "feed_forward.w3",
-}
-
-
-def native_name(name):
-    for pattern, replacement in NATIVE.items():
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def test_mistrals_native_names_are_cut_as_their_twin_is(tmp_path):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tests.support.mistral import native_name
 from tests.support.transformers_models import saved
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": 250, "dtype": "bfloat16"}
@@ -80,6 +81,17 @@ def checkpoint(folder, kind):
                 tensors.update({name.removesuffix("weight") + part: parts[part] for part in parts})
 
         edited(folder, folder, quantise, quantization_config={"quant_method": kind, **settings})
+    return folder
+
+
+def in_mistrals_layout(llama, folder):
+    """The tensors of that Llama under Mistral's names, with a params.json and no config.json."""
+    folder.mkdir()
+    tensors = {native_name(name): tensor for name, tensor in load_file(llama / "model.safetensors").items()}
+    save_file(tensors, folder / "consolidated.safetensors")
+    sizes = {"dim": 256, "hidden_dim": 256, "head_dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
+    params = sizes | {"vocab_size": 250, "norm_eps": 1e-5, "max_position_embeddings": 2048}
+    (folder / "params.json").write_text(json.dumps(params))
     return folder
 
 

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 import dask_weights as dw
 from tests.support.checkpoints import expected_shard, llama, save
 from tests.support.files import assert_same, contents, loaded, opened
+from tests.support.mistral import native_name
 from tests.support.servers import http_server
 
 TWIN, CONFIG = llama(layers=2)
@@ -21,21 +22,10 @@ PARAMS = {
     "vocab_size": 96,
     "rope_theta": 1000000.0,
 }
-SPELLINGS = {
-    "model.": "",
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    **{f"self_attn.{letter}_proj": f"attention.w{letter}" for letter in "qkvo"},
-    **{f"mlp.{name}_proj": f"feed_forward.w{n}" for n, name in enumerate(("gate", "down", "up"), 1)},
-}
 
 
 def native(tensors):
-    for usual, own in SPELLINGS.items():
-        tensors = {name.replace(usual, own): values for name, values in tensors.items()}
-    return tensors
+    return {native_name(name): values for name, values in tensors.items()}
 
 
 @pytest.fixture

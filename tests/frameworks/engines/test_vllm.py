@@ -8,7 +8,7 @@ import pytest
 
 import dask_weights as dw
 from tests.support.clusters import wait_until
-from tests.support.engine_models import QUANTISED
+from tests.support.engine_models import QUANTISED, in_mistrals_layout
 from tests.support.engine_processes import EngineProcesses
 from tests.support.servers import shared_s3
 from tests.support.telemetry import fetch, series
@@ -127,6 +127,11 @@ def parameters(vllm, models, tmp_path_factory):
     untied = models.edited("llama", "tied", lambda tensors: None, tie_word_embeddings=True)
     dw.convert(untied, untied / "store")
     compare("head of its own", untied, untied / "store", **two)
+    native = in_mistrals_layout(llama, models.root / "mistral")
+    dw.convert(native, native / "store")
+    dw.export(native / "store", native / "exported", max_shard_size=1)
+    compare("mistral", native, native / "store", dtype="bfloat16", **two)
+    cases["mistral, exported"] = cases["mistral, default"] | {"model": str(native / "exported")}
     for kind, tensor, _ in LACKING:
         cases[tensor] = ours(models.without(kind, tensor)) | two
     cases["lenient"] = ours(models.without("llama", DOWN), strict=False) | two
@@ -151,11 +156,18 @@ LACKING = [
 ]
 
 
-@pytest.mark.parametrize("case", [*KINDS, "experts", "cast", "head of its own"])
+@pytest.mark.parametrize("case", [*KINDS, "experts", "cast", "mistral", "head of its own"])
 def test_parameters_equal_the_default_loaders(parameters, case):
     first, second = parameters[f"{case}, default"]
     assert first != second
     assert parameters[case] == [first, second]
+
+
+def test_the_default_loader_opens_an_export_in_mistrals_layout(parameters):
+    assert parameters["mistral, exported"] == parameters["mistral, default"]
+    assert [found[DOWN] for found in parameters["mistral, exported"]] == [
+        found[DOWN] for found in parameters["llama, default"]
+    ]
 
 
 @pytest.mark.parametrize(("tensor", "named"), [lack[1:] for lack in LACKING])
