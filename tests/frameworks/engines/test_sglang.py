@@ -1,0 +1,75 @@
+"""Real SGLang on the CPU. Its default loader sets the standard, by an update of the same engine."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+import dask_weights as dw
+from tests.support.engine_processes import EngineProcesses
+from tests.support.servers import shared_s3
+
+pytestmark = pytest.mark.timeout(1200)
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def sglang(tmp_path_factory):
+    with closing(
+        EngineProcesses(tmp_path_factory.mktemp("sglang"), "tests.frameworks.engines.in_sglang")
+    ) as found:
+        yield found
+
+
+def ours(source, **extra_config):
+    options = {"load_format": "dask_weights", "model_loader_extra_config": json.dumps(extra_config)}
+    return {"model_path": str(source), "tp_size": 2, **options}
+
+
+def weights(state):
+    return state["parameters"], state["tokens"]
+
+
+def test_a_store_on_s3_is_served_updated_and_kept_when_an_update_is_bad(sglang, models, cluster):
+    options = ours(
+        models.on_s3("llama"), storage_options=shared_s3().options, scheduler=cluster.address, strict=True
+    )
+    updates = [
+        [models.on_s3("llama", flipped=DOWN)],
+        [models.on_s3("negated")],
+        [str(models.without("llama", "model.layers.0.mlp.up_proj.weight"))],
+        [str(models.folder("llama")), "auto"],
+        [str(models.folder("negated")), "auto"],
+    ]
+    process = sglang.start("run", prompt=[1, 17, 42, 99, 200], updates=updates, **options)
+    start, flipped, updated, lacking, first, second = process.result()
+
+    assert first["tokens"] != second["tokens"] and first["parameters"][0] != first["parameters"][1]
+    assert weights(start) == weights(flipped) == weights(first)
+    assert weights(updated) == weights(lacking) == weights(second)
+    assert DOWN in flipped["message"] and "Rolled back" in flipped["message"]
+    assert "gate_up_proj.weight (it got" in lacking["message"]
+    assert "server_args=" in process.log and shared_s3().secret not in process.log
+    load, reload, *_ = dw.telemetry_of(client=cluster.client)["loads"]
+    assert (load["kind"], load["state"], load["strategy"], load["world_size"]) == (
+        "load",
+        "done",
+        "SGLang",
+        2,
+    )
+    assert (reload["kind"], reload["state"]) == ("reload", "failed")
+
+
+def test_a_model_that_loads_its_experts_in_threads_gets_the_default_loaders_parameters(sglang, models):
+    raised = models.edited(
+        "deepseek_v3", "raised", lambda tensors: [each.add_(1) for each in tensors.values()]
+    )
+    updates = [[str(raised), "auto"], [str(models.folder("deepseek_v3")), "auto"]]
+    start, between, default = sglang.start(
+        "run", prompt=None, updates=updates, **ours(models.store("deepseek_v3"))
+    ).result()
+    for ours_, other, theirs in zip(
+        start["parameters"], between["parameters"], default["parameters"], strict=True
+    ):
+        assert ours_ == theirs and not other.items() & theirs.items()
