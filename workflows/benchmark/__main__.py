@@ -25,6 +25,7 @@ from workflows.benchmark.cases import (
     remote,
     scaling,
     speed,
+    vllm,
 )
 from workflows.benchmark.internals import visible_gpus
 from workflows.benchmark.lineup import PEERS
@@ -40,6 +41,7 @@ CASES = {
         *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning, gpu.gpu),
         *(pretrained.first_token, pretrained.first_token_s3, pretrained.pretrained_footprint),
         *(pretrained.lazy_tensors, frameworks.attach),
+        *(vllm.vllm_cold, vllm.vllm_s3, vllm.vllm_costs),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
     ]
 }

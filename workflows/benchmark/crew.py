@@ -59,11 +59,12 @@ class Crew:
         self._scratch.cleanup()
 
     def _start(self, python, world, environment, torchrun):
+        path = environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         environment = (
             os.environ
             | environment
             | {
-                "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+                "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), path])),
                 "OMP_NUM_THREADS": str(threads_each(world)),
                 "GLOO_SOCKET_IFNAME": "lo",
                 "AWS_EC2_METADATA_DISABLED": "true",

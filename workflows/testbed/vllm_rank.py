@@ -7,7 +7,11 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+# vLLM would start an interpreter to look at each architecture, which costs as much as all the rest.
+registry._run_in_subprocess = lambda function: function()
 
 
 class VllmRank:

@@ -7,15 +7,11 @@ import plain_cpu.worker
 import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
 from vllm import LLM, SamplingParams
-from vllm.model_executor.models import registry
 
 import dask_weights as dw
 from dask_weights.cli import main
 from workflows.benchmark.digests import digests
 from workflows.testbed.vllm_rank import VllmRank
-
-# vLLM would start an interpreter to look at each architecture, which costs as much as all the rest.
-registry._run_in_subprocess = lambda function: function()
 
 ENGINE = plain_cpu.ENGINE | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
 
