@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from bisect import bisect_left, bisect_right
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-_MAX_WORK = 1000  # for NumPy's exact test; a harder case counts as an overlap
+_MAX_WORK: Any = 1000  # for NumPy's exact test; a harder case counts as an overlap
 
 
 class Region(NamedTuple):

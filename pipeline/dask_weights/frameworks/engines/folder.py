@@ -29,15 +29,19 @@ def engine_model(model: str, revision: str | None, settings: EngineSettings) -> 
     Engines read safetensors headers before they load: to learn the dtype, which layers are quantised, and
     whether a head that the config ties is stored on its own. So the folder has a header without data.
     """
-    source, local = settings.source_of(model, revision), Path(model)
-    on_hub = "://" not in model and not local.exists()
-    if (on_hub and source != model) or (local.is_dir() and any(local.glob("*.safetensors"))):
+    source, is_local, is_folder = (
+        settings.source_of(model, revision),
+        os.path.exists(model),
+        os.path.isdir(model),
+    )
+    on_hub = "://" not in model and not is_local
+    if (on_hub and source != model) or (is_folder and any(Path(model).glob("*.safetensors"))):
         return EngineModel(model, model, replace(settings, source=source, model=model))
     with settings.open(source) as checkpoint:
         side_files = checkpoint.side_files()
-        own_files = local.is_dir() and source != model
-        folder = _with_header(local.resolve() if own_files else side_files, checkpoint, side_files.parent)
-        name = model if local.exists() else checkpoint.source
+        files = Path(model).resolve() if is_folder and source != model else side_files
+        folder = _with_header(files, checkpoint, side_files.parent)
+        name = model if is_local else checkpoint.source
     return EngineModel(str(folder), name, replace(settings, source=source, model=str(folder)))
 
 

@@ -27,6 +27,8 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 class VllmLoader(DefaultModelLoader):
     """Every process of vLLM imports it, so the rest of the package is imported only when it is used."""
 
+    counter_before_loading_weights: float
+
     def __init__(self, load_config: Any) -> None:
         from dask_weights.frameworks.engines.settings import EngineSettings
 
