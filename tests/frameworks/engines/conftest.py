@@ -37,7 +37,7 @@ class Models:
         if flipped:
             [key, *_] = shared_s3().filesystem.glob(f"{url}/{flipped}/c*")
             data = bytearray(shared_s3().filesystem.cat_file(key))
-            data[5] ^= 1
+            data[len(data) * 3 // 4] ^= 1  # in the second rank's part
             shared_s3().filesystem.pipe_file(key, bytes(data))
         return url
 

@@ -24,6 +24,7 @@ def note_parameters(folder):
         Path(folder, str(torch.distributed.get_rank())).write_text(
             json.dumps(digests({name: each.flatten() for name, each in model.named_parameters()}))
         )
+        torch.distributed.barrier()  # SGLang answers as soon as its first rank is done
 
     Loader.postprocess_weights = staticmethod(noting)
 

@@ -36,7 +36,7 @@ def test_a_store_on_s3_is_served_updated_and_kept_when_an_update_is_bad(sglang, 
         models.on_s3("llama"), storage_options=shared_s3().options, scheduler=cluster.address, strict=True
     )
     updates = [
-        [models.on_s3("llama", flipped=DOWN)],
+        [models.on_s3("negated", flipped=DOWN)],
         [models.on_s3("negated")],
         [str(models.without("llama", "model.layers.0.mlp.up_proj.weight"))],
         [str(models.folder("llama")), "auto"],
@@ -48,7 +48,7 @@ def test_a_store_on_s3_is_served_updated_and_kept_when_an_update_is_bad(sglang, 
     assert first["tokens"] != second["tokens"] and first["parameters"][0] != first["parameters"][1]
     assert weights(start) == weights(flipped) == weights(first)
     assert weights(updated) == weights(lacking) == weights(second)
-    assert DOWN in flipped["message"] and "Rolled back" in flipped["message"]
+    assert all(words in flipped["message"] for words in ("Rank 1", DOWN, "Rolled back"))
     assert "gate_up_proj.weight (it got" in lacking["message"]
     assert "server_args=" in process.log and shared_s3().secret not in process.log
     load, reload, *_ = dw.telemetry_of(client=cluster.client)["loads"]

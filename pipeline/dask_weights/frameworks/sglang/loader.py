@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
-from dask_weights.errors import ConfigError
+from dask_weights.errors import ConfigError, WeightsError
 from dask_weights.frameworks.engines.gaps import gaps
 from dask_weights.frameworks.engines.load import EngineLoad
 from dask_weights.frameworks.engines.settings import EngineSettings
@@ -52,7 +52,11 @@ class SglangLoader(DefaultModelLoader):
         return super().load_weights(model=model, model_config=model_config, device_config=device_config)
 
     def _get_weights_iterator(self, source: Any, **prefetching: Any) -> Weights:
-        weights = (self._load or self._open(source.model_config)).weights(source)
+        if self._load is None:
+            with self._failing_together():
+                self._open(source.model_config)
+        assert self._load is not None
+        weights = self._load.weights(source)
         if self.load_config.draft_model_idx is None:
             return weights
         return self._filter_mtp_weights(weights, "", self.load_config.draft_model_idx)
@@ -63,7 +67,7 @@ class SglangLoader(DefaultModelLoader):
         assert self._load is not None
         try:
             with self._load as load:
-                with self._reporting(load, model):
+                with self._reporting(load, model), self._failing_together():
                     with load.filling(model):
                         self.load_weights_only(model, weights, target_device)
                     self._check_complete(load, model)
@@ -72,10 +76,28 @@ class SglangLoader(DefaultModelLoader):
         finally:
             self._load = None
 
-    def _open(self, model_config: Any) -> EngineLoad:
+    def _open(self, model_config: Any) -> None:
         self._draft = model_config.is_draft_model
         self._load = EngineLoad(self._settings, model_config.model_path, model_config.revision)
-        return self._load
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Ranks read different bytes, so damage may hit just one. SGLang would roll back that one alone,
+        report the first rank's outcome, and go on with a mix of two versions."""
+        if self._kind == "load":  # a failure ends every rank
+            yield
+            return
+        group = get_parallel().tp_group
+        errors: list[str | None] = [None] * group.world_size
+        try:
+            yield
+        except Exception as error:
+            torch.distributed.all_gather_object(errors, str(error) or repr(error), group.cpu_group)
+            raise
+        torch.distributed.all_gather_object(errors, None, group.cpu_group)
+        for rank, message in enumerate(errors):
+            if message is not None:
+                raise WeightsError(f"Rank {rank} could not load its part: {message}")
 
     def _reporting(self, load: EngineLoad, model: torch.nn.Module) -> AbstractContextManager[Any]:
         if self._draft:
