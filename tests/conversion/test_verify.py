@@ -6,6 +6,8 @@ import pytest
 
 import dask_weights as dw
 from tests.support.files import flip, force_grids
+from tests.support.proxy import fault_proxy
+from tests.support.servers import http_server
 
 
 @pytest.fixture
@@ -53,6 +55,15 @@ def test_all_damage_is_reported_at_once(store, on_cluster, request):
         "none/zarr.json (tensor 'none') is missing",
     ]
     assert json.loads(json.dumps(result.to_dict()))["ok"] is False
+
+
+@pytest.mark.parametrize("path", ["b/c.1.0", "b/zarr.json", "config.json"])
+def test_a_bit_that_flips_on_the_way_is_not_blamed_on_the_store(store, path):
+    flip(store / "c/c.0.0", 0)
+    with http_server(store) as server, fault_proxy(server.url) as proxy:
+        proxy.script(*["flip"] * 4, match=path)
+        assert [problem.path for problem in dw.verify(proxy.url).problems] == ["c/c.0.0"]
+        assert any(request.fault == "flip" for request in proxy.requests)
 
 
 def test_other_formats_are_read_through_and_called_unverified(tiny, tmp_path):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import dropwhile
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from dask_weights.storage.sources import connect
 
 _REQUEST_BYTES = 16 << 20
 
+T = TypeVar("T")
+
 
 class Damage(NamedTuple):
     tensor: str | None  # None for a file of the store as a whole
@@ -45,7 +48,9 @@ def audit_objects(
         context.check()
         name, path = item.entry.name, f"{item.entry.path}/{METADATA}"
         if item.is_first:
-            problems += _problems(name, path, _document_fault, storage, path, [array_metadata(item.entry)])
+            problems += _problems(
+                name, path, _lasting, _document_fault, storage, path, [array_metadata(item.entry)]
+            )
         if item.cell is not None:
             problems += _problems(name, item.path, _object_fault, storage, item, item.cell, rows, context)
     return problems
@@ -53,10 +58,10 @@ def audit_objects(
 
 def audit_files(manifest: Manifest, location: Location, policy: Policy, context: TaskContext) -> list[Damage]:
     storage = connect(location, policy)
-    groups = (group_metadata(manifest.entries, consolidated) for consolidated in (False, True))
-    problems = _problems(None, METADATA, _document_fault, storage, METADATA, groups)
+    groups = [group_metadata(manifest.entries, consolidated) for consolidated in (False, True)]
+    problems = _problems(None, METADATA, _lasting, _document_fault, storage, METADATA, groups)
     for name, expected in manifest.side_files.items():
-        problems += _problems(None, name, _side_file_fault, storage, name, expected)
+        problems += _problems(None, name, _lasting, _side_file_fault, storage, name, expected)
     return problems
 
 
@@ -86,6 +91,14 @@ def _problems(tensor: str | None, path: str, check: Callable[..., str | None], *
     return [Damage(tensor, path, cause)] if cause else []
 
 
+def _lasting(fault: Callable[..., T], storage: Storage, *args: Any) -> T:
+    """Bytes can be damaged on their way here, so a fault is believed only if every read shows it."""
+    found = fault(storage, *args)
+    for _ in range(storage.policy.retries):
+        found = found and fault(storage, *args)
+    return found
+
+
 def _document_fault(storage: Storage, path: str, acceptable: Any) -> str | None:
     try:
         document = parse_object(storage.read(path, limits.INDEX_BYTES), path)
@@ -109,23 +122,36 @@ def _object_fault(
     rows = rows.transpose(tiling.order).reshape(-1)
     if (rows["offset"] != np.arange(len(rows)) * tiling.chunk_bytes).any():
         return "does not have its chunks where the manifest says"
-    digests, boxes = rows["digest"].tobytes(), tiling.chunk_boxes(tiling.object_box(cell))
+    digests, boxes = rows["digest"].tobytes(), list(tiling.chunk_boxes(tiling.object_box(cell)))
     chunk, tail = np.empty((*tiling.chunk_shape, ITEMSIZE[tiling.dtype]), np.uint8), bytearray(size - end)
-    step, bad = max(1, _REQUEST_BYTES // chunk.nbytes), 0
-    for first in range(0, len(rows), step):
-        last = min(first + step, len(rows))
-        stop = size if last == len(rows) else last * chunk.nbytes
+    count, step = len(rows), max(1, _REQUEST_BYTES // chunk.nbytes)
+
+    def damaged(storage: Storage, numbers: range) -> list[int]:
+        """One request for those chunks. The number after the last chunk's stands for the shard index."""
         context.check()
-        with storage.open_range(obj, first * chunk.nbytes, stop, context) as body:
-            for number in range(first, last):
-                body.readinto(chunk.reshape(-1).data)
-                bad += not _matches(chunk, extent(next(boxes)), digests[16 * number : 16 * number + 16])
-            if stop > end:
-                body.readinto(memoryview(tail))
-    context.add(VERIFIED_BYTES, (len(rows) - bad) * chunk.nbytes)
-    if bad:
-        return f"has {bad:,} of {len(rows):,} chunks that do not match their digests"
-    return None if tail == trailer(tiling, cell, digests) else "has a damaged shard index"
+        found, stop = [], size if count in numbers else numbers.stop * chunk.nbytes
+        with storage.open_range(obj, numbers.start * chunk.nbytes, stop, context) as body:
+            for number in numbers:
+                if number < count:
+                    body.readinto(chunk.reshape(-1).data)
+                    sound = _matches(chunk, extent(boxes[number]), digests[16 * number : 16 * number + 16])
+                else:
+                    body.readinto(memoryview(tail))
+                    sound = tail == trailer(tiling, cell, digests)
+                found += [] if sound else [number]
+        return found
+
+    suspects = []
+    for first in range(0, count, step):
+        last = first + step if first + step < count else count + bool(tail)
+        suspects += damaged(storage, range(first, last))
+    # One lasting fault condemns the object, so the others are not read again.
+    bad = list(dropwhile(lambda number: not _lasting(damaged, storage, range(number, number + 1)), suspects))
+    chunks = sum(number < count for number in bad)
+    context.add(VERIFIED_BYTES, (count - chunks) * chunk.nbytes)
+    if chunks:
+        return f"has {chunks:,} of {count:,} chunks that do not match their digests"
+    return "has a damaged shard index" if bad else None
 
 
 def _matches(chunk: np.ndarray, shape: Shape, expected: bytes) -> bool:

@@ -96,6 +96,7 @@ class Storage(ABC):
     """
 
     location: Location
+    policy: Policy
 
     @property
     def client(self) -> str:
