@@ -12,6 +12,9 @@ from tests.support.clusters import private_cluster
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# The models are tiny, and torch's idle threads would spin on the cores that the tests' processes share.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Clusters run on Dask's stock settings, profiler on, with the guard that the manual advises for Python 3.11.
 preload.dask_setup()
 os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr([preload.__name__])
