@@ -38,7 +38,7 @@ def image_pass(model):
     vision = getattr(getattr(model, "config", None), "vision_config", None)
     if embed is None or vision is None:
         return list
-    side, patch = getattr(vision, "image_size", 16), 4
+    side, patch = int(torch.tensor(getattr(vision, "image_size", 16)).max()), 4  # It may be a pair.
     extras = {
         "image_grid_thw": torch.tensor([[1, 4, 4]]),
         "image_sizes": torch.tensor([[side, side]]),
