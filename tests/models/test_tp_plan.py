@@ -117,3 +117,15 @@ def test_kv_heads_repeat_only_under_styles_that_attend_on_each_rank(style, rows)
     plan = {"layers.*.self_attn.k_proj": style}
     slices = planned(tensors, config | {"model_type": "novel"}, tp=4, tp_plan=plan).slices[1]
     assert slices["model.layers.0.self_attn.k_proj.weight"].parts[0].box[0] == rows
+
+
+def test_a_plan_for_a_type_that_got_its_family_later_keeps_its_slices():
+    tensors, config = llama()
+    plan = {pattern: style for pattern, style in PLAN.items() if "mlp" in pattern}
+    config |= {"model_type": "granite"}
+    shapes = {piece.name: piece.shape for piece in planned(tensors, config, tp=2, tp_plan=plan).slices[1]}
+    assert {name for name in tensors if shapes[name] != tensors[name].shape} == {
+        name for name in tensors if ".mlp." in name
+    }
+    named = planned(tensors, config, tp=2, tp_plan=plan, family="granite")
+    assert named.slices == planned(tensors, config, tp=2).slices

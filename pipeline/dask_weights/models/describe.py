@@ -19,7 +19,7 @@ from dask_weights.models.quantization.schemes import Quantization
 from dask_weights.models.recognise import recognise, text_config, why_unknown
 from dask_weights.models.repeated_experts import repeated_experts, with_repeats
 from dask_weights.models.roles import Role, valid_tp
-from dask_weights.models.rules import Rule, Settings, uncut
+from dask_weights.models.rules import WHOLE, Rule, Settings, uncut
 from dask_weights.models.tp_plan.apply import apply_tp_plan
 from dask_weights.models.unknown_layers import numbered_sites
 from dask_weights.text import byte_size
@@ -96,8 +96,12 @@ def _describe(
     tied = _tied_needs(
         sites, rules, tensors, numbers, not config or bool(settings.get("tie_word_embeddings"))
     )
+    # Plans were written for these types before they had a family, and rely on the rest staying whole.
+    plan_alone = bool(tp_plan and family and family.replaceable and chosen is None)
     if tp_plan:
-        rules |= apply_tp_plan(tp_plan, tensors, rules, settings)
+        rules = (_only_experts(rules) if plan_alone else rules) | apply_tp_plan(
+            tp_plan, tensors, rules, settings
+        )
 
     cutter = Cutter(config, settings, schemes)
     treatments = cutter.treat(rules, tensors)
@@ -107,9 +111,8 @@ def _describe(
     for name, tensor in tensors.items():
         site, treatment = sites[name], treatments.get(name)
         if treatment is None:
-            treatment = (
-                cutter.unmatched(tensor, family.name) if family and site.position == "layer" else fallback
-            )
+            in_table = family and site.position == "layer" and not plan_alone
+            treatment = cutter.unmatched(tensor, family.name) if family and in_table else fallback
         expert = rules[name].expert if treatment.experts else None
         if expert is not None and expert >= treatment.experts:
             refusal = f"it is of expert {expert}, but the config gives {treatment.experts} experts"
@@ -164,6 +167,12 @@ def _layer_rules(
     rules = choose_rules(sites, settings)
     resolved = {rule: rule.resolved(settings) for rule in {match.value for match in rules.values()}}
     return {name: match._replace(value=resolved[match.value]) for name, match in rules.items()}
+
+
+def _only_experts(rules: Mapping[str, Match[Rule]]) -> dict[str, Match[Rule]]:
+    return {
+        name: match if match.value.experts else match._replace(value=WHOLE) for name, match in rules.items()
+    }
 
 
 def _some(names: Sequence[str]) -> str:
