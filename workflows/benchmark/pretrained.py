@@ -103,8 +103,6 @@ def cpu_time(job, reports, way):
         "from_pretrained": lambda: _parameters(from_pretrained(job.source)),
         "transformers": lambda: _parameters(LlamaForCausalLM.from_pretrained(job.source)),
     }
-    # What is imported on first use is no tensor's cost.
-    dw.iter_weights(job.source).close()
 
     def load():
         began = time.process_time()

@@ -67,8 +67,8 @@ class LazyTensor:
         ranges = _ranges(index, self.shape)
         result = np.empty([len(span) for span in ranges], self.dtype)
         if result.size:
-            ascending = result[(*[slice(None, None, -1 if span.step < 0 else 1) for span in ranges], ...)]
-            self._fill(ascending, [span[::-1] if span.step < 0 else span for span in ranges])
+            flips: Any = [slice(None, None, -1 if span.step < 0 else 1) for span in ranges]
+            self._fill(result[*flips, ...], [span[::-1] if span.step < 0 else span for span in ranges])
         result = result.reshape(form.shape)
         return result if isinstance(form, np.ndarray) else result[()]
 

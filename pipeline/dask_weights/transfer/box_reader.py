@@ -65,7 +65,7 @@ class BoxReader:
         batches: int = 1,
     ) -> list[Any]:
         """Each request's array. All are checked before any is written."""
-        arrays = [
+        arrays: list[Any] = [
             np.empty(piece.shape, DTYPES[piece.dtype]) if out is None else out for piece, out, _ in requests
         ]
         destinations = [

@@ -124,6 +124,9 @@ def lazy_tensors(bench):
         label = f"{len(model.llama.shapes()):,} tensors: {label}"
         outcome.figures.append(Figure(label, value, "ms", at_most=0.5))
 
+    # What a process pays once, such as imports, is no tensor's cost.
+    for way in ("iter_weights", "transformers", "from_pretrained"):
+        _reported(bench, crew, model_of(0), "cpu_time", model_of(0).safetensors, way=way)
     # Converting the larger one, or having transformers build it, would take many minutes.
     many, fewer = model_of(100_000), model_of(5_000)
     for model, form in [(many, "safetensors"), (fewer, "store")]:

@@ -59,7 +59,7 @@ def _named_class(source: str, config: Any, trusted: bool) -> Any:
         if auto.startswith("AutoModel") and str(reference).endswith(f".{name}"):
             return getattr(transformers, auto)
     found = getattr(transformers, name, None)
-    if isinstance(found, type) and issubclass(found, PreTrainedModel) and found.config_class is type(config):
+    if getattr(found, "config_class", None) is type(config):
         return found
     if name.endswith("ForCausalLM"):  # under a spelling of its own, such as LLaMAForCausalLM
         return transformers.AutoModelForCausalLM
