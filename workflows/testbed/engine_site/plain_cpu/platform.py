@@ -23,4 +23,4 @@ class PlainCpu(CpuPlatform):
             config.parallel_config.worker_cls = "plain_cpu.worker.Worker"
         super().check_and_update_config(config)
         # Only OpenMP's binding needs fresh interpreters, and each would spend seconds on its imports.
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = os.environ.get("PLAIN_CPU_START_METHOD", "fork")
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
