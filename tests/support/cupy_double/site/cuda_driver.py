@@ -1,6 +1,7 @@
 """libcuda and NVML as C function pointers, so that arguments really cross ctypes."""
 
 import ctypes
+import sys
 import uuid
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from types import SimpleNamespace
@@ -86,7 +87,9 @@ def install():
         def __new__(cls, name, *args, **kwargs):
             if name not in libraries:
                 return super().__new__(cls)
-            if libraries[name] == "nvml" and not machine.has_nvml:
+            # Dask monitors GPUs through pynvml if that is installed, with calls that the double lacks.
+            for_dask = sys._getframe(1).f_globals["__name__"].startswith("pynvml")
+            if libraries[name] == "nvml" and (for_dask or not machine.has_nvml):
                 raise OSError(f"{name}: cannot open shared object file")
             return SimpleNamespace(
                 **{key: call for key, call in globals().items() if key.startswith(libraries[name])}
