@@ -12,7 +12,8 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,8 @@ IDLE_SECONDS = 15.0  # servers and address translators drop quiet connections, o
 _TOO_STRICT = re.compile(
     r"invalid peer certificate|peer is incompatible|fatal alert|parsed$|head is too large"
 )
+
+_PURGE_DELAY = "MIMALLOC_PURGE_DELAY"
 
 _lock = threading.Lock()
 _runtime_pid: int | None = None  # the process in which the library's threads run
@@ -99,13 +102,28 @@ def _load_library() -> None:
 
     def load_and_stay() -> None:
         try:
-            importlib.import_module("pyreqwest.client")
+            with _freeing_at_once():
+                importlib.import_module("pyreqwest.client")
         finally:
             loaded.set()
         threading.Event().wait()
 
     threading.Thread(target=load_and_stay, name="pyreqwest-loader", daemon=True).start()
     loaded.wait()
+
+
+@contextmanager
+def _freeing_at_once() -> Iterator[None]:
+    """mimalloc would keep hundreds of MiB of freed buffers. It takes its settings only from the environment,
+    as it is loaded."""
+    if _PURGE_DELAY in os.environ:
+        yield
+        return
+    os.environ[_PURGE_DELAY] = "0"
+    try:
+        yield
+    finally:
+        del os.environ[_PURGE_DELAY]
 
 
 @functools.lru_cache(maxsize=16)
