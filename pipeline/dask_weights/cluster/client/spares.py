@@ -33,7 +33,10 @@ class SpareSearch:
     ) -> dict[int, Placement]:
         """Places for all of the lost ranks, or none yet: a worker has `seconds` to restart or join."""
         job, held = state.job, {rank: it for rank, it in enumerate(state.placements) if rank not in lost}
-        placer = Placer(self._distributed, await self._spares(state, held))
+        # A worker that has thawed since it was last looked at still has its rank, and is no spare for it.
+        frozen = {state.placements[rank].node for rank, why in lost.items() if "froze" in why}
+        spares = [node for node in await self._spares(state, held) if node.address not in frozen]
+        placer = Placer(self._distributed, spares)
         needs = {rank: job.need(rank) for rank in lost}
         try:
             return placer.ranks(job.assignment.layout, state.placements[0].device, held, needs)
