@@ -44,6 +44,20 @@ def test_the_groups_follow_the_layout_run_after_run(model):
     assert_runs(model)
 
 
+def test_submitted_groups_take_turns_and_one_that_fails_frees_its_ranks(model):
+    def fail(shard):
+        assert shard.rank != 1, "the real cause"
+        dist.barrier()
+
+    first = model.submit(sums, process_group=True)[0]  # the other ranks take part all the same
+    failing, last = model.submit(fail, process_group=True), model.submit(sums, process_group=True)
+    assert_runs(model)
+    assert first.result() == [15, 3, 5, 1]
+    assert "the real cause" in str(failing[1].exception())
+    assert [future.exception() is None for future in failing] == [False] * 4
+    assert [future.result()[1] for future in last] == [3, 3, 12, 12]
+
+
 def test_replicas_form_the_data_group(tiny, client):
     with dw.load(tiny[0], client=client, pp=2, dp=2) as model:
         expected = [[15, 1, 3, 5], [15, 2, 3, 10], [15, 4, 12, 5], [15, 8, 12, 10]]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dask_weights.batch import Progress
-from dask_weights.cluster.client.calls import pack_call
 from dask_weights.cluster.client.connection import Connection
 from dask_weights.cluster.client.controller import ModelController
+from dask_weights.cluster.worker.call_task import pack_call, pack_submission
 from dask_weights.config import DistributedConfig, switch
 from dask_weights.errors import ConfigError
 from dask_weights.models.slices import Layout
@@ -103,16 +103,14 @@ class DistributedModel:
     def run(self, fn: Callable[..., Any], /, *args: Any, process_group: bool = False, **kwargs: Any) -> Any:
         """`fn(shard, *args, **kwargs)` on each rank's worker; the results in rank order.
 
-        With `process_group`, `torch.distributed` spans the ranks meanwhile: see `shard.groups`.
+        A Future among the arguments arrives as its value. With `process_group`, `torch.distributed` spans
+        the ranks meanwhile: see `shard.groups`.
         """
-        call = pack_call(fn, args, kwargs)
-        return self._connection.call(
-            self._controller.run(call, switch("process_group", process_group, if_none=False))
-        )
+        return self._connection.call(self._controller.run(pack_call(fn, args, kwargs, process_group)))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As `run`, but gives a future for each rank at once."""
-        call = pack_call(fn, args, kwargs)
+        """As `run`, but gives a future for each rank at once. If `fn` takes `process_group`, it gets it."""
+        call = pack_submission(fn, args, kwargs)
         if self.client.asynchronous:
             return self._controller.submit_now(call)
         return self._connection.call(self._controller.submit(call))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -17,6 +17,12 @@ def finished(future: Any) -> Awaitable[None]:
     What is awaited does not keep the future alive.
     """
     return future._state.wait()  # type: ignore[no-any-return]
+
+
+async def known_keys(client: Any, keys: Collection[Any]) -> set[Any]:
+    """Those that the scheduler has a task for."""
+    states = await client.scheduler.get_task_status(keys=list(keys))
+    return {key for key, state in states.items() if state is not None}
 
 
 def is_inherited(client: Any) -> bool:

@@ -3,89 +3,138 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, MutableMapping
 from time import monotonic
 from typing import Any
 
-import cloudpickle
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, TaskRef
 
 from dask_weights.cluster.client.connection import background
-from dask_weights.cluster.client.graph import Graph, first_failure
+from dask_weights.cluster.client.graph import Graph, Key, first_failure
 from dask_weights.cluster.client.model_state import ModelState, RegistryClient
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status, supervise
-from dask_weights.cluster.dask_private import finished
-from dask_weights.cluster.worker.call_task import GroupSpec, call_on_shard, close_group, open_group
+from dask_weights.cluster.dask_private import finished, known_keys
+from dask_weights.cluster.worker.call_task import Call, GroupSpec, call_on_shard, close_group, open_group
 from dask_weights.errors import CancelledError, ClusterError, ConfigError, ModelStateError, NodeLostError
 
 _CLOSE_GROUP_SECONDS = 5.0
+_INPUT_SECONDS = 5.0
 _REPAIR = "Call model.repair() to restore what is gone."
 
 
-def pack_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
-    """As bytes, so that the scheduler never imports what the function needs."""
-    if not callable(function):
-        raise ConfigError(f"Expected a function of the shard, not a {type(function).__name__}.")
-    return bytes(cloudpickle.dumps((function, args, kwargs)))
-
-
 class Calls:
+    """`ranks` are those of some whole replicas, and by default all."""
+
     def __init__(self, registry: RegistryClient) -> None:
         self._registry = registry
-        self._under_way: set[asyncio.Future[Any]] = set()
+        self._under_way: dict[asyncio.Future[Any], _CallOperation] = {}
 
-    async def check_alive(self, state: ModelState) -> None:
-        if lost := state.lost_ranks(await self._registry.poll(), state.job.loading.patience):
+    async def check_alive(self, state: ModelState, ranks: range | None = None) -> None:
+        lost = state.lost_ranks(await self._registry.poll(), state.job.loading.patience)
+        if lost := {rank: why for rank, why in lost.items() if ranks is None or rank in ranks}:
             raise NodeLostError(f"{state.describe_loss(lost)} {_REPAIR}")
 
-    async def run(self, state: ModelState, call: bytes, process_group: bool) -> list[Any]:
+    async def check_inputs(self, call: Call) -> None:
+        """Another client's Future may still be on its way to the scheduler, and our tasks would fail."""
+        client, deadline = self._registry.scheduler.client, monotonic() + _INPUT_SECONDS
+        keys = {future.key for future in call.inputs if future.client is not client}
+        while keys := keys and keys - await self._registry.scheduler.answer(known_keys(client, keys)):
+            if monotonic() > deadline:
+                raise ConfigError(
+                    f"The model's scheduler does not know the Future {keys.pop()}: it was cancelled, or is "
+                    "another cluster's. Pass its result, or make it with model.client."
+                )
+            await asyncio.sleep(0.02)
+
+    async def run(self, state: ModelState, call: Call, ranks: range | None = None) -> list[Any]:
         """The results in rank order, or the first error as soon as there is one."""
+        operation = _RunOperation(self._registry, state, call, ranks, self._under_way.values())
         # A result may be a view of the weights, so a run is not over until it has been fetched.
-        over = self._track(asyncio.get_running_loop().create_future())
+        over = self._track(asyncio.get_running_loop().create_future(), operation)
         try:
-            return list(await supervise(_RunOperation(self._registry, state, call, process_group)))
+            return list(await supervise(operation))
         finally:
             over.set_result(None)
 
-    def submit(self, state: ModelState, call: bytes) -> list[Any]:
-        futures = _submit(self._registry, state, call, None)
-        self._track(background(supervise(_SubmitOperation(self._registry, state, futures))))
+    def submit(self, state: ModelState, call: Call, ranks: range | None = None) -> list[Any]:
+        operation = _SubmitOperation(self._registry, state, call, ranks, self._under_way.values())
+        futures = operation.submit()
+        self._track(background(supervise(operation)), operation)
         return futures
 
-    async def drain(self, seconds: float) -> None:
-        """Wait until no call is under way."""
-        if self._under_way and (await asyncio.wait(self._under_way, timeout=seconds))[1]:
+    async def drain(self, seconds: float, ranks: range | None = None) -> None:
+        """Wait until no call is under way on these ranks."""
+        calls = [over for over, it in self._under_way.items() if ranks is None or set(ranks) & set(it.ranks)]
+        if calls and (await asyncio.wait(calls, timeout=seconds))[1]:
             raise ModelStateError(
                 f"A function is still running on the model after {seconds:g} s, so nothing was changed. "
                 "Wait for it and try again."
             )
 
-    def _track(self, call: asyncio.Future[Any]) -> asyncio.Future[Any]:
-        self._under_way.add(call)
-        call.add_done_callback(self._under_way.discard)
-        return call
-
-
-def _submit(registry: RegistryClient, state: ModelState, call: bytes, group: GroupSpec | None) -> list[Any]:
-    graph, layout = Graph(), state.job.assignment.layout
-    for rank, placement in enumerate(state.placements):
-        values = (call, layout, placement.gpu and placement.gpu.ordinal, group)
-        graph.outputs[rank] = graph.pin(
-            "run", call_on_shard, state.ref(rank), *[DataNode(None, v) for v in values]
-        )
-    return list(graph.submit(registry.scheduler).values())
+    def _track(self, over: asyncio.Future[Any], operation: _CallOperation) -> asyncio.Future[Any]:
+        self._under_way[over] = operation
+        over.add_done_callback(self._under_way.pop)
+        return over
 
 
 class _CallOperation(Operation):
     """A function may take any time and hold the GIL, so only `timeout` of silence or pause ends it."""
 
-    def __init__(self, registry: RegistryClient, state: ModelState) -> None:
+    def __init__(
+        self,
+        registry: RegistryClient,
+        state: ModelState,
+        call: Call,
+        ranks: range | None,
+        others: Collection[_CallOperation],
+    ) -> None:
         super().__init__(state.job.loading)
         self.frozen_after = self.loading.patience
-        self.registry, self.state = registry, state
-        self.futures: Mapping[int, Any] = {}
+        self.registry, self.state, self.call = registry, state, call
+        self.ranks = range(len(state.slots)) if ranks is None else ranks
+        self.futures: MutableMapping[int, Any] = {}
         self.paused_since: dict[int, float] = {}
+        self.group = self._plan_group(others) if call.process_group else None
+        self.opening: Key | None = None  # the task that opens the group
+
+    def submit(self) -> list[Any]:
+        graph, state = Graph(), self.state
+        rendezvous: Any = DataNode(None, None)
+        if self.group is not None:
+            self.opening = graph.pin("meet", open_group, state.ref(self.ranks[0]), DataNode(None, self.group))
+            rendezvous = TaskRef(self.opening)
+        inputs = [future.key for future in self.call.inputs]
+        for rank in self.ranks:
+            gpu = state.placements[rank].gpu
+            values = (self.call.pickled, state.job.assignment.layout, gpu and gpu.ordinal, self.group)
+            args = *[DataNode(None, value) for value in values], rendezvous
+            graph.outputs[rank] = graph.pin("run", call_on_shard, state.ref(rank), *args, after=inputs)
+        futures = graph.submit(self.registry.scheduler)
+        self.futures.update(futures)
+        return list(futures.values())
+
+    async def close_group(self, failed: bool) -> None:
+        if self.group is not None:
+            # After a failure some worker may never answer. The others get the message all the same.
+            tokens = {self.state.placements[rank].node: self.group.token for rank in self.ranks}
+            seconds = 1.0 if failed else _CLOSE_GROUP_SECONDS
+            await self.registry.scheduler.on_workers(tokens, close_group, seconds)
+
+    def _plan_group(self, others: Collection[_CallOperation]) -> GroupSpec:
+        placements = [self.state.placements[rank] for rank in self.ranks]
+        if len({placement.node for placement in placements}) < len(placements):
+            raise ClusterError("process_group=True needs a worker for each rank, but some ranks share one.")
+        groups = [it.group for it in others if it.group is not None and it.ranks[0] == self.ranks[0]]
+        gpus = {(placement.host, placement.gpu.uuid) for placement in placements if placement.gpu}
+        return GroupSpec(
+            token=uuid.uuid4().hex,
+            earlier=groups[-1].token if groups else None,
+            ranks=self.ranks,
+            own_gpus=len(gpus) == len(placements),
+            timeout=max(self.loading.patience, 60),
+        )
 
     def pending(self) -> Collection[int]:
         return [rank for rank, future in self.futures.items() if future.status == "pending"]
@@ -103,24 +152,19 @@ class _CallOperation(Operation):
             for rank, since in self.paused_since.items()
             if (seconds := monotonic() - since) > frozen_after
         }
-        return paused | self.state.lost_ranks(status, frozen_after)
+        lost = self.state.lost_ranks(status, frozen_after)
+        return paused | {rank: why for rank, why in lost.items() if rank in self.ranks}
 
 
 class _RunOperation(_CallOperation):
-    def __init__(self, registry: RegistryClient, state: ModelState, call: bytes, process_group: bool) -> None:
-        super().__init__(registry, state)
-        self._call, self._process_group = call, process_group
-        self._group: GroupSpec | None = None
-
     async def attempt(self) -> Any:
-        if self._process_group:
-            self._group = await self._open_group()
-        futures = _submit(self.registry, self.state, self._call, self._group)
-        self.futures = dict(enumerate(futures))
+        futures = self.submit()
         if await first_failure(futures):
             errors = [await future.exception() for future in futures if future.status == "error"]
             if not errors:
-                raise ClusterError("The call was cancelled.")
+                raise ClusterError(
+                    f"The call{', or a Future given to it,' * bool(self.call.inputs)} was cancelled."
+                )
             raise min(errors, key=lambda error: isinstance(error, CancelledError))
         return await self.registry.scheduler.client.gather(futures)
 
@@ -132,23 +176,7 @@ class _RunOperation(_CallOperation):
     async def end(self, error: str | None) -> None:
         for future in self.futures.values():
             future.release()
-        if self._group is not None:
-            # After a failure some worker may never answer. The others get the message all the same.
-            tokens = dict.fromkeys(self.state.slots_by_node(), self._group.rendezvous[0])
-            seconds = _CLOSE_GROUP_SECONDS if error is None else 1.0
-            await self.registry.scheduler.on_workers(tokens, close_group, seconds)
-
-    async def _open_group(self) -> GroupSpec:
-        placements, seconds = self.state.placements, max(self.loading.patience, 60)
-        if len({placement.node for placement in placements}) < len(placements):
-            raise ClusterError("process_group=True needs a worker for each rank, but some ranks share one.")
-        opening = self.registry.scheduler.on_worker(placements[0].node, open_group, len(placements))
-        try:
-            rendezvous = await asyncio.wait_for(opening, seconds)
-        except OSError:
-            raise NodeLostError(self.state.describe_loss({0: "does not answer"})) from None
-        gpus = {(placement.host, placement.gpu.uuid) for placement in placements if placement.gpu}
-        return GroupSpec(rendezvous, len(gpus) == len(placements), seconds)
+        await self.close_group(failed=error is not None)
 
 
 class _SubmitOperation(_CallOperation):
@@ -156,16 +184,24 @@ class _SubmitOperation(_CallOperation):
 
     poll_seconds = 1.0
 
-    def __init__(self, registry: RegistryClient, state: ModelState, futures: Sequence[Any]) -> None:
-        super().__init__(registry, state)
-        self.futures = weakref.WeakValueDictionary(enumerate(futures))  # the caller may drop them
+    def submit(self) -> list[Any]:
+        if self.group is None:  # the caller may drop a future, unless the other ranks need its task
+            self.futures = weakref.WeakValueDictionary()
+        return super().submit()
 
     async def attempt(self) -> None:
+        if self.group is not None:
+            await self.close_group(failed=await first_failure(self.futures.values()))
         await asyncio.gather(*map(finished, list(self.futures.values())))
 
     async def recover(self, lost: Losses, waited: float) -> bool:
-        keys = {rank: future.key for rank, future in self.futures.items() if future.status == "pending"}
-        for rank in keys.keys() & lost.keys():
-            message = self.state.describe_loss({rank: lost[rank]})
-            await self.registry.scheduler.request("cancel", key=keys[rank], message=message)
+        keys = [(rank, future.key) for rank, future in self.futures.items() if future.status == "pending"]
+        for rank, key in [*keys, (self.ranks[0], self.opening)]:
+            if key is not None and rank in lost:
+                message = self.state.describe_loss({rank: lost[rank]})
+                await self.registry.scheduler.request("cancel", key=key, message=message)
         return False
+
+    async def end(self, error: str | None) -> None:
+        if error is not None:
+            await self.close_group(failed=True)

@@ -21,6 +21,7 @@ from dask_weights.cluster.client.scheduler_client import POLL_SECONDS, Scheduler
 from dask_weights.cluster.client.spares import SpareSearch
 from dask_weights.cluster.client.supervisor import frozen_after, supervise
 from dask_weights.cluster.worker import shard_store
+from dask_weights.cluster.worker.call_task import Call
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ModelStateError, NodeLostError, WeightsError
 from dask_weights.planning.fit import Need
@@ -69,23 +70,25 @@ class ModelController:
         self._check_open()
         return self.state.lost_ranks(await self.registry.poll(), frozen_after(self.loading))
 
-    async def submit(self, call: bytes) -> list[Any]:
+    async def submit(self, call: Call) -> list[Any]:
+        await self._calls.check_inputs(call)
         async with self._changing:
             await self._check_ready()
             return self._calls.submit(self.state, call)
 
-    def submit_now(self, call: bytes) -> list[Any]:
+    def submit_now(self, call: Call) -> list[Any]:
         """Without waiting: the scheduler cancels the future of a rank that is gone."""
         self._check_usable()
         if self._changing.locked():
             raise ModelStateError("The model is being reloaded, repaired or scaled. Wait for that first.")
         return self._calls.submit(self.state, call)
 
-    async def run(self, call: bytes, process_group: bool) -> list[Any]:
+    async def run(self, call: Call) -> list[Any]:
+        await self._calls.check_inputs(call)
         async with self._changing:
             await self._check_ready()
         # Nothing is awaited between the lock and the call, so no reload slips in.
-        return await self._calls.run(self.state, call, process_group)
+        return await self._calls.run(self.state, call)
 
     def reload_options(self, source: Any, options: Mapping[str, Any]) -> WeightLoadingConfig:
         """The model's options for another source. Credentials carry over only to where they were for."""

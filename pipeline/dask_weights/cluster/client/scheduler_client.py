@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
@@ -63,7 +63,11 @@ class SchedulerClient:
         return SchedulerFacts(*facts)
 
     async def request(self, op: str, **fields: Any) -> Any:
-        asking = background(self.wait_for(op, **fields))
+        return await self.answer(self.wait_for(op, **fields))
+
+    async def answer(self, question: Awaitable[Any]) -> Any:
+        """What the scheduler says, or an error if it takes too long."""
+        asking = background(question)
         try:
             return await self._answer(asking)
         finally:

@@ -1,35 +1,113 @@
-"""The task that calls a user's function on a shard, and the workers' side of a process group."""
+"""A user's function on its way to a shard, the task that calls it, and the workers' side of a group."""
 
 from __future__ import annotations
 
 import asyncio
+import inspect
+import io
 import pickle
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import cloudpickle
+from distributed import Future, get_worker, secede
+
+from dask_weights.cluster.dask_private import is_wanted
 from dask_weights.cluster.worker import process_groups
 from dask_weights.cluster.worker.shard_store import ShardRef, state_of
+from dask_weights.config import switch
+from dask_weights.errors import CancelledError, ConfigError
 from dask_weights.memory.cuda.runtime import on_gpu
 from dask_weights.models.slices import Layout
 
+_TURN_SECONDS = 0.01
+
+
+class Call(NamedTuple):
+    pickled: bytes  # so that the scheduler never imports what the function needs
+    inputs: list[Any]  # the Futures among the arguments, whose values Dask brings to the workers
+    process_group: bool
+
 
 class GroupSpec(NamedTuple):
-    rendezvous: process_groups.Rendezvous
+    token: str
+    earlier: str | None  # the token of the group whose end this one waits for
+    ranks: range
     own_gpus: bool
     timeout: float
 
 
+def pack_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], process_group: Any
+) -> Call:
+    if not callable(function):
+        raise ConfigError(f"Expected a function of the shard, not a {type(function).__name__}.")
+    inputs, file = _futures_in([args, kwargs]), io.BytesIO()
+    numbers = {id(future): number for number, future in enumerate(inputs)}
+
+    class InputPickler(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return numbers.get(id(value))
+
+    (InputPickler if inputs else cloudpickle.Pickler)(file).dump((function, args, kwargs))
+    return Call(file.getvalue(), inputs, switch("process_group", process_group, if_none=False))
+
+
+def pack_submission(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """`submit` has no keywords of its own, so `process_group` is ours only if the function has none such."""
+    rest = dict(kwargs)
+    try:
+        inspect.signature(function).bind_partial(process_group=None)
+    except (TypeError, ValueError):  # ValueError: it has no signature
+        return pack_call(function, args, rest, rest.pop("process_group", False))
+    return pack_call(function, args, rest, False)
+
+
+def _futures_in(values: list[Any]) -> list[Any]:
+    """As `Client.submit` finds them: in lists, tuples, sets and dicts, but not inside other objects."""
+    found: list[Any] = []
+    seen: set[int] = set()
+    while values:
+        value = values.pop()
+        if isinstance(value, (Future, list, tuple, set, frozenset, dict)) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, Future):
+                found.append(value)
+            else:
+                values.extend(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+class _InputUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, inputs: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._inputs = inputs
+
+    def persistent_load(self, number: int) -> Any:
+        return self._inputs[number]
+
+
 def call_on_shard(
-    ref: ShardRef, call: bytes, layout: Layout, gpu: int | None, group: GroupSpec | None
+    ref: ShardRef,
+    pickled: bytes,
+    layout: Layout,
+    gpu: int | None,
+    group: GroupSpec | None,
+    rendezvous: process_groups.Rendezvous,
+    *inputs: Any,
 ) -> Any:
-    function, args, kwargs = pickle.loads(call)
+    function, args, kwargs = _InputUnpickler(pickled, inputs).load()
     with ExitStack() as stack:
         shard = stack.enter_context(state_of(ref).reading(ref.generation, layout))
         if gpu is not None:
             stack.enter_context(on_gpu(gpu, f"The function failed for rank {ref.rank}"))
         if group is not None:
+            if group.earlier is not None:  # it is over, though this worker may not have heard yet
+                process_groups.abort(group.earlier)
             stack.enter_context(
-                process_groups.joined(group.rendezvous, shard, gpu, group.own_gpus, group.timeout)
+                process_groups.joined(rendezvous, shard, group.ranks, gpu, group.own_gpus, group.timeout)
             )
         try:
             return function(shard, *args, **kwargs)
@@ -38,8 +116,16 @@ def call_on_shard(
             raise
 
 
-async def open_group(world_size: int, dask_worker: Any) -> process_groups.Rendezvous:
-    return await asyncio.to_thread(process_groups.open_rendezvous, dask_worker.ip, world_size)
+def open_group(ref: ShardRef, group: GroupSpec) -> process_groups.Rendezvous:
+    """A task on the first rank's worker. Groups take turns, as a process can be in only one."""
+    worker = get_worker()
+    if group.earlier is not None:
+        secede()  # the earlier group's task may need this thread
+        while not process_groups.has_ended(group.earlier):
+            if not is_wanted(worker, worker.get_current_task()):
+                raise CancelledError(f"The run was stopped before rank {ref.rank} began.")
+            time.sleep(_TURN_SECONDS)
+    return process_groups.open_rendezvous(group.token, worker.ip, len(group.ranks))
 
 
 async def close_group(token: str) -> None:

@@ -11,10 +11,9 @@ import os
 import socket
 import sys
 import threading
-import uuid
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -102,25 +101,28 @@ _servers: dict[str, Any] = {}
 _aborted: deque[str] = deque(maxlen=256)  # an abort may overtake the task that it is meant for
 
 
-def open_rendezvous(host: str, world_size: int) -> Rendezvous:
+def open_rendezvous(token: str, host: str, world_size: int) -> Rendezvous:
     """Serve a store for the ranks to meet at, on `host` alone, until `abort`."""
     dist = _distributed()
     family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server(address[:2], family=family, backlog=max(128, world_size))
     host, port = listener.getsockname()[:2]
-    token = uuid.uuid4().hex
-    _servers[token] = dist.TCPStore(
+    store = dist.TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    with _lock:
+        if has_ended(token):
+            raise CancelledError("The run was stopped before it began.")
+        _servers[token] = store
     return token, host, port
 
 
 @contextlib.contextmanager
 def joined(
-    rendezvous: Rendezvous, shard: Shard, gpu: int | None, own_gpus: bool, timeout: float
+    rendezvous: Rendezvous, shard: Shard, ranks: range, gpu: int | None, own_gpus: bool, timeout: float
 ) -> Iterator[None]:
-    """Inside, the default process group spans the ranks and `shard.groups` is set.
+    """Inside, the default process group spans `ranks`, which are whole replicas, and `shard.groups` is set.
 
     `timeout` bounds the wait for the other ranks to arrive. Collectives keep torch's own limit.
     """
@@ -133,9 +135,10 @@ def joined(
     try:
         with torch.cuda.device(gpu) if on_gpu else contextlib.nullcontext():
             member.use_interface(_interface_towards(*rendezvous[1:]))
-            store = _meet(rendezvous, member, shard.rank, shard.layout.world_size, timeout)
-            dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.layout.world_size)
-            shard.groups = _make_groups(backend, shard.layout, shard.rank)
+            store, rank = _meet(rendezvous, member, shard.rank, ranks, timeout), ranks.index(shard.rank)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=len(ranks))
+            replicas = len(ranks) // (shard.layout.pp * shard.layout.tp)
+            shard.groups = _make_groups(backend, replace(shard.layout, dp=replicas), rank)
             if member.aborted.is_set():
                 raise CancelledError("The run was stopped.")
             yield
@@ -153,6 +156,10 @@ def joined(
                 member.close()
             else:
                 member.linger.start()
+
+
+def has_ended(token: str) -> bool:
+    return token in _aborted
 
 
 def abort(token: str) -> None:
@@ -215,21 +222,21 @@ def _interface_towards(host: str, port: int) -> str:
     raise ClusterError(f"No network interface has this worker's address, {own}.")
 
 
-def _meet(rendezvous: Rendezvous, member: _Membership, rank: int, world_size: int, timeout: float) -> Any:
+def _meet(rendezvous: Rendezvous, member: _Membership, rank: int, ranks: range, timeout: float) -> Any:
     """The store, once every rank has reached it. Unlike torch's own wait, this one can be aborted."""
     dist = _distributed()
     token, host, port = rendezvous
     deadline = monotonic() + timeout
     store = dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
     store.set_timeout(timedelta(seconds=timeout))
-    keys = [f"{token}/arrived/{peer}" for peer in range(world_size)]
+    keys = {peer: f"{token}/arrived/{peer}" for peer in ranks}
     store.set(keys[rank], "")
     pause = 0.001
-    while not store.check(keys):
+    while not store.check(list(keys.values())):
         if member.aborted.wait(pause):
             raise CancelledError("The run was stopped.")
         if monotonic() > deadline:
-            absent = ", ".join(str(peer) for peer, key in enumerate(keys) if not store.check([key]))
+            absent = ", ".join(str(peer) for peer, key in keys.items() if not store.check([key]))
             raise ClusterError(
                 f"Rank {absent} did not join the process group within {timeout:g} s. Its worker may be "
                 "busy with another task; wait for that, or raise `timeout`."
