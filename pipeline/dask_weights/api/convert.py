@@ -11,6 +11,7 @@ from typing import Any
 
 from dask_weights.batch import ByteProgress, in_bytes
 from dask_weights.cluster.client.runner import Runner, open_runner
+from dask_weights.config import switch
 from dask_weights.conversion import claims, mappings
 from dask_weights.conversion.options import loading_options, options_for, writing_options
 from dask_weights.conversion.outputs import locate_output
@@ -28,12 +29,13 @@ class ConvertResult:
     tensors: int
     objects: int
     chunks: int
-    nbytes: int  # of the weights, as stored
+    nbytes: int  # of the weights, in the store's dtypes
     reused_bytes: int  # the part of `nbytes` that an interrupted convert had written
     fingerprint: str
     side_files: tuple[str, ...]
     seconds: float
     notes: tuple[str, ...]
+    stored_bytes: int = 0  # of the files that hold the weights
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "side_files": list(self.side_files), "notes": list(self.notes)}
@@ -46,6 +48,7 @@ def convert(
     dtype: Any = None,
     config: Any = None,
     like: str | os.PathLike[str] | None = None,
+    compress: bool = False,
     tp_plan: Mapping[str, str] | None = None,
     family: str | None = None,
     client: Any = None,
@@ -59,7 +62,8 @@ def convert(
     `source` is a checkpoint, or a mapping of names to NumPy, CuPy or torch tensors, which must not change
     meanwhile. `config` is a mapping, a transformers config or the path of a config.json. `like` is an
     earlier store that lends its grid, config and side files, so that a reload can skip what is unchanged.
-    `family` or `tp_plan` aligns the chunks of a model of unknown type to its cuts.
+    `family` or `tp_plan` aligns the chunks of a model of unknown type to its cuts. `compress` stores each
+    chunk with Blosc, without loss, which pays where the storage is slower than about 1 GB/s a core.
 
     The tasks run on `client`, `scheduler` or the current client, and otherwise on this process's threads;
     a mapping is always written by this process. `progress` is called with the bytes done and their total.
@@ -69,6 +73,7 @@ def convert(
     began, in_memory = time.perf_counter(), isinstance(source, Mapping)
     if hasattr(source, "state_dict"):
         raise ConfigError("Pass the model's state_dict(), and its config as config=.")
+    compress = switch("compress", compress)
     loading = loading_options("convert", mappings.LABEL if in_memory else source, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
     target, file = locate_output(writing)
@@ -81,7 +86,7 @@ def convert(
     else:
         origin = StoredSource.open(loading)
     given = None if config is None else given_config(config, partial(options_for, loading, writing))
-    planned = plan_store(origin, loading.dtype, given, earlier, tp_plan, family)
+    planned = plan_store(origin, loading.dtype, given, earlier, tp_plan, family, compress)
     with open_runner(client, scheduler) as runner:
         runner = Runner() if in_memory else runner
         outcome = write_store(origin, planned, target, loading, runner, in_bytes(progress))

@@ -46,7 +46,8 @@ class StoredTensor:
     Chunked: `chunks` is an array of CHUNK rows shaped like the grid of `chunk_shape` over `shape`, and
     chunks are read whole. Without a `codec` a chunk is the C-order bytes of a full `chunk_shape`, edge
     padding included; with one, `checkpoint.codecs.read_encoded` reads it. If `has_digests`, each
-    digest covers the decoded bytes without the padding.
+    digest covers the decoded bytes without the padding. The chunks of a compressed store have no `codec`:
+    storage decodes them, so their rows are those of a raw store, and `stored_lengths` has their real sizes.
 
     In `fragments`: their boxes fill the tensor exactly once, and only they say where its bytes are.
     """
@@ -61,6 +62,7 @@ class StoredTensor:
     has_digests: bool = False
     codec: str | None = None
     fragments: tuple[Fragment, ...] = ()
+    stored_lengths: np.ndarray | None = None
 
     @property
     def stored(self) -> Sequence[StoredTensor]:
@@ -86,6 +88,7 @@ class Checkpoint:
     fingerprint: str = ""  # a digest of the manifest or headers: equal for copies of one checkpoint
     mirrors: Sequence[Mirror] = ()
     annotations: Mapping[str, str] = field(default_factory=dict)  # from safetensors' `__metadata__`
+    side_digests: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # a store's: size and digest
 
     @cached_property
     def nbytes(self) -> int:

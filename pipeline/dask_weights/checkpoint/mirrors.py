@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import CheckpointError, ConfigError, NotFoundError, WeightsError
 from dask_weights.progress import TaskContext
-from dask_weights.storage.base import Mirror, Policy
+from dask_weights.storage.base import CompressedObject, Mirror, Policy
 from dask_weights.storage.secrets import label_of
 from dask_weights.storage.sources import MIRROR_OPTIONS, connect, same_service
 
@@ -61,17 +62,20 @@ def check_mirror(
         return None, f"The mirror {label} is not used, as it holds other contents: {error}."
     except WeightsError as error:
         return None, f"The mirror {label} is not used. {error}"
-    # Objects without a version or another name need no entry, which keeps a store's tasks small.
+    # Objects that are equal and have no version need no entry, which keeps a store's tasks small.
     objects = {
         ours.path: theirs
         for ours, theirs in zip(checkpoint.objects, other.objects, strict=True)
-        if theirs.version is not None or theirs.path != ours.path
+        if theirs.version is not None or theirs != ours._replace(version=None)
     }
-    return Mirror(other.location, objects), f"The mirror {label} matches {how}."
+    mirror = Mirror(other.location, objects, other.fingerprint != checkpoint.fingerprint)
+    return mirror, f"The mirror {label} matches {how}."
 
 
 def compare(ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> str:
     """How they were found to match, to follow the word "matches"; or MismatchError."""
+    if ours.format == theirs.format == "store" and _is_recoded(ours, theirs):
+        return "by the digests of its decoded chunks"
     if (ours.format, ours.fingerprint) != (theirs.format, theirs.fingerprint):
         raise MismatchError("its manifest or headers differ")
     if [obj.size for obj in ours.objects] != [obj.size for obj in theirs.objects]:
@@ -82,6 +86,21 @@ def compare(ours: Checkpoint, theirs: Checkpoint, policy: Policy) -> str:
     if _places(ours) != _places(theirs):
         raise MismatchError("its tensors lie in other places")
     return _Pair(ours, theirs, policy).compare()
+
+
+def _is_recoded(ours: Checkpoint, theirs: Checkpoint) -> bool:
+    """Whether two stores differ in their compression and in nothing else."""
+
+    def outline(store: Checkpoint) -> tuple:
+        grids = [(t.name, t.chunk_shape) for t in store.tensors.values()]
+        paths = [obj.path for obj in store.objects]
+        return json.dumps(store.config), store.side_digests, store.annotations, grids, paths, _places(store)
+
+    return (
+        ours.fingerprint != theirs.fingerprint
+        and any(isinstance(obj, CompressedObject) for obj in (*ours.objects, *theirs.objects))
+        and outline(ours) == outline(theirs)
+    )
 
 
 def _places(checkpoint: Checkpoint) -> dict[str, list[tuple]]:

@@ -75,8 +75,7 @@ def read_side_files(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dic
         lambda name: storage.read(name, limits.SIDE_FILE_BYTES), names, loading.tuning.remote_readers
     )
     files = dict(zip(names, contents, strict=True))
-    manifest = read_manifest(checkpoint, loading) if files else None
-    for name, expected in manifest.side_files.items() if manifest else ():
+    for name, expected in checkpoint.side_digests.items():
         if SideFile.of(files[name]) != expected:
             raise IntegrityError(
                 f"{_label(checkpoint, name)} was damaged or edited after the store was written."

@@ -11,18 +11,20 @@ import numpy as np
 from dask_weights.boxes import Shape, extent, selection, whole
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import parse_object
+from dask_weights.checkpoint.folder import read_range
 from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store.manifest import Manifest, SideFile
 from dask_weights.checkpoint.store.metadata import array_metadata, group_metadata
 from dask_weights.checkpoint.store.paths import METADATA
-from dask_weights.checkpoint.store.trailer import trailer, trailer_span
+from dask_weights.checkpoint.store.trailer import trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
 from dask_weights.conversion.objects import Item
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError
 from dask_weights.progress import VERIFIED_BYTES, TaskContext
-from dask_weights.storage.base import Location, Policy, Storage
+from dask_weights.storage.base import CompressedObject, Location, Policy, Storage, StoredObject
+from dask_weights.storage.compressed import UndecodableError
 from dask_weights.storage.sources import connect
 
 _REQUEST_BYTES = 16 << 20
@@ -40,11 +42,14 @@ class Damage(NamedTuple):
 
 
 def audit_objects(
-    items: Sequence[tuple[Item, np.ndarray]], location: Location, policy: Policy, context: TaskContext
+    items: Sequence[tuple[Item, np.ndarray, StoredObject]],
+    location: Location,
+    policy: Policy,
+    context: TaskContext,
 ) -> list[Damage]:
-    """Each item comes with its rows of the chunk table."""
+    """Each item comes with its rows of the chunk table, and its object as the manifest has it."""
     storage, problems = connect(location, policy), []
-    for item, rows in items:
+    for item, rows, obj in items:
         context.check()
         name, path = item.entry.name, f"{item.entry.path}/{METADATA}"
         if item.is_first:
@@ -52,7 +57,9 @@ def audit_objects(
                 name, path, _lasting, _document_fault, storage, path, [array_metadata(item.entry)]
             )
         if item.cell is not None:
-            problems += _problems(name, item.path, _object_fault, storage, item, item.cell, rows, context)
+            problems += _problems(
+                name, item.path, _object_fault, storage, item, item.cell, rows, obj, context
+            )
     return problems
 
 
@@ -113,45 +120,54 @@ def _side_file_fault(storage: Storage, path: str, expected: SideFile) -> str | N
 
 
 def _object_fault(
-    storage: Storage, item: Item, cell: Shape, rows: np.ndarray, context: TaskContext
+    storage: Storage, item: Item, cell: Shape, rows: np.ndarray, planned: StoredObject, context: TaskContext
 ) -> str | None:
-    tiling, obj = item.entry.tiling, storage.stat(item.path)
-    end, size = trailer_span(tiling, cell)
-    if obj.size != size:
-        return f"has {obj.size or 0:,} bytes, not {size:,}"
+    tiling, file = item.entry.tiling, storage.stat(item.path)
+    obj, lengths = file, [tiling.chunk_bytes] * rows.size
+    if isinstance(planned, CompressedObject):
+        obj, lengths = planned._replace(version=file.version), np.frombuffer(planned.lengths, "<u4").tolist()
+    end = sum(lengths)
+    if file.size != (size := end + trailer_bytes(tiling, cell)):
+        return f"has {file.size or 0:,} bytes, not {size:,}"
     rows = rows.transpose(tiling.order).reshape(-1)
     if (rows["offset"] != np.arange(len(rows)) * tiling.chunk_bytes).any():
         return "does not have its chunks where the manifest says"
     digests, boxes = rows["digest"].tobytes(), list(tiling.chunk_boxes(tiling.object_box(cell)))
-    chunk, tail = np.empty((*tiling.chunk_shape, ITEMSIZE[tiling.dtype]), np.uint8), bytearray(size - end)
+    chunk = np.empty((*tiling.chunk_shape, ITEMSIZE[tiling.dtype]), np.uint8)
     count, step = len(rows), max(1, _REQUEST_BYTES // chunk.nbytes)
 
     def damaged(storage: Storage, numbers: range) -> list[int]:
-        """One request for those chunks. The number after the last chunk's stands for the shard index."""
-        context.check()
-        found, stop = [], size if count in numbers else numbers.stop * chunk.nbytes
-        with storage.open_range(obj, numbers.start * chunk.nbytes, stop, context) as body:
-            for number in numbers:
-                if number < count:
-                    body.readinto(chunk.reshape(-1).data)
-                    sound = _matches(chunk, extent(boxes[number]), digests[16 * number : 16 * number + 16])
-                else:
-                    body.readinto(memoryview(tail))
-                    sound = tail == trailer(tiling, cell, digests)
-                found += [] if sound else [number]
+        """One request for those chunks, and another after each that cannot be decoded."""
+        found, number = [], numbers.start
+        while (first := number) < numbers.stop:
+            context.check()
+            try:
+                with storage.open_range(
+                    obj, first * chunk.nbytes, numbers.stop * chunk.nbytes, context
+                ) as body:
+                    for number in range(first, numbers.stop):
+                        body.readinto(chunk.reshape(-1).data)
+                        if not _matches(
+                            chunk, extent(boxes[number]), digests[16 * number : 16 * number + 16]
+                        ):
+                            found.append(number)
+            except UndecodableError:
+                found.append(number)
+            number += 1
         return found
+
+    def has_wrong_trailer(storage: Storage) -> bool:
+        return read_range(storage, file, end, size, context) != trailer(tiling, cell, digests, lengths)
 
     suspects = []
     for first in range(0, count, step):
-        last = first + step if first + step < count else count + bool(tail)
-        suspects += damaged(storage, range(first, last))
+        suspects += damaged(storage, range(count)[first : first + step])
     # One lasting fault condemns the object, so the others are not read again.
     bad = list(dropwhile(lambda number: not _lasting(damaged, storage, range(number, number + 1)), suspects))
-    chunks = sum(number < count for number in bad)
-    context.add(VERIFIED_BYTES, (count - chunks) * chunk.nbytes)
-    if chunks:
-        return f"has {chunks:,} of {count:,} chunks that do not match their digests"
-    return "has a damaged shard index" if bad else None
+    context.add(VERIFIED_BYTES, (count - len(bad)) * chunk.nbytes)
+    if bad:
+        return f"has {len(bad):,} of {count:,} chunks that do not match their digests"
+    return "has a damaged shard index" if _lasting(has_wrong_trailer, storage) else None
 
 
 def _matches(chunk: np.ndarray, shape: Shape, expected: bytes) -> bool:

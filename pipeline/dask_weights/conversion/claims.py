@@ -12,7 +12,8 @@ from contextlib import suppress
 
 from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
 from dask_weights.conversion.outputs import Output
-from dask_weights.errors import CheckpointError, ConfigError, StorageError
+from dask_weights.errors import CheckpointError, ClusterError, ConfigError, StorageError
+from dask_weights.storage.compressed import compressor_version
 
 _LIMIT = 1 << 20
 _UNKNOWN = "unknown-"
@@ -21,13 +22,26 @@ _DIFFERENCES = {
     "version": "another version of the source",
     "dtype": "another dtype",
     "layout": "other options",
+    "compressor": "another compressor",
 }
 
 
-def claim_of(source: str, version: str | None, dtype: str | None, layout: str) -> bytes:
+def claim_of(
+    source: str, version: str | None, dtype: str | None, layout: str, compress: bool = False
+) -> bytes:
     """`source` is a label, which holds no secret; `version` and `layout` are digests."""
     version = version or f"{_UNKNOWN}{uuid.uuid4().hex}"  # equal to no other, so it never resumes
-    return json.dumps({"source": source, "version": version, "dtype": dtype, "layout": layout}).encode()
+    claim = {"source": source, "version": version, "dtype": dtype, "layout": layout}
+    return json.dumps(claim | ({"compressor": compressor_version()} if compress else {})).encode()
+
+
+def check_compressor(claim: bytes) -> None:
+    """A task may run twice, and must then write the same bytes."""
+    if (claimed := json.loads(claim).get("compressor")) and claimed != compressor_version():
+        raise ClusterError(
+            f"The store is being compressed with {claimed}, but a worker has {compressor_version()}. "
+            "Install the same version on every worker."
+        )
 
 
 def check_destination(target: Output, file: str | None) -> None:
@@ -82,5 +96,5 @@ def _difference(found: bytes | None, claim: bytes) -> str:
         key = next(key for key in _DIFFERENCES if theirs[key] != ours[key])
         if key == "version" and ours[key].startswith(_UNKNOWN):
             return "a source whose storage reports no versions, so that it may have changed since"
-        return _DIFFERENCES[key] + (f" ({theirs[key]!r})" if key in ("source", "dtype") else "")
+        return _DIFFERENCES[key] + (f" ({theirs[key]!r})" if key in ("source", "dtype", "compressor") else "")
     return "a claim that cannot be read"

@@ -13,10 +13,10 @@ from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store.manifest import TensorEntry
 from dask_weights.checkpoint.store.metadata import array_metadata, encoded
 from dask_weights.checkpoint.store.paths import METADATA
-from dask_weights.checkpoint.store.tiling import Tiling, object_key
-from dask_weights.checkpoint.store.trailer import digests_in, trailer, trailer_span
+from dask_weights.checkpoint.store.tiling import RAW, Tiling, object_key
+from dask_weights.checkpoint.store.trailer import parse_trailer, trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.claims import check_held
+from dask_weights.conversion.claims import check_compressor, check_held
 from dask_weights.conversion.outputs import Output, Write, open_output
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
 from dask_weights.dtypes import as_bytes
@@ -24,6 +24,7 @@ from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values
 from dask_weights.progress import WRITTEN_BYTES, TaskContext
 from dask_weights.storage.base import Location, Policy
+from dask_weights.storage.compressed import compress
 
 _CHECK_CLAIM_BYTES = 8 << 20
 
@@ -50,6 +51,7 @@ class Item(NamedTuple):
 
 class Written(NamedTuple):
     digests: bytes  # in stored order
+    lengths: list[int]  # likewise, and as stored
     reused: bool
 
 
@@ -69,6 +71,7 @@ def write_objects(
 ) -> list[Written]:
     target = open_output(location, policy)
     check_held(target, claim)
+    check_compressor(claim)
     results = []
     for item in items:
         context.check()
@@ -76,14 +79,14 @@ def write_objects(
             path = f"{item.entry.path}/{METADATA}"
             put_anew(target, path, encoded(array_metadata(item.entry)), resumed)
         if item.cell is None:
-            results.append(Written(b"", False))
+            results.append(Written(b"", [], False))
         elif not item.entry.tiling.is_sharded:
             data = source.read(item.entry.name, (), item.entry.tiling.dtype, context).tobytes()
-            results.append(Written(digest(data), put_anew(target, item.path, data, resumed)))
-        elif resumed and (digests := _finished(target, item, item.cell, context)):
-            results.append(Written(digests, True))
+            results.append(Written(digest(data), [len(data)], put_anew(target, item.path, data, resumed)))
+        elif resumed and (found := _finished(target, item, item.cell, context)):
+            results.append(found)
         else:
-            results.append(Written(_write(source, item, item.cell, target, claim, context), False))
+            results.append(_write(source, item, item.cell, target, claim, context))
     return results
 
 
@@ -97,37 +100,39 @@ def put_anew(target: Output, path: str, data: bytes, resumed: bool) -> bool:
     return False
 
 
-def _finished(target: Output, item: Item, cell: Shape, context: TaskContext) -> bytes | None:
-    """The digests of an object that an earlier convert wrote. One that was damaged since is removed."""
+def _finished(target: Output, item: Item, cell: Shape, context: TaskContext) -> Written | None:
+    """An object that an earlier convert wrote. One that was damaged since is removed."""
     try:
         obj = target.storage.stat(item.path)
     except NotFoundError:
         return None
-    start, size = trailer_span(item.entry.tiling, cell)
-    if obj.size == size:
+    size = obj.size or 0
+    if (start := size - trailer_bytes(item.entry.tiling, cell)) > 0:
         # No version: another convert with this claim may put the same bytes there again meanwhile.
         found = read_range(target.storage, obj._replace(version=None), start, size, context)
-        if digests := digests_in(item.entry.tiling, cell, bytes(found)):
-            return digests
+        parsed = parse_trailer(item.entry.tiling, cell, bytes(found))
+        if parsed and sum(parsed[1]) == start:
+            return Written(*parsed, True)
     target.remove(item.path)
     return None
 
 
 def _write(
     source: TensorSource, item: Item, cell: Shape, target: Output, claim: bytes, context: TaskContext
-) -> bytes:
+) -> Written:
     name, _, tiling = item.entry
     bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
     memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
-    digests = b""
+    chunks = []
     with reserved(memory), target.writing(item.path) as write:
         for band in bands:
             context.check()
-            digests += _write_chunks(source.read(name, band, tiling.dtype, context), tiling, write, context)
-        write(trailer(tiling, cell, digests))
+            chunks += _write_chunks(source.read(name, band, tiling.dtype, context), tiling, write, context)
+        digests, lengths = b"".join(each for each, _ in chunks), [length for _, length in chunks]
+        write(trailer(tiling, cell, digests, lengths))
         if item.nbytes >= _CHECK_CLAIM_BYTES:  # it took long enough for the folder to change hands
             check_held(target, claim)
-    return digests
+    return Written(digests, lengths, False)
 
 
 def _bands(tiling: Tiling, box: Box, limit: int) -> list[Box]:
@@ -144,8 +149,11 @@ def _bands(tiling: Tiling, box: Box, limit: int) -> list[Box]:
     return [with_dim(box, dim, at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
-def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, context: TaskContext) -> bytes:
-    digests = []
+def _write_chunks(
+    values: np.ndarray, tiling: Tiling, write: Write, context: TaskContext
+) -> list[tuple[bytes, int]]:
+    """Gives each chunk's digest and stored length."""
+    chunks = []
     buffer = np.empty(tiling.chunk_shape, values.dtype)
     for box in tiling.chunk_boxes(whole(values.shape)):
         context.check()
@@ -159,7 +167,8 @@ def _write_chunks(values: np.ndarray, tiling: Tiling, write: Write, context: Tas
         else:
             copy_values(buffer, chunk)
             stored = chunk = buffer
-        digests.append(digest(as_bytes(chunk)))
-        write(as_bytes(stored))
-        context.add(WRITTEN_BYTES, stored.nbytes)
-    return b"".join(digests)
+        data = as_bytes(stored) if tiling.codec == RAW else compress(as_bytes(stored), stored.itemsize)
+        chunks.append((digest(as_bytes(chunk)), len(data)))
+        write(data)
+        context.add(WRITTEN_BYTES, len(data))
+    return chunks

@@ -17,7 +17,7 @@ from dask_weights.checkpoint.open import open_checkpoint, read_manifest, read_si
 from dask_weights.checkpoint.side_files import CONFIG, MODEL_INDEX, PARAMS
 from dask_weights.checkpoint.store.manifest import SideFile, TensorEntry, encode_header
 from dask_weights.checkpoint.store.paths import tensor_paths
-from dask_weights.checkpoint.store.tiling import Tiling
+from dask_weights.checkpoint.store.tiling import RAW, Tiling
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion.sources import TensorSource
 from dask_weights.dtypes import ITEMSIZE
@@ -39,7 +39,7 @@ class EarlierStore:
     def open(cls, loading: WeightLoadingConfig) -> EarlierStore:
         checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
         manifest = read_manifest(checkpoint, loading)
-        tilings = {entry.name: entry.tiling for entry in manifest.entries} if manifest else {}
+        tilings = {name: tiling.compressed(False) for name, _, tiling in manifest.entries} if manifest else {}
         return cls(checkpoint, read_side_files(checkpoint, loading), tilings)
 
 
@@ -50,6 +50,10 @@ class StorePlan:
     header: bytes
     notes: list[str]
 
+    @property
+    def compressed(self) -> bool:
+        return any(entry.tiling.codec != RAW for entry in self.entries)
+
 
 def plan_store(
     source: TensorSource,
@@ -58,6 +62,7 @@ def plan_store(
     earlier: EarlierStore | None,
     tp_plan: Mapping[str, str] | None,
     family: str | None = None,
+    compress: bool = False,
 ) -> StorePlan:
     checkpoint, files = source.checkpoint, source.side_files()
     if earlier is not None:
@@ -75,8 +80,11 @@ def plan_store(
     checkpoint = replace(checkpoint, config=follow_dtype(checkpoint.config, files, dtype))
 
     tilings, notes = _tilings(checkpoint, dtypes, earlier, tp_plan, family)
+    coded = {tiling: tiling.compressed(compress) for tiling in set(tilings.values())}
     paths = tensor_paths(tilings, files)
-    entries = [TensorEntry(name, path, tilings[name]) for name, path in zip(tilings, paths, strict=True)]
+    entries = [
+        TensorEntry(name, path, coded[tilings[name]]) for name, path in zip(tilings, paths, strict=True)
+    ]
     chunks = sum(tiling.chunk_count for tiling in tilings.values())
     limits.check_count(chunks, limits.CHUNKS, "chunks", f"A store of {checkpoint.location.label}")
     side_files = {name: SideFile.of(files[name]) for name in sorted(files)}

@@ -15,7 +15,7 @@ from dask_weights.checkpoint.index import CHUNK, digest
 from dask_weights.checkpoint.store import manifest
 from dask_weights.checkpoint.store.metadata import MOST_CONSOLIDATED, encoded, group_metadata
 from dask_weights.checkpoint.store.paths import MANIFEST, METADATA
-from dask_weights.checkpoint.store.trailer import trailer_span
+from dask_weights.checkpoint.store.trailer import trailer_bytes
 from dask_weights.cluster.client.runner import Runner
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion import claims
@@ -31,6 +31,7 @@ class WrittenStore(NamedTuple):
     objects: int
     chunks: int
     nbytes: int
+    stored_bytes: int
     reused_bytes: int
     fingerprint: str
 
@@ -44,7 +45,7 @@ def write_store(
     progress: Progress | None,
 ) -> WrittenStore:
     label, layout = source.checkpoint.location.label, digest(plan.header).hex()
-    claim = claims.claim_of(label, source.version(), loading.dtype, layout)
+    claim = claims.claim_of(label, source.version(), loading.dtype, layout, plan.compressed)
     resumed = claims.take(target, claim)
     items = list(items_of(plan.entries))
     tasks = [
@@ -63,7 +64,8 @@ def write_store(
             raise
         return done
     reused = sum(item.nbytes for item, result in zip(items, written, strict=True) if result.reused)
-    return WrittenStore(len(sizes), len(chunks), sum(item.nbytes for item in items), reused, data[-16:].hex())
+    nbytes = sum(item.nbytes for item in items)
+    return WrittenStore(len(sizes), len(chunks), nbytes, sum(sizes), reused, data[-16:].hex())
 
 
 def _task(
@@ -78,18 +80,18 @@ def _tables(items: Sequence[Item], written: Sequence[Written]) -> tuple[list[int
     """The objects' sizes and the chunk table."""
     sizes: list[int] = []
     tables = []
-    for item, (digests, _) in zip(items, written, strict=True):
+    for item, (digests, stored, _) in zip(items, written, strict=True):
         tiling = item.entry.tiling
         if item.is_first:
             tables.append(np.zeros(tiling.grid, CHUNK))
         if item.cell is not None:
             rows = tables[-1][selection(tiling.chunks_under(tiling.object_box(item.cell)))]
-            positions = tiling.positions(item.cell)
+            positions, lengths = tiling.positions(item.cell), np.array(stored)
             rows["object"] = len(sizes)
-            rows["offset"] = positions * tiling.chunk_bytes
-            rows["length"] = tiling.chunk_bytes
+            rows["offset"] = (lengths.cumsum() - lengths)[positions]
+            rows["length"] = lengths[positions]
             rows["digest"] = np.frombuffer(digests, "V16")[positions]
-            sizes.append(trailer_span(tiling, item.cell)[1])
+            sizes.append(sum(stored) + trailer_bytes(tiling, item.cell))
     return sizes, np.frombuffer(b"".join(table.tobytes() for table in tables), CHUNK)
 
 
@@ -114,4 +116,5 @@ def _finished_by_twin(target: Output, claim: bytes, items: Sequence[Item]) -> Wr
     if data is None:
         return None
     found, nbytes = manifest.decode(data, target.label), sum(item.nbytes for item in items)
-    return WrittenStore(len(found.object_sizes), len(found.chunks), nbytes, nbytes, found.checksum)
+    sizes = found.object_sizes.tolist()
+    return WrittenStore(len(sizes), len(found.chunks), nbytes, sum(sizes), nbytes, found.checksum)

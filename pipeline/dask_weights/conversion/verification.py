@@ -34,6 +34,8 @@ def find_damage(
 ) -> tuple[list[Damage], list[str]]:
     """All that is damaged, and notes on what that rests on."""
     checkpoint, loading = source.checkpoint, source.loading
+    # A copy that is compressed otherwise has other files, which say nothing about these.
+    checkpoint = replace(checkpoint, mirrors=[each for each in checkpoint.mirrors if not each.recoded])
     manifest, findings = read_manifest(checkpoint, loading), []
     if manifest is None:
         tasks = _tensor_tasks(source)
@@ -52,17 +54,16 @@ def find_damage(
 def _object_tasks(
     manifest: Manifest, checkpoint: Checkpoint, loading: WeightLoadingConfig
 ) -> list[BatchTask]:
-    def rows(item: Item) -> Any:
+    def expected(item: Item) -> Any:
         tiling, table = item.entry.tiling, checkpoint.tensors[item.entry.name].chunks
         if item.cell is None or table is None:
-            return None
-        return table[selection(tiling.chunks_under(tiling.object_box(item.cell)))]
+            return item, None, None
+        rows = table[selection(tiling.chunks_under(tiling.object_box(item.cell)))]
+        return item, rows, checkpoint.objects[int(rows["object"].flat[0])]
 
     return [
         BatchTask(
-            _on_each_copy(
-                partial(audit_objects, [(item, rows(item)) for item in batch]), checkpoint, loading
-            ),
+            _on_each_copy(partial(audit_objects, list(map(expected, batch))), checkpoint, loading),
             sum(item.nbytes for item in batch),
         )
         for batch in batches(items_of(manifest.entries), lambda item: item.nbytes)

@@ -58,6 +58,8 @@ class ReadItem(NamedTuple):
         if tensor.chunks is None:
             return self.size
         touched = cells(self.box, tensor.chunk_shape)
+        if tensor.stored_lengths is not None:
+            return int(tensor.stored_lengths[selection(touched)].sum())
         raw = volume(touched) * math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype]
         return raw if tensor.codec is None else int(tensor.chunks[selection(touched)]["length"].sum()) or raw
 

@@ -64,6 +64,25 @@ class StoredObject(NamedTuple):
     version: str | None = None
 
 
+class _CompressedFields(NamedTuple):
+    path: str
+    size: int | None
+    version: str | None
+    chunk_bytes: int  # of each chunk, once it is decoded
+    lengths: bytes  # of each frame in turn, as little-endian uint32
+
+
+class CompressedObject(_CompressedFields, StoredObject):  # type: ignore[misc]
+    """A file that begins with compressed chunks. Its ranges are those of the decoded bytes."""
+
+    __slots__ = ()
+
+    @property
+    def stored(self) -> StoredObject:
+        """The same file, with the bytes that it really has."""
+        return StoredObject(self.path, self.size, self.version)
+
+
 class Body(ABC):
     """One byte range, read front to back. It retries, resumes and counts by itself."""
 
@@ -151,10 +170,11 @@ class Storage(ABC):
 
 @dataclass(frozen=True)
 class Mirror:
-    """A further copy that was found to match, with its own version of each object that has one."""
+    """A further copy that was found to match, with its own form of each object where that differs."""
 
     location: Location
     objects: Mapping[str, StoredObject] = field(default_factory=dict)
+    recoded: bool = False  # one of the two stores is compressed, so only their decoded bytes are equal
 
 
 def count_read(context: TaskContext, origin: str, nbytes: int, seconds: float) -> None:

@@ -8,8 +8,18 @@ import time
 from collections.abc import Collection
 
 from dask_weights.progress import REQUESTS, TaskContext
-from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
+from dask_weights.storage.base import (
+    SOURCE,
+    Body,
+    CompressedObject,
+    Location,
+    Policy,
+    Storage,
+    StoredObject,
+    count_read,
+)
 from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
+from dask_weights.storage.compressed import DecodedBody
 from dask_weights.storage.retries import Attempts, Fault, classify
 from dask_weights.storage.versions import file_version, same_version
 
@@ -21,7 +31,9 @@ class LocalStorage(Storage):
     def is_local(self, path: str) -> bool:
         return True
 
-    def file_of(self, obj: StoredObject) -> StoredObject:
+    def file_of(self, obj: StoredObject) -> StoredObject | None:
+        if isinstance(obj, CompressedObject):
+            return None
         return StoredObject(self.resolve(obj.path), obj.size, obj.version)
 
     def stat(self, path: str) -> StoredObject:
@@ -53,6 +65,8 @@ class LocalStorage(Storage):
     def open_range(
         self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
+        if isinstance(obj, CompressedObject):
+            return DecodedBody(self, obj, start, stop, tally)
         return _FileBody(self, obj, start, stop, tally)
 
     def resolve(self, path: str) -> str:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import methodcaller
 from typing import NamedTuple, TypeVar
 
-from dask_weights.errors import StorageError
+from dask_weights.errors import StorageError, WeightsError
 from dask_weights.progress import RETRY, TaskContext
 from dask_weights.storage.base import Body, Policy, Storage, StoredObject
 from dask_weights.storage.checks import describe
-from dask_weights.storage.retries import FAILOVER, PIECE, Attempts, TransientError, classify
+from dask_weights.storage.compressed import UndecodableError
+from dask_weights.storage.retries import DIGEST, FAILOVER, PIECE, Attempts, TransientError, classify
 
 T = TypeVar("T")
 
@@ -73,16 +74,18 @@ class _Failover:
     ) -> None:
         self._copies, self._context = copies, context
         self.attempts = Attempts(policy, context, f"{what} or a mirror of it")
-        self._lost: dict[str, StorageError] = {}
+        self._lost: dict[str, WeightsError] = {}
         self._tried: set[str] = set()
 
     @property
     def candidates(self) -> list[CheckpointCopy]:
         return [copy for copy in self._copies if copy.origin not in self._lost.keys() | self._tried]
 
-    def failed(self, copy: CheckpointCopy, error: StorageError) -> None:
+    def failed(self, copy: CheckpointCopy, error: WeightsError) -> None:
         fault = classify(error)
-        if isinstance(error, TransientError):
+        if isinstance(error, UndecodableError):  # the frame may have been damaged on its way
+            fault.cause = DIGEST
+        if isinstance(error, TransientError | UndecodableError):
             self._tried.add(copy.origin)
             self._passing = fault
         else:
@@ -184,7 +187,7 @@ class _MirroredBody(Body):
             copy = self._copy or self._best()
             try:
                 return self._read_from(copy, nbytes, read)
-            except StorageError as error:
+            except (StorageError, UndecodableError) as error:
                 failure = error.with_traceback(None)  # whose frames would keep a buffer in a cycle
             copy.gauge.failed(getattr(failure, "wait", 0))
             # If this raises, bytes that were already handed over may be of another version.

@@ -21,6 +21,7 @@ CONNECTION = "connection"
 TRUNCATED = "truncated"
 TIMEOUT = "timeout"
 EXPIRED = "expired"  # a signed URL or a session token
+DIGEST = "digest"  # bytes came, and were damaged
 FAILOVER = "failover"  # one copy failed for good and another took over
 
 PIECE = 1 << 20  # this much progress renews the allowance of a request

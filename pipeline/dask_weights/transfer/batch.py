@@ -50,7 +50,7 @@ def pack(
         how = (item.grid, item.strided, item.kept, number, layer_label(layers.get(tensor.name)))
         rows.append((stored, table, tensor.has_digests, tensor.codec, box, targets, how))
     used.update(np.frombuffer(b"".join(tables), CHUNK)["object"].tolist())
-    return pickle.dumps((rows, {number: tuple(checkpoint.objects[number]) for number in used}), protocol=5)
+    return pickle.dumps((rows, {number: checkpoint.objects[number] for number in used}), protocol=5)
 
 
 def unpack(packed: bytes) -> Batch:
@@ -60,7 +60,7 @@ def unpack(packed: bytes) -> Batch:
         chunks = None if table is None else np.ndarray(extent(cells(box, stored[-1])), CHUNK, table)
         tensor = StoredTensor(*stored, chunks=chunks, has_digests=has_digests, codec=codec)  # type: ignore[misc]
         items.append(ReadItem(tensor, box, tuple(map(Target._make, targets)), *how))
-    return Batch(items, {number: StoredObject(*fields) for number, fields in objects.items()})
+    return Batch(items, objects)
 
 
 def pack_slices(slices: Slices) -> bytes:

@@ -15,13 +15,14 @@ from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import check_nesting, impostor, parse_object
 from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, digest
 from dask_weights.checkpoint.store.paths import TENSOR_PATH
-from dask_weights.checkpoint.store.tiling import Tiling
+from dask_weights.checkpoint.store.tiling import BLOSC, CODECS, RAW, Tiling
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, IntegrityError
+from dask_weights.storage.compressed import HEADER_BYTES
 
 MAGIC = b"DASKWGHT"
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()  # what a later writer may require of a reader, and this one knows
+FEATURES = frozenset([BLOSC])  # what a writer may require of a reader, and this one knows
 
 _PREFIX = struct.Struct("<8sQQQQ")  # magic, version, header bytes, objects, chunks
 _CHECKSUM_BYTES = 16
@@ -67,11 +68,11 @@ def encode_header(
     records = {name: file._asdict() for name, file in side_files.items()}
     nested = {name: records.pop(name) for name in side_files if "/" in name}
     header = {
-        "requires": [],
+        "requires": sorted({tiling.codec for tiling in tilings} - {RAW}),
         # As text, since a config may hold NaN and the header is strict JSON.
         "config": json.dumps(config),
         "side_files": records,
-        "tilings": [{**asdict(tiling), "codec": "raw"} for tiling in tilings],
+        "tilings": list(map(asdict, tilings)),
         "tensors": tensors,
     }
     # The first release refuses a `/` among the side files, and passes over fields that it does not know.
@@ -133,7 +134,7 @@ def _check_frame(data: bytes, where: str) -> tuple[int, int, int]:
 
 def _tiling(record: Any, where: str) -> Tiling:
     dtype, codec = _field(record, "dtype", str, where), _field(record, "codec", str, where)
-    if dtype not in ITEMSIZE or codec != "raw":
+    if dtype not in ITEMSIZE or codec not in CODECS:
         unknown = f"codec {limits.brief(codec)}" if dtype in ITEMSIZE else f"dtype {limits.brief(dtype)}"
         raise CheckpointError(f"{where} uses the unknown {unknown}. {_UPGRADE}")
     shape, chunk, block, order = (
@@ -146,9 +147,10 @@ def _tiling(record: Any, where: str) -> Tiling:
         or any(not step or not size or size % step for size, step in zip(block, chunk, strict=True))
         or math.prod(chunk) * ITEMSIZE[dtype] > CHUNK_BYTES
         or math.prod(block) // math.prod(chunk) > limits.CHUNKS
+        or (codec != RAW and (not shape or 0 in shape))
     ):
         raise _malformed(where, f"the tiling of shape {list(shape)} is impossible")
-    return Tiling(dtype, shape, chunk, block, order)
+    return Tiling(dtype, shape, chunk, block, order, codec)
 
 
 def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[TensorEntry]:
@@ -179,7 +181,7 @@ def _side_files(header: dict[str, Any], where: str) -> dict[str, SideFile]:
 
 
 def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, where: str) -> None:
-    """Each chunk has its full length and lies inside an object of its own tensor."""
+    """Each chunk has a length that its codec can give, and lies inside an object of its own tensor."""
     chunks, sizes = manifest.chunks, manifest.object_sizes
     # Capped, so that no sum below can overflow.
     facts = [
@@ -194,7 +196,9 @@ def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, w
     good = (numbers >= ends - objects[owners]) & (numbers < ends)
     if good.all():
         room, offset, length = sizes[numbers], chunks["offset"], chunks["length"]
-        good = (length == lengths[owners]) & (offset <= room) & (offset + length <= room) & (room < 1 << 62)
+        full, framed = lengths[owners], np.array([t.codec == BLOSC for t in tilings], bool)[used][owners]
+        good = np.where(framed, (length > HEADER_BYTES) & (length <= full + HEADER_BYTES), length == full)
+        good &= (offset <= room) & (offset + length <= room) & (room < 1 << 62)
     if not good.all():
         name = manifest.entries[owners[good.argmin()]].name
         raise _malformed(where, f"a chunk of tensor {name!r} lies outside the tensor's objects")

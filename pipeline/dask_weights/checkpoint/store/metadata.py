@@ -13,7 +13,9 @@ from typing import Any
 from dask_weights.checkpoint.index import plain_dtype
 from dask_weights.checkpoint.store.manifest import VERSION, TensorEntry
 from dask_weights.checkpoint.store.paths import ATTRIBUTE, MANIFEST
-from dask_weights.checkpoint.store.tiling import Tiling
+from dask_weights.checkpoint.store.tiling import BLOSC, Tiling
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.storage.compressed import COMPRESSOR, LEVEL
 
 # Past this the group's document would be tens of megabytes, which every zarr reader has to parse.
 MOST_CONSOLIDATED = 20_000
@@ -46,13 +48,17 @@ def encoded(document: dict[str, Any]) -> bytes:
 
 @lru_cache(1024)
 def _tiling_metadata(tiling: Tiling) -> dict[str, Any]:
-    from zarr.codecs import BytesCodec, Crc32cCodec, ShardingCodec
+    from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec
     from zarr.core.metadata import ArrayV3Metadata
     from zarr.dtype import parse_dtype
 
     raw = BytesCodec(endian="little")
+    inner: list[Any] = [raw]
+    if tiling.codec == BLOSC:
+        options: Any = {"cname": COMPRESSOR, "clevel": LEVEL, "shuffle": "shuffle"}
+        inner.append(BloscCodec(typesize=ITEMSIZE[tiling.dtype], blocksize=tiling.chunk_bytes, **options))
     shards = ShardingCodec(
-        chunk_shape=tiling.chunk_shape, codecs=[raw], index_codecs=[raw, Crc32cCodec()], index_location="end"
+        chunk_shape=tiling.chunk_shape, codecs=inner, index_codecs=[raw, Crc32cCodec()], index_location="end"
     )
     codec = shards if tiling.is_sharded else raw
     document: dict[str, Any] = ArrayV3Metadata(

@@ -9,6 +9,7 @@ from dask_weights.checkpoint.index import digest
 
 MANIFEST = "dask-weights.manifest"
 CLAIM = "dask-weights.claim"
+PRUNING = "dask-weights.pruning"  # marks a store that `prune` is about to delete, or has begun to
 METADATA = "zarr.json"
 ATTRIBUTE = "dask_weights"  # in every zarr.json of a store
 EXPORT_CLAIM = "dask-weights.exporting"  # marks a folder that `export` has not finished

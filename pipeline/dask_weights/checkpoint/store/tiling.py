@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from dask_weights.checkpoint.index import grid_of
 from dask_weights.dtypes import ITEMSIZE
 
 OBJECT_BYTES = 256 << 20
+RAW, BLOSC = CODECS = ("raw", "blosc")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tiling:
     chunk_shape: Shape
     object_shape: Shape
     order: tuple[int, ...]
+    codec: str = RAW
 
     @classmethod
     def of(
@@ -46,6 +48,11 @@ class Tiling:
             counts[dim] = -(-counts[dim] // objects)
         object_shape = tuple(count * step for count, step in zip(counts, chunk_shape, strict=True))
         return cls(dtype, shape, chunk_shape, object_shape, order)
+
+    def compressed(self, compress: bool) -> Tiling:
+        """The same chunks, with or without compression. A scalar is always raw."""
+        codec = BLOSC if compress and self.is_sharded else RAW
+        return self if codec == self.codec else replace(self, codec=codec)
 
     @cached_property
     def grid(self) -> Shape:

@@ -1,11 +1,12 @@
 """What follows the chunks in an object: their digests, then zarr's shard index.
 
-With its digests inside it, an object is all that a resumed convert needs to know that it is done.
+With its digests and lengths inside it, an object is all that a resumed convert needs to know that it is done.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import google_crc32c
 import numpy as np
@@ -15,35 +16,35 @@ from dask_weights.checkpoint.index import DIGEST_BYTES, digest, grid_of
 from dask_weights.checkpoint.store.tiling import Tiling
 
 
-def trailer(tiling: Tiling, cell: Shape, digests: bytes) -> bytes:
-    """`digests` are those of the object's chunks in stored order. A scalar's object has no trailer."""
+def trailer(tiling: Tiling, cell: Shape, digests: bytes, lengths: Sequence[int]) -> bytes:
+    """From the digests and stored lengths of an object's chunks, in stored order. A scalar's has none."""
     if not tiling.is_sharded:
         return b""
-    positions = tiling.positions(cell)
+    positions, sizes = tiling.positions(cell), np.array(lengths, "<u8")
     # All ones marks the chunks of a last object that lie wholly past the tensor's edge.
-    index = np.full((*grid_of(tiling.object_shape, tiling.chunk_shape), 2), 2**64 - 1, "<u8")
+    index = np.full(_index_shape(tiling), 2**64 - 1, "<u8")
     present = index[selection(whole(positions.shape))]
-    present[..., 0] = positions * tiling.chunk_bytes
-    present[..., 1] = tiling.chunk_bytes
+    present[..., 0] = (np.cumsum(sizes) - sizes)[positions]
+    present[..., 1] = sizes[positions]
     table = index.tobytes()
     return digests + digest(digests) + table + google_crc32c.value(table).to_bytes(4, "little")
 
 
-def trailer_span(tiling: Tiling, cell: Shape) -> tuple[int, int]:
-    """Where the trailer begins, and the object's size."""
-    count = _chunk_count(tiling, cell)
-    start = count * tiling.chunk_bytes
+def trailer_bytes(tiling: Tiling, cell: Shape) -> int:
     if not tiling.is_sharded:
-        return start, start
-    slots = math.prod(grid_of(tiling.object_shape, tiling.chunk_shape))
-    return start, start + (count + 1) * DIGEST_BYTES + slots * 16 + 4
+        return 0
+    count = volume(tiling.chunks_under(tiling.object_box(cell)))
+    return (count + 1) * DIGEST_BYTES + 8 * math.prod(_index_shape(tiling)) + 4
 
 
-def digests_in(tiling: Tiling, cell: Shape, found: bytes) -> bytes | None:
-    """The digests in a trailer, or None if any of it is damaged."""
-    digests = found[: _chunk_count(tiling, cell) * DIGEST_BYTES]
-    return digests if found == trailer(tiling, cell, digests) else None
+def parse_trailer(tiling: Tiling, cell: Shape, found: bytes) -> tuple[bytes, list[int]] | None:
+    """The digests and lengths in the last `trailer_bytes` of an object, or None if any of it is damaged."""
+    positions = tiling.positions(cell)
+    digests = found[: positions.size * DIGEST_BYTES]
+    index = np.ndarray(_index_shape(tiling), "<u8", found, len(digests) + DIGEST_BYTES)
+    lengths = index[selection(whole(positions.shape))][..., 1].transpose(tiling.order).ravel().tolist()
+    return (digests, lengths) if found == trailer(tiling, cell, digests, lengths) else None
 
 
-def _chunk_count(tiling: Tiling, cell: Shape) -> int:
-    return volume(tiling.chunks_under(tiling.object_box(cell)))
+def _index_shape(tiling: Tiling) -> Shape:
+    return (*grid_of(tiling.object_shape, tiling.chunk_shape), 2)

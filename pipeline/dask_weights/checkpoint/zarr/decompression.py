@@ -10,6 +10,8 @@ from typing import Any
 import numcodecs
 import numpy as np
 
+from dask_weights.storage import compressed
+
 COMPRESSORS = ("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd")
 
 
@@ -26,11 +28,11 @@ def decompress(data: np.ndarray, config: dict[str, Any], size: int) -> Any:
             {"format": lzma.FORMAT_RAW, "filters": config["filters"]} if raw else {"memlimit": 1 << 30}
         )
         return _inflate(lzma.LZMADecompressor(**options), data, size)
+    if name == "blosc":
+        return compressed.decompress(data, size)
     # These fill a buffer of ours but do not say how far, so the size that they declare is checked first.
     start = data[:18].tobytes()
-    if name == "blosc" and (len(start) < 16 or _number(start[12:16]) != len(data)):
-        raise ValueError("its length is not the one in its blosc header")
-    declared = _zstd_size(start) if name == "zstd" else _number(start[4:8] if name == "blosc" else start[:4])
+    declared = _zstd_size(start) if name == "zstd" else _number(start[:4])
     if declared not in (None, size):
         raise ValueError(f"it holds {declared:,} bytes where a chunk has {size:,}")
     return numcodecs.get_codec({"id": name}).decode(data, np.empty(size, np.uint8))

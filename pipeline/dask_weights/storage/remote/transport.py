@@ -11,8 +11,18 @@ from typing import Protocol
 import numpy as np
 
 from dask_weights.progress import REQUESTS, TaskContext
-from dask_weights.storage.base import SOURCE, Body, Location, Policy, Storage, StoredObject, count_read
+from dask_weights.storage.base import (
+    SOURCE,
+    Body,
+    CompressedObject,
+    Location,
+    Policy,
+    Storage,
+    StoredObject,
+    count_read,
+)
 from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
+from dask_weights.storage.compressed import DecodedBody
 from dask_weights.storage.remote.waiting import LEAST_PROGRESS
 from dask_weights.storage.retries import PIECE, TRUNCATED, Attempts, Fault
 from dask_weights.storage.versions import same_version
@@ -87,6 +97,8 @@ class RemoteStorage(Storage):
     def open_range(
         self, obj: StoredObject, start: int, stop: int, tally: TaskContext, avoid: Collection[str] = ()
     ) -> Body:
+        if isinstance(obj, CompressedObject):
+            return DecodedBody(self, obj, start, stop, tally)
         return _RemoteBody(self, obj, start, stop, tally)
 
     def attempts(self, path: str, context: TaskContext, span: tuple[int, int] | None = None) -> Attempts:
