@@ -43,7 +43,8 @@ from .errors import (
     WeightsError as WeightsError,
 )
 from .frameworks.transformers.pretrained import from_pretrained as from_pretrained
-from .memory.shard import Shard as Shard
+from .memory.shard import Shard as Shard, WeightsVersion as WeightsVersion
+from .memory.shared.attachment import AttachedShard as AttachedShard
 from .models.architecture import Architecture as Architecture, Stack as Stack
 from .models.casts import Precision as Precision
 from .models.cuts import Block as Block, Cut as Cut, Packing as Packing

@@ -61,3 +61,16 @@ def test_a_reload_is_refused_while_a_process_is_attached_and_not_after_it_crashe
             user.kill()
         model.reload(tmp_path)
         assert_shards([dw.attach("chat", rank, scheduler=address) for rank in (0, 1)], tensors, tp=2)
+
+
+def test_attaching_with_no_rank_says_which_it_took(tiny, address, caplog, monkeypatch):
+    with dw.load(tiny[0], tp=2, name="chat", scheduler=address):
+        dw.attach("chat", 0, scheduler=address)
+        monkeypatch.setenv("RANK", "1")
+        assert (dw.attach("chat", scheduler=address).rank, caplog.messages) == (1, [])
+        monkeypatch.setenv("RANK", "2")
+        with pytest.raises(dw.ModelStateError, match="No rank was given, so the RANK variable chose"):
+            dw.attach("chat", scheduler=address)
+        monkeypatch.delenv("RANK")
+        assert dw.attach("chat", scheduler=address).rank == 0
+    assert "has 2 ranks and none was named, so this is rank 0, which holds only a part" in caplog.text

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,10 +12,10 @@ import numpy as np
 import pytest
 
 from dask_weights.config import Tuning
-from dask_weights.errors import DeviceError, ModelStateError
+from dask_weights.errors import ConfigError, DeviceError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.shared.attachment import attach
-from dask_weights.memory.shared.file import AttachedFile
+from dask_weights.memory.shared.file import AttachedFile, ShardHeldError
 from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 from dask_weights.progress import TaskContext
 from tests.support.arenas import bits, eventually, filled, noise, slices_of
@@ -40,7 +41,18 @@ from tests.support.arenas import filled, slices_of
 arena = allocate(slices_of(("int32", (999,))), "cpu", Tuning(), shared=True)
 filled(arena)
 print(json.dumps(arena.publish(0, Layout(), None)), flush=True)
-sys.stdin.read()
+for line in sys.stdin:
+    arena.withdraw()
+    print(flush=True)
+"""
+# Its child, forked inside the hold, lives until the test closes their input.
+HOLDER = """
+import json, os, sys
+from dask_weights.memory.shared.attachment import attach
+with attach(json.loads(sys.argv[1]), follow=True).hold():
+    if not os.fork():
+        print(flush=True)
+    sys.stdin.read()
 """
 
 
@@ -141,6 +153,96 @@ def test_an_attacher_that_crashes_lets_go(device):
     arena.withdraw()
 
 
+def test_a_follower_holds_a_reload_off_and_then_sees_the_new_version(device):
+    arena, values, handle = published(device)
+    shard = attach(handle, follow=True)
+    array = shard["t1"]
+    with shard.hold() as version, ThreadPoolExecutor(1) as other:
+        with pytest.raises(ShardHeldError, match="holds rank 1"):
+            arena.withdraw()
+        with shard.hold(0) as inner:
+            assert inner == version == shard.version
+        # Other threads now wait, or their holds could overlap for ever.
+        assert "being reloaded" in str(other.submit(shard.hold(0).__enter__).exception())
+        with pytest.raises(ShardHeldError):
+            arena.withdraw()
+        assert bits(array) == bits(values["t1"])
+    arena.withdraw()
+    with pytest.raises(ModelStateError, match=r"still being reloaded after 0\.01 s"), shard.hold(0.01):
+        pass
+    values = filled(arena, seed=1)
+    arena.publish(1, LAYOUT, {"step": 2}, (1, "s3://v2"))
+    with shard.hold() as version:
+        assert (version.number, version.source, shard.config) == (1, "s3://v2", {"step": 2})
+        assert bits(array) == bits(values["t1"])
+
+
+def test_no_hold_sees_half_a_reload_and_busy_readers_do_not_starve_it():
+    arena = allocate(slices_of(("int32", (4096,))), "cpu", Tuning(), shared=True)
+    shard, seen = attach(arena.publish(0, Layout(), {}), follow=True), set()
+
+    def read():
+        number = 0
+        while number < 10:
+            with shard.hold(60) as (number, _):
+                first = int(shard["t0"][0])
+                time.sleep(0.001)
+                seen.add((number, first, int(shard["t0"][-1])))
+
+    def withdrawn():
+        with contextlib.suppress(ShardHeldError):
+            return arena.withdraw() is None
+
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read) for _ in range(3)]
+        for number in range(1, 11):
+            eventually(withdrawn)
+            arena.array(0)[:2048] = number
+            time.sleep(0.002)
+            arena.array(0)[2048:] = number
+            arena.publish(0, Layout(), {}, (number, ""))
+            eventually(lambda number=number: any(entry[0] == number for entry in list(seen)))
+    assert [reader.exception() for reader in readers] == [None] * 3
+    assert seen | {(0, 0, 0)} == {(number,) * 3 for number in range(11)}
+
+
+def test_a_holder_that_dies_lets_go_even_if_its_child_lives():
+    arena, _, handle = published()
+    with process(HOLDER, json.dumps(handle)) as holder:
+        holder.stdout.readline()
+        with pytest.raises(ShardHeldError):
+            arena.withdraw()
+        holder.kill()
+        holder.wait()
+        arena.withdraw()
+
+
+def test_a_follower_is_told_of_an_owner_that_died_in_a_reload():
+    with process(OWNER) as owner:
+        shard = attach(json.loads(owner.stdout.readline()), follow=True)
+        seen_by(owner)
+    with pytest.raises(ModelStateError, match=r"its worker has died.*attach again"), shard.hold():
+        pass
+
+
+def test_a_page_that_a_follower_wrote_to_follows_the_reload_too():
+    arena, _, handle = published()
+    shard = attach(handle, follow=True)
+    shard.to_torch()["t1"][:8].zero_()
+    arena.withdraw()
+    values = filled(arena, seed=1)
+    arena.publish(1, LAYOUT, {}, (1, ""))
+    with shard.hold():
+        assert bits(shard["t1"]) == bits(values["t1"])
+
+
+@pytest.mark.parametrize("timeout", [-1, "5", None, float("nan")])
+def test_a_holds_timeout_is_checked(timeout):
+    arena, _, handle = published()
+    with pytest.raises(ConfigError, match="timeout"), attach(handle, follow=True).hold(timeout):
+        arena.withdraw()
+
+
 def test_unloading_leaves_an_attacher_its_weights_and_turns_new_ones_away(device):
     arena, values, handle = published(device)
     with process(ATTACHER, json.dumps(handle)) as child:
@@ -155,9 +257,10 @@ def test_unloading_leaves_an_attacher_its_weights_and_turns_new_ones_away(device
     eventually(lambda: not holds(handle))
 
 
-def test_gpu_memory_is_freed_once_the_last_attacher_has_gone(double):
+@pytest.mark.parametrize("follow", [False, True])
+def test_gpu_memory_is_freed_once_the_last_attacher_has_gone(double, follow):
     arena, _, handle = published("cuda")
-    array = attach(handle)["t0"]
+    array = attach(handle, follow)["t0"]
     del arena
     assert double.used()
     del array
@@ -184,7 +287,7 @@ def test_the_owners_death_leaves_an_attacher_its_weights_and_nothing_else_behind
     assert bits(shard["t0"]) == bits(noise("int32", (999,)))
     with pytest.raises(ModelStateError, match="its worker has died"):
         attach(handle)
-    assert os.fstat(shard._destination._attached.file.fileno()).st_nlink == 0
+    assert os.fstat(shard._destination.file.file.fileno()).st_nlink == 0
     del shard
     assert not holds(handle)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +14,42 @@ import dask.config
 
 from dask_weights.api.rank import own_rank
 from dask_weights.cluster.client.connection import Connection, unreachable
-from dask_weights.errors import ConfigError, ModelStateError
-from dask_weights.memory.shard import Shard
-from dask_weights.memory.shared.attachment import attach as attach_by_handle
+from dask_weights.config import switch
+from dask_weights.errors import ConfigError, DeviceError, ModelStateError
+from dask_weights.memory.shared.attachment import AttachedShard, attach as attach_by_handle
+
+logger = logging.getLogger(__name__)
 
 
-def attach(name: str, rank: int | None = None, *, scheduler: str | None = None, client: Any = None) -> Shard:
+def attach(
+    name: str,
+    rank: int | None = None,
+    *,
+    follow: bool = False,
+    scheduler: str | None = None,
+    client: Any = None,
+) -> AttachedShard:
     """Map a rank of a resident model, read-only and without a copy. It must be on this host.
 
-    `rank` defaults to torchrun's, or else 0. The process stays attached until its last array has gone.
+    `rank` defaults to torchrun's, or else 0. The process stays attached until its last array has gone, and
+    reloads are refused meanwhile. With `follow` they go ahead, except inside `shard.hold()`.
     """
-    answer = _query(client, scheduler, "locate", name=name, rank=own_rank(rank) or 0) or _unknown(name)
-    shard = attach_by_handle(answer["handle"])
+    follow, chosen = switch("follow", follow, if_none=False), own_rank(rank)
+    try:
+        answer = _query(client, scheduler, "locate", name=name, rank=chosen or 0) or _unknown(name)
+        shard = attach_by_handle(answer["handle"], follow)
+    except (ModelStateError, DeviceError) as error:
+        if rank is None and "rank" in str(error).lower():
+            origin = "rank 0 was tried" if chosen is None else "the RANK variable chose it"
+            raise type(error)(f"{error} No rank was given, so {origin}: pass rank= for another.") from None
+        raise
     shard.layout = replace(shard.layout, dp=answer["layout"]["dp"])  # it may have been scaled since
+    if chosen is None and (ranks := shard.layout.world_size) > 1:
+        part = ", which holds only a part of the weights" * (ranks > shard.layout.dp or shard.layout.ep > 1)
+        logger.warning(
+            "Model %r has %d ranks and none was named, so this is rank 0%s. Pass rank= to choose.",
+            *(name, ranks, part),
+        )
     return shard
 
 

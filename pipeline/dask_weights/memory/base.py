@@ -35,12 +35,14 @@ class Arena(Destination):
     def release(self) -> None:
         """Drop our hold on the memory, which goes with its last view."""
 
-    def publish(self, rank: int, layout: Layout, config: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    def publish(
+        self, rank: int, layout: Layout, config: Mapping[str, Any] | None, version: tuple[int, str] = (0, "")
+    ) -> dict[str, Any] | None:
         """Let other processes attach, by the handle returned. A private arena has none."""
         return None
 
     def withdraw(self) -> None:
-        """Keep attachers out until the next `publish`. Refused while one is attached."""
+        """Keep attachers out until the next `publish`. Refused while one is attached or holds it."""
 
     def _check_range(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self.nbytes:

@@ -46,6 +46,15 @@ def file_pages(descriptor: int, nbytes: int, *, attached: bool) -> np.ndarray:
     return pages if attached else np.asarray(Writable(pages))
 
 
+def drop_private_copies(pages: np.ndarray) -> None:
+    """Make an attached mapping show the file again wherever this process has written to it."""
+    if _libc().madvise(pages.ctypes.data, pages.nbytes, mmap.MADV_DONTNEED):
+        raise DeviceError(
+            f"Cannot map the reloaded weights: {os.strerror(ctypes.get_errno())}. Memory that is locked "
+            "cannot follow a reload, so unlock it, or attach again."
+        )
+
+
 def first_array(pages: np.ndarray) -> np.ndarray:
     """The array that lives as long as any view of `pages`: a view of a view skips the one between."""
     return pages.base if isinstance(pages.base, np.ndarray) else pages

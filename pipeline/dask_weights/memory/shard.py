@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from dask.utils import format_bytes
 
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.handover import to_torch
 from dask_weights.models.slices import Layout, Slices
+
+
+class WeightsVersion(NamedTuple):
+    """Which weights a rank of a loaded model holds."""
+
+    number: int = 0  # grows each time that the rank is written over
+    source: str = ""  # the checkpoint, without credentials
 
 
 class Shard(Mapping[str, Any]):
@@ -25,8 +32,9 @@ class Shard(Mapping[str, Any]):
         layout: Layout,
         config: Mapping[str, Any] | None,
         stats: Any = None,
+        version: WeightsVersion | None = None,
     ) -> None:
-        self._destination = destination
+        self._destination, self._version = destination, version
         self.rank = rank
         self.layout = layout
         self.config = config
@@ -34,6 +42,11 @@ class Shard(Mapping[str, Any]):
         self.groups: Any = None  # the process groups, during `model.run(..., process_group=True)`
         self.missing: tuple[str, ...] = ()  # after `into=`: the caller's tensors that were not filled
         self.unexpected: tuple[str, ...] = ()  # and the stored tensors that had no place
+
+    @property
+    def version(self) -> WeightsVersion | None:
+        """None for a shard that is no part of a model on a cluster."""
+        return self._version
 
     @property
     def slices(self) -> Slices:

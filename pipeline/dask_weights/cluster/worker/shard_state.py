@@ -13,7 +13,8 @@ from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import Arena
-from dask_weights.memory.shard import Shard
+from dask_weights.memory.shard import Shard, WeightsVersion
+from dask_weights.memory.shared.file import ShardHeldError
 from dask_weights.models.slices import Layout
 from dask_weights.planning.fit import Need
 from dask_weights.progress import TaskContext
@@ -54,6 +55,7 @@ class ShardState:
         self._writers: set[TaskContext] = set()
         self._readers = 0
         self._released = False
+        self._withdrawn = True  # or on the way there: readers are waiting for `publish`
         self._stopped = -1  # the generation that takes no more writers
         self._shard: Shard | None = None
         self._reads_done = 0
@@ -67,6 +69,10 @@ class ShardState:
     def filled(self) -> bool:
         """Whether every read is in place, and its task has reported."""
         return self._reads_done == self.spec.reads and not self._writers
+
+    @property
+    def version(self) -> WeightsVersion:
+        return WeightsVersion(self.generation, self.spec.description["source"])
 
     def wait_for_writers(self, seconds: float) -> None:
         with self._changed:
@@ -82,7 +88,11 @@ class ShardState:
                 raise CancelledError(f"The load of rank {self.rank} was stopped.")
             if generation <= self.generation:
                 return
-            self.withdraw()
+            try:
+                self.withdraw()
+            except ShardHeldError:  # no client waited for the readers, so none will let them in again
+                self.publish()
+                raise
             close_blocks(self.load)
             self.load, self._reads_done = spec.description["load"], 0
             self.keeps_base = self.sealed and self.generation == spec.base
@@ -147,7 +157,8 @@ class ShardState:
                 )
             if self._shard is None:
                 stats = distributed_stats(self.record.snapshot())
-                self._shard = Shard(self.arena, self.rank, self.spec.layout, self.spec.config, stats)
+                spec = self.spec
+                self._shard = Shard(self.arena, self.rank, spec.layout, spec.config, stats, self.version)
             self._shard.layout = layout or self._shard.layout
             return self._shard
 
@@ -168,13 +179,15 @@ class ShardState:
                 self._free_if_due()
 
     def withdraw(self) -> None:
+        self._withdrawn = True
         self.arena.withdraw()
         self.handle = None
 
     def publish(self) -> None:
         with self._changed:
-            if self.sealed and self.handle is None and not self._released:
-                self.handle = self.arena.publish(self.rank, self.spec.layout, self.spec.config)
+            if self.sealed and self._withdrawn and not self._released:
+                self.handle = self.arena.publish(self.rank, self.spec.layout, self.spec.config, self.version)
+                self._withdrawn = False
 
     def stop(self) -> None:
         """End this generation's writers, and turn away those that Dask has yet to start."""

@@ -20,6 +20,7 @@ from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.shard import Shard
+from dask_weights.memory.shared.file import ShardHeldError
 from dask_weights.planning.fit import check_room
 from dask_weights.planning.placement import Node
 from dask_weights.transfer.batch import unpack_slices
@@ -192,14 +193,17 @@ def state_of(ref: ShardRef) -> ShardState:
     return store_of(ref).get(ref.slot)
 
 
-def withdraw(slots: Sequence[str], dask_worker: Any) -> str | None:
-    """Keep attachers out ahead of a reload. Gives the reason if one is attached already."""
-    try:
-        for slot in slots:
+def withdraw(slots: Sequence[str], dask_worker: Any) -> ModelStateError | None:
+    """Keep attachers out ahead of a reload. Gives the reason if one is attached or holds a slot."""
+    held = None
+    for slot in slots:
+        try:
             dask_worker.plugins[WORKER_PLUGIN].get(slot).withdraw()
-    except ModelStateError as error:
-        return str(error)
-    return None
+        except ShardHeldError as error:
+            held = error.with_traceback(None)
+        except ModelStateError as error:
+            return error.with_traceback(None)
+    return held
 
 
 def publish(slots: Sequence[str], dask_worker: Any) -> None:

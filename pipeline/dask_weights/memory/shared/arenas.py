@@ -27,9 +27,11 @@ from dask_weights.progress import TaskContext
 class SharedHostArena(HostArena):
     """Attachers map the same pages, which the kernel keeps for them whatever happens to us."""
 
-    def publish(self, rank: int, layout: Layout, config: Mapping[str, Any] | None) -> dict[str, Any]:
+    def publish(
+        self, rank: int, layout: Layout, config: Mapping[str, Any] | None, version: tuple[int, str] = (0, "")
+    ) -> dict[str, Any]:
         self._held()
-        return self._file.publish(self.slices, rank, layout, config, device="cpu")
+        return self._file.publish(self.slices, rank, layout, config, version=version, device="cpu")
 
     def withdraw(self) -> None:
         self._file.withdraw()
@@ -93,10 +95,12 @@ class SharedCudaArena(CudaArena):
         self._file = SharedFile(0)
         self._close = _closer(self, self._file, keep=self._memory)
 
-    def publish(self, rank: int, layout: Layout, config: Mapping[str, Any] | None) -> dict[str, Any]:
+    def publish(
+        self, rank: int, layout: Layout, config: Mapping[str, Any] | None, version: tuple[int, str] = (0, "")
+    ) -> dict[str, Any]:
         memory = self._held()
         ipc = {"handle": self._ipc.hex(), "uuid": self._uuid, "address": memory.ptr, "size": memory.size}
-        return self._file.publish(self.slices, rank, layout, config, device="cuda", ipc=ipc)
+        return self._file.publish(self.slices, rank, layout, config, version=version, device="cuda", ipc=ipc)
 
     def withdraw(self) -> None:
         self._file.withdraw()

@@ -3,51 +3,111 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dask_weights.dtypes import DTYPES
-from dask_weights.errors import DeviceError, ModelStateError
+from dask_weights.errors import ConfigError, DeviceError, ModelStateError
 from dask_weights.memory.cuda.driver import list_gpus
 from dask_weights.memory.cuda.runtime import device_array, device_memory, on_gpu
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.geometry import slice_starts
-from dask_weights.memory.pages import file_pages
-from dask_weights.memory.shard import Shard
+from dask_weights.memory.pages import drop_private_copies, file_pages
+from dask_weights.memory.shard import Shard, WeightsVersion
 from dask_weights.memory.shared.file import AttachedFile
 from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
 
+HOLD_SECONDS = 600.0  # how long a reader waits for a reload
 
-def attach(handle: Mapping[str, Any]) -> Shard:
+
+def attach(handle: Mapping[str, Any], follow: bool = False) -> AttachedShard:
     """The shard that `Arena.publish` gave `handle` for. It stays attached until its last array has gone."""
-    attached = AttachedFile(handle)
+    attached = AttachedFile(handle, follow)
     try:
-        if attached.header["device"] == "cpu":
-            memory = file_pages(attached.file.fileno(), handle["listing"], attached=True)
-        else:
-            memory = _open_on_gpu(attached, in_this_process=handle["pid"] == os.getpid())
+        with ExitStack() as stack:
+            if follow:
+                stack.enter_context(attached.hold(HOLD_SECONDS))
+            if attached.header["device"] == "cpu":
+                memory, gpu = file_pages(attached.file.fileno(), handle["listing"], attached=True), None
+            else:
+                memory, gpu = _open_on_gpu(attached, in_this_process=handle["pid"] == os.getpid())
+            return AttachedShard(_Attached(attached, memory, gpu), follow)
     except BaseException:
         attached.file.close()  # a traceback must not count as an attacher
         raise
-    return Shard(
-        _Attached(attached, memory), attached.header["rank"], attached.layout(), attached.header["config"]
-    )
+
+
+class AttachedShard(Shard):
+    """What `dw.attach` gives. If it follows reloads, read its arrays only inside `hold`."""
+
+    _destination: _Attached
+    _version: WeightsVersion
+
+    def __init__(self, destination: _Attached, follow: bool) -> None:
+        header = destination.file.header
+        super().__init__(destination, header["rank"], destination.file.layout(), header["config"])
+        self._version, self._follows = WeightsVersion(*header["version"]), follow
+        self._catching_up = threading.Lock()
+        if follow:  # no reload changes the slices, but their table can be read only in a hold
+            destination.slices = destination.file.slices()
+
+    @property
+    def version(self) -> WeightsVersion:
+        """What the memory holds now. During a reload, this waits as `hold` does."""
+        with self._held(HOLD_SECONDS):
+            return self._version
+
+    @contextmanager
+    def hold(self, timeout: float = HOLD_SECONDS) -> Iterator[WeightsVersion]:
+        """Inside, the weights are whole and stay as they are. A reload under way is waited for."""
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+            raise ConfigError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
+        with self._held(timeout):
+            try:
+                yield self._version
+            finally:
+                if self._follows:
+                    self._destination.wait_for_kernels()
+
+    @contextmanager
+    def _held(self, seconds: float) -> Iterator[None]:
+        if not self._follows:  # being attached keeps reloads away
+            yield
+            return
+        file = self._destination.file
+        with file.hold(seconds):
+            if (version := WeightsVersion(*file.header["version"])) != self._version:
+                with self._catching_up:
+                    if version != self._version:
+                        self._destination.forget_writes()
+                        self.config, self._version = file.header["config"], version
+            yield
 
 
 class _Attached(Destination):
-    def __init__(self, attached: AttachedFile, memory: Any) -> None:
-        self.device = attached.header["device"]
-        self._attached = attached
-        self._memory = memory
+    def __init__(self, file: AttachedFile, memory: Any, gpu: int | None) -> None:
+        self.device, self.file = file.header["device"], file
+        self._memory, self._gpu = memory, gpu
+
+    def forget_writes(self) -> None:
+        """A page that this process wrote to through torch is its own copy, which no reload has reached."""
+        if self._gpu is None:
+            drop_private_copies(self._memory)
+
+    def wait_for_kernels(self) -> None:
+        if self._gpu is not None:
+            with on_gpu(self._gpu, "Cannot end the hold") as runtime:
+                runtime.deviceSynchronize()
 
     @cached_property
     def slices(self) -> Slices:  # type: ignore[override]
-        return self._attached.slices()
+        return self.file.slices()
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -60,10 +120,10 @@ class _Attached(Destination):
         return np.ndarray(piece.shape, DTYPES[piece.dtype], self._memory, start)
 
     def writer(self, context: TaskContext) -> NoReturn:
-        raise ModelStateError("An attached shard is read-only. Reload the model where it was loaded.")
+        raise ModelStateError("An attached shard is read-only. To change the weights, reload the model.")
 
 
-def _open_on_gpu(attached: AttachedFile, in_this_process: bool) -> Any:
+def _open_on_gpu(attached: AttachedFile, in_this_process: bool) -> tuple[Any, int]:
     ipc, rank = attached.header["ipc"], attached.header["rank"]
     gpu = next((gpu.index for gpu in list_gpus() if gpu.uuid == ipc["uuid"]), None)
     if gpu is None:
@@ -77,7 +137,7 @@ def _open_on_gpu(attached: AttachedFile, in_this_process: bool) -> Any:
             ipc["address"] if in_this_process else runtime.ipcOpenMemHandle(bytes.fromhex(ipc["handle"]))
         )
     detach = partial(_detach, attached, gpu, None if in_this_process else address)
-    return device_memory(gpu, address, ipc["size"], detach)
+    return device_memory(gpu, address, ipc["size"], detach), gpu
 
 
 def _detach(attached: AttachedFile, gpu: int, address: int | None) -> None:

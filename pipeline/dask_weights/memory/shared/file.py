@@ -1,8 +1,9 @@
-"""The memfd behind a named model's shard, and the lock on it that says who is attached.
+"""The memfd behind a named model's shard, and the locks on it that say who is attached.
 
 The file holds the arena's bytes if they are on the host, then a listing of what they are. An attacher
-takes a shared `flock`, which the kernel drops however the attacher ends. The owner holds the exclusive
-lock whenever the bytes are not to be seen.
+takes a shared `flock`, which the kernel drops however the attacher ends. One that follows reloads takes a
+shared lock only for the length of a hold. The owner has the exclusive locks whenever the bytes are not to be
+seen, and blanks the listing too, as its locks go if it dies.
 """
 
 from __future__ import annotations
@@ -15,15 +16,27 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from dask_weights.errors import DeviceError, ModelStateError
+from dask_weights.memory.shared import locks
 from dask_weights.memory.shared.memfd import boot_id, create_memfd, open_memfd
 from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 
-_LENGTHS = struct.Struct("<QQ")  # of the header and of the slice table; zero once released
+_LENGTHS = struct.Struct("<QQ")  # of the header and of the slice table; zero unless the bytes are whole
+# The bytes that are locked. The owner closes the gate to new holds, which would otherwise starve it.
+_FOLLOWING, _GATE, _HOLD = range(3)
+_RETRY_SECONDS = 0.005
+
+_holds: dict[io.FileIO, tuple[str, int]] = {}  # this process's: the file's name, and the thread
+
+
+class ShardHeldError(ModelStateError):
+    """A reader is inside `hold`. Asking again may succeed."""
 
 
 class SharedFile:
@@ -35,6 +48,7 @@ class SharedFile:
         self._reserved = reserved
         self._lock = threading.Lock()
         self._published = False
+        self._rank = 0
         try:
             self.file, self._name = create_memfd(reserved + _LENGTHS.size)
             fcntl.flock(self.file, fcntl.LOCK_EX)
@@ -44,16 +58,19 @@ class SharedFile:
             ) from error
 
     def publish(
-        self, slices: Slices, rank: int, layout: Layout, config: Mapping[str, Any] | None, **device: Any
+        self, slices: Slices, rank: int, layout: Layout, config: Mapping[str, Any] | None, **facts: Any
     ) -> dict[str, Any]:
         with self._lock:
             # While it is published, attachers may be reading the listing, and the bytes cannot have changed.
             if not self._published:
-                header = _encode({"rank": rank, "layout": asdict(layout), "config": config, **device})
+                header = _encode({"rank": rank, "layout": asdict(layout), "config": config, **facts})
                 table = _encode([_row(piece) for piece in slices])
-                self._write(_LENGTHS.pack(len(header), len(table)) + header + table)
-                fcntl.flock(self.file, fcntl.LOCK_UN)
-                self._published = True
+                self._write(header + table, _LENGTHS.size)
+                self._write(_LENGTHS.pack(len(header), len(table)))
+                self._published, self._rank = True, rank
+            locks.unlock(self.file, _HOLD)
+            locks.unlock(self.file, _GATE)
+            fcntl.flock(self.file, fcntl.LOCK_UN)
         return {
             "rank": int(rank),
             "host": socket.gethostname(),
@@ -66,14 +83,20 @@ class SharedFile:
         }
 
     def withdraw(self) -> None:
+        """After a ShardHeldError too, new holds wait until the next `publish`."""
         with self._lock:
             if self.file.closed:
                 return
-            if not _try_lock(self.file, fcntl.LOCK_EX):
+            if not locks.try_flock(self.file, fcntl.LOCK_EX):
                 raise ModelStateError(
                     "A process is attached to this model and would see its weights change. Let it drop the "
-                    "shard and every array taken from it, or load the new weights under another name."
+                    "shard and every array taken from it, or attach with follow=True, or load the new "
+                    "weights under another name."
                 )
+            locks.try_lock(self.file, _GATE, locks.EXCLUSIVE)
+            if not locks.try_lock(self.file, _HOLD, locks.EXCLUSIVE):
+                raise ShardHeldError(f"A process on {socket.gethostname()} holds rank {self._rank}.")
+            self._write(_LENGTHS.pack(0, 0))
             self._published = False
 
     def close(self, keep: object = None) -> None:
@@ -82,38 +105,69 @@ class SharedFile:
             if self.file.closed:
                 return
             self._write(_LENGTHS.pack(0, 0))
-            if keep is not None and not _try_lock(self.file, fcntl.LOCK_EX):
+            if keep is not None and not (
+                locks.try_flock(self.file, fcntl.LOCK_EX)
+                and locks.try_lock(self.file, _FOLLOWING, locks.EXCLUSIVE)
+            ):
                 waiting = io.FileIO(os.dup(self.file.fileno()))
                 name = "dask-weights-deferred-free"
                 threading.Thread(target=_outlast, args=(waiting, keep), name=name, daemon=True).start()
             self.file.close()
 
-    def _write(self, listing: bytes) -> None:
+    def _write(self, listing: bytes, start: int = 0) -> None:
         done = 0
         while done < len(listing):
-            done += os.pwrite(self.file.fileno(), listing[done:], self._reserved + done)
+            done += os.pwrite(self.file.fileno(), listing[done:], self._reserved + start + done)
 
 
 class AttachedFile:
     """An attacher's side: the locked file, its header, and its slice table, which is read on demand."""
 
-    def __init__(self, handle: Mapping[str, Any]) -> None:
-        self._rank = handle["rank"]
+    def __init__(self, handle: Mapping[str, Any], follow: bool = False) -> None:
+        """A follower has no header until its first hold."""
+        self._handle, self._encoded = handle, b""
         self.file = _open(handle)
         try:
-            if not _try_lock(self.file, fcntl.LOCK_SH):
+            if follow:
+                if not locks.try_lock(self.file, _FOLLOWING, locks.SHARED):
+                    raise _gone(handle)
+            elif locks.try_flock(self.file, fcntl.LOCK_SH):
+                self._read_header()
+            else:
                 raise ModelStateError(
-                    f"Cannot attach to rank {self._rank}: its model is being reloaded or unloaded. Try again."
+                    f"Cannot attach to rank {handle['rank']}: its model is being reloaded or unloaded. "
+                    "Try again."
                 )
-            header_bytes, table_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size, handle["listing"]))
-            if not header_bytes:
-                raise _gone(handle)
-            start = handle["listing"] + _LENGTHS.size
-            self.header = json.loads(self._read(header_bytes, start))
-            self._table = (table_bytes, start + header_bytes)
         except BaseException:
             self.file.close()
             raise
+
+    @contextmanager
+    def hold(self, seconds: float) -> Iterator[None]:
+        """Inside, the bytes are one whole version, which `header` describes."""
+        deadline = time.monotonic() + seconds
+        while (file := _try_hold(self._handle)) is None:
+            if time.monotonic() >= deadline:
+                raise ModelStateError(
+                    f"Rank {self._handle['rank']} is still being reloaded after {seconds:g} s, or its reload "
+                    "failed. Check the model's health and repair it, or hold with a longer timeout."
+                )
+            time.sleep(_RETRY_SECONDS)
+        try:
+            self._read_header()
+            yield
+        finally:
+            _let_go(file)
+
+    def _read_header(self) -> None:
+        header_bytes, table_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size, self._handle["listing"]))
+        if not header_bytes:
+            raise _gone(self._handle)
+        start = self._handle["listing"] + _LENGTHS.size
+        if (encoded := self._read(header_bytes, start)) != self._encoded:
+            self.header = json.loads(encoded)
+            self._encoded = encoded
+        self._table = (table_bytes, start + header_bytes)
 
     def layout(self) -> Layout:
         sizes = self.header["layout"]
@@ -128,6 +182,36 @@ class AttachedFile:
     def __del__(self) -> None:
         if hasattr(self, "file"):
             self.file.close()
+
+
+def _try_hold(handle: Mapping[str, Any]) -> io.FileIO | None:
+    """Opening the file anew gives the hold a lock of its own, and shows that the owner is still there."""
+    file, holder = _open(handle), (handle["name"], threading.get_ident())
+    nested = holder in list(_holds.values())
+    _holds[file] = holder
+    try:
+        if (nested or not locks.is_taken(file, _GATE)) and locks.try_lock(file, _HOLD, locks.SHARED):
+            return file
+    except BaseException:
+        _let_go(file)
+        raise
+    _let_go(file)
+    return None
+
+
+def _let_go(file: io.FileIO) -> None:
+    if _holds.pop(file, None):
+        with file:
+            locks.unlock(file, _HOLD)
+
+
+def _forget_holds() -> None:
+    """In a forked child, whose copies of the files would keep its parent's holds after the parent's death."""
+    while _holds:
+        _holds.popitem()[0].close()
+
+
+os.register_at_fork(after_in_child=_forget_holds)
 
 
 def _open(handle: Mapping[str, Any]) -> io.FileIO:
@@ -156,21 +240,15 @@ def _open(handle: Mapping[str, Any]) -> io.FileIO:
 def _gone(handle: Mapping[str, Any]) -> ModelStateError:
     return ModelStateError(
         f"Cannot attach to rank {handle['rank']}: process {handle['pid']} no longer holds it. The model was "
-        "unloaded, its worker has died, or the worker is in another PID namespace (container)."
+        "unloaded, its worker has died, or the worker is in another PID namespace (container). Once the "
+        "rank is back, attach again."
     )
-
-
-def _try_lock(file: io.FileIO, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _outlast(file: io.FileIO, keep: object) -> None:
     with file:
         fcntl.flock(file, fcntl.LOCK_EX)
+        locks.wait_for_lock(file, _FOLLOWING)
 
 
 def _encode(value: Any) -> bytes:
