@@ -18,6 +18,12 @@ WRITTEN_BYTES = "written_bytes"  # what a convert or an export has handed to its
 CACHE_HITS = "cache_hits"
 CACHE_MISSES = "cache_misses"
 REQUESTS = "requests"
+HEDGES = "hedges"  # requests that were sent a second time because the first straggled
+HEDGES_WON = "hedges_won"  # those of them that answered first
+COMPRESSED_BYTES = "compressed_bytes"  # the part of SOURCE_BYTES that was compressed chunks
+DECOMPRESSED_BYTES = "decompressed_bytes"  # what those chunks held
+PATCH_BYTES = "patch_bytes"  # the part of SOURCE_BYTES that was patches
+PATCHED_BYTES = "patched_bytes"  # the part of PLACED_BYTES that patches brought up to date in place
 
 # Families of counters: the prefix is followed by a label.
 SECONDS = "seconds:"  # a phase; summed over reader threads
@@ -27,7 +33,7 @@ ORIGIN_SECONDS = "origin_seconds:"
 LAYER_BYTES = "layer:"  # PLACED_BYTES by layer number, or NO_LAYER
 
 NO_LAYER = "other"
-PHASES = ("read", "peer", "upload", "decode", "verify", "cast", "place")
+PHASES = ("read", "peer", "upload", "decode", "patch", "verify", "cast", "place")
 
 
 def layer_label(layer: int | None) -> str:

@@ -69,12 +69,12 @@ def test_gauges_follow_loads_and_models():
     telemetry.log_event(TOPIC, event(0, {"placed_bytes": MIB}))
     info = model_info(described, "degraded")
     info["ranks"][0]["alive"] = False
-    telemetry.hold("model-1", info)
+    telemetry.models = {"model-1": info}.copy
     now = scrape(telemetry)
     assert (now["loads_running"], now["bytes_pending"]) == (1, 159 * MIB)
     assert (now["models", "degraded"], now["resident_bytes", "cpu"]) == (1, 120 * MIB)
     telemetry.end("load-1", None)
-    telemetry.drop("model-1")
+    telemetry.models = dict
     now = scrape(telemetry)
     assert now["loads_running"] == now["models", "degraded"] == now["resident_bytes", "cpu"] == 0
 

@@ -142,7 +142,7 @@ def _on_scheduler(dask_scheduler):
     registry, telemetry = plugins.get("dask-weights-models"), plugins.get("dask-weights-telemetry")
     return {
         "tasks": len(dask_scheduler.tasks),
-        "models": registry and len(registry.models) + len(telemetry.models),
+        "models": registry and len(registry.models),
         "running loads": telemetry and sum(load.state == "loading" for load in telemetry.loads.values()),
     }
 

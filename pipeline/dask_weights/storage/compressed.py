@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_weights.errors import IntegrityError
-from dask_weights.progress import RETRY, SECONDS, TaskContext
+from dask_weights.progress import COMPRESSED_BYTES, DECOMPRESSED_BYTES, RETRY, SECONDS, TaskContext
 from dask_weights.storage.base import Body, CompressedObject, Storage
 from dask_weights.storage.retries import DIGEST
 
@@ -120,7 +120,10 @@ class DecodedBody(Body):
                 self._context.add(RETRY + DIGEST)
             frame, began = self._frame(start, stop), time.perf_counter()
             try:
-                return decompress(frame, self._obj.chunk_bytes)
+                chunk = decompress(frame, self._obj.chunk_bytes)
+                self._context.add(COMPRESSED_BYTES, len(frame))
+                self._context.add(DECOMPRESSED_BYTES, len(chunk))
+                return chunk
             except ValueError as error:
                 cause = str(error)
             finally:

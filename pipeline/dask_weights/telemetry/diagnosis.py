@@ -20,6 +20,7 @@ _DOING = {
     "peer": "receiving from peers",
     "upload": "uploading to the GPU",
     "decode": "decompressing",
+    "patch": "applying patches",
     "verify": "verifying digests",
     "cast": "casting",
     "place": "copying into place",

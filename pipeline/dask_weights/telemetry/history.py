@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dask_weights.telemetry.counters import Counters
@@ -15,7 +15,9 @@ class History:
     def __init__(self, history: int = 50) -> None:
         self.history = history
         self.loads: dict[str, LoadRecord] = {}  # of every kind, oldest first
-        self.models: dict[str, Mapping[str, Any]] = {}
+        self._held: dict[str, Mapping[str, Any]] = {}
+        # By id. The model registry puts its own function here, so that every view agrees with `health`.
+        self.models: Callable[[], Mapping[str, Mapping[str, Any]]] = self._held.copy
         self.counters = Counters()
         self._ended: dict[str, bool] = {}  # whether each is a load, in the order of their ends
 
@@ -43,10 +45,10 @@ class History:
         return record.snapshot()
 
     def hold(self, model: str, info: Mapping[str, Any]) -> None:
-        self.models[model] = info
+        self._held[model] = info
 
     def drop(self, model: str) -> None:
-        self.models.pop(model, None)
+        self._held.pop(model, None)
 
     def stats(self, load: str | None = None) -> dict[str, list[Any]]:
         """Every load and other operation that is remembered; or, as `loads`, the one record named."""
@@ -57,5 +59,5 @@ class History:
         return {
             "loads": [record.snapshot() for record in loads],
             "operations": [record.snapshot() for record in operations],
-            "models": list(self.models.values()),
+            "models": list(self.models().values()),
         }

@@ -12,11 +12,11 @@ from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.text import byte_size, counted, duration, html_table
 
 COMMUNICATION = ("read", "peer", "upload")
-COMPUTATION = ("decode", "verify", "cast")
+COMPUTATION = ("decode", "patch", "verify", "cast")
 # No model runs during a load, so these two words need saying what they count wherever they are shown.
 MEANINGS = {
     "communication": "reading storage, receiving from peers and uploading to the GPU",
-    "computation": "decompressing, verifying and casting",
+    "computation": "decompressing, patching, verifying and casting",
 }
 PHASE_GROUPS = f"Communication is {', '.join(COMMUNICATION)}; computation is {', '.join(COMPUTATION)}"
 
@@ -46,6 +46,12 @@ class DistributedStats:
     moves: int = 0  # times that a rank started again on another node
     verified: bool = False  # whether chunks were checked against digests
     phase_seconds: dict[str, float] = field(default_factory=dict)  # summed over reader threads
+    hedged_requests: int = 0  # sent a second time because the first straggled
+    hedges_won: int = 0  # those whose second try answered first
+    bytes_compressed: int = 0  # the part of bytes_transferred that was compressed chunks
+    bytes_decompressed: int = 0  # what those chunks held
+    bytes_of_patches: int = 0  # the part of bytes_transferred that was patches
+    bytes_patched: int = 0  # the part of bytes_placed that patches brought up to date in place
 
     def average_load_time(self) -> float:
         return _ratio(self.total_load_time, self.successful_loads)
@@ -78,11 +84,25 @@ class DistributedStats:
             and f"{byte_size(self.bytes_from_cache)} ({hits})",
             "From peers": self.bytes_from_peers and byte_size(self.bytes_from_peers),
             "Unchanged": self.bytes_reused and byte_size(self.bytes_reused),
+            **dict(self.savings()),
             "Verified": byte_size(self.bytes_verified) if self.verified else "unverified",
             "Tasks": f"{self.successful_loads:,} succeeded, {self.failed_loads:,} failed",
             "Retries": ", ".join(f"{cause} {n:,}" for cause, n in self.retries_by_cause.items()),
             "Ranks moved": self.moves,
             "Reader time": ", ".join(f"{name} {duration(s)}" for name, s in self.phase_seconds.items()),
+        }
+        return [(label, str(value)) for label, value in rows.items() if value]
+
+    def savings(self) -> list[tuple[str, str]]:
+        """The rows on what compression, patches and hedging did, if anything."""
+        small, full = self.bytes_compressed, self.bytes_decompressed
+        in_place = f", which updated {byte_size(self.bytes_patched)} in place" * bool(self.bytes_patched)
+        patches = f"{byte_size(self.bytes_of_patches)} read{in_place}"
+        hedged = f"{counted(self.hedged_requests, 'slow request')} sent again"
+        rows = {
+            "Compressed": full and f"{byte_size(small)} read for {byte_size(full)} ({small / full:.0%})",
+            "Patches": (self.bytes_of_patches or in_place) and patches,
+            "Hedged": self.hedged_requests and f"{hedged}, {self.hedges_won:,} answered sooner",
         }
         return [(label, str(value)) for label, value in rows.items() if value]
 
@@ -97,7 +117,7 @@ class TensorParallelismStatistics:
     total_partitions: int = 0  # slices of cut tensors
     local_partitions: int = 0  # those on the rank asked for
     communication_time: float = 0.0  # storage, peers, upload
-    computation_time: float = 0.0  # decode, verify, cast
+    computation_time: float = 0.0  # decode, patch, verify, cast
     communication_volume: int = 0  # bytes from storage and peers
     efficiency_score: float = 0.0  # min(1, bytes kept / bytes moved) * mean / slowest rank's time
     memory_usage_per_device: dict[int, int] = field(default_factory=dict)  # bytes by rank
@@ -151,6 +171,12 @@ def distributed_stats(snapshot: Snapshot) -> DistributedStats:
         moves=snapshot["moves"],
         verified=snapshot["verified"],
         phase_seconds=phase_seconds(counts),
+        hedged_requests=whole(progress.HEDGES),
+        hedges_won=whole(progress.HEDGES_WON),
+        bytes_compressed=whole(progress.COMPRESSED_BYTES),
+        bytes_decompressed=whole(progress.DECOMPRESSED_BYTES),
+        bytes_of_patches=whole(progress.PATCH_BYTES),
+        bytes_patched=whole(progress.PATCHED_BYTES),
     )
 
 

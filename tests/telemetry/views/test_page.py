@@ -37,7 +37,7 @@ def site():
 
 @pytest.fixture
 def telemetry(site):
-    site[0].loads, site[0].models = {}, {}
+    site[0].loads, site[0].models = {}, dict
     return site[0]
 
 
@@ -97,12 +97,12 @@ def test_a_convert_is_shown_as_what_it_is(page, site, telemetry):
     assert "rank" not in page.inner_text("#load").lower()
     page.click("#loads a")
     page.wait_for_selector("#load[data-load=load-1] #map")
-    assert "of computation: decompressing, verifying and casting" in page.text_content("#phases")
+    assert "of computation: decompressing, patching, verifying and casting" in page.text_content("#phases")
 
 
 def test_names_stay_text_on_the_page(page, site, telemetry):
     load = awkward_load()
-    telemetry.loads, telemetry.models = {"load-1": load.record}, {"model-1": model_info(load.described)}
+    telemetry.loads, telemetry.models = {"load-1": load.record}, {"model-1": model_info(load.described)}.copy
     page.goto(site[1] + "weights")
     page.wait_for_selector("#load[data-load=load-1] #incidents p")
     assert_names_stayed_text(page)

@@ -38,7 +38,7 @@ def state(history: History, load: str | None = None, any_kind: bool = False) -> 
     return {
         "loads": [load_entry(record.totals()) for record in loads],
         "operations": [load_entry(record.totals()) for record in operations],
-        "models": [model_entry(info) for info in history.models.values()],
+        "models": [model_entry(info) for info in history.models().values()],
         "shown": shown and overview(shown.snapshot()),
     }
 

@@ -37,9 +37,9 @@ class _Collector:
             record.totals() for record in self.history.records(loads=True) if record.state == "loading"
         ]
         pending = sum(load["bytes_kept"] - load["placed_bytes"] for load in running)
-        states = Counter(dict.fromkeys(("loading", "ready", "degraded", "unusable"), 0))
+        states = Counter(dict.fromkeys(("loading", "ready", "degraded", "mixed", "unusable"), 0))
         held = Counter(cpu=0, cuda=0)
-        for model in self.history.models.values():
+        for model in self.history.models().values():
             states[model["state"]] += 1
             for rank in model["ranks"]:
                 if rank["alive"]:
