@@ -31,6 +31,7 @@ class Tuning:
     restart_wait: float = 20.0
     fast_paths: bool = True
     direct_io: bool = True
+    hedge: bool = True
     local_readers: int = 16
     remote_readers: int = 32
     task_bytes: int = 2048 * MiB

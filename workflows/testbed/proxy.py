@@ -12,7 +12,8 @@ Requests pass unchanged, `Host` included, so S3 signatures hold: use `s3.options
 | "reset" | the connection is reset before any answer |
 | "hang" | no answer until the client hangs up |
 | "cut", "stall" | half the body, then the connection is closed, or stays silent |
-| "trickle" | the body comes at 20 bytes a second |
+| "pause:5" | the answer stops for 5 s, in turn before its head and in the middle of its body |
+| "trickle" | the body comes at 20 bytes a second; with "trickle:100", after its first 100 bytes |
 | "flip" | one bit of the body is wrong |
 | "ignore-range" | 200 and the whole object (HTTP only: S3 signs the header) |
 | "redirect" | a 302 to `redirect_to`, or to the proxy itself, that expires after `expires_in` seconds |

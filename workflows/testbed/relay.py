@@ -41,7 +41,7 @@ class State:
         self.forget()
 
     def forget(self):
-        self.scripts, self.requests = [], []
+        self.scripts, self.requests, self.pauses = [], [], itertools.count()
 
     def configure(self, **settings):
         vars(self).update(settings)
@@ -163,8 +163,16 @@ class Connection:
             self.entry["nbytes"] = len(body)
             write_head(self.client, first, lines, body)
             return True
-        write_head(self.client, first, lines)
         length = 0 if method == "HEAD" else int(headers.get("content-length", 0))
+        pause = float(fault.removeprefix("pause:")) if fault and fault.startswith("pause:") else 0
+        in_body = pause and next(self.state.pauses) % 2
+        if pause and not in_body:
+            time.sleep(pause)
+        write_head(self.client, first, lines)
+        if in_body:
+            self.splice(length // 2)
+            length -= length // 2
+            time.sleep(pause)
         if length and fault in ("cut", "stall"):
             self.splice(length // 2)
             return fault == "stall" and self.await_hang_up()
@@ -173,10 +181,12 @@ class Connection:
             self.entry["nbytes"] += 1
             self.client.sendall(bytes([self.upstream.recv(1)[0] ^ 1]))
             length -= length // 2 + 1
-        while length and fault == "trickle":
-            time.sleep(0.05)
-            self.splice(1)
-            length -= 1
+        if fault and fault.startswith("trickle"):
+            self.splice(quick := min(length, int(fault.partition(":")[2] or 0)))
+            for _ in range(length - quick):
+                time.sleep(0.05)
+                self.splice(1)
+            length = 0
         self.splice(length)
         return headers.get("connection", "").lower() != "close"
 

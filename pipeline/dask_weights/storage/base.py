@@ -40,11 +40,14 @@ class Policy:
     timeout: float
     fast_paths: bool
     direct_io: bool
+    hedge: bool = True
 
     @classmethod
     def of(cls, loading: WeightLoadingConfig) -> Policy:
         fast = loading.tuning.fast_paths and native.compiled is not None
-        return cls(loading.max_retries, loading.patience, fast, loading.tuning.direct_io)
+        return cls(
+            loading.max_retries, loading.patience, fast, loading.tuning.direct_io, loading.tuning.hedge
+        )
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ PIECE = 1 << 20  # this much progress renews the allowance of a request
 FIRST_WAIT = 0.03
 LONGEST_WAIT = 10.0
 LONGEST_DEADLINE = 20.0
-STOP_POLL = 0.2  # how soon a waiting request notices that the load was stopped
+STOP_POLL = 0.1  # how soon a waiting request notices that the load was stopped, or that it is behind
 
 _RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
 _CONNECTION_ERRORS = ("Connection", "HTTPException", "HTTPClient", "ServiceRequest", "ServiceResponse")
@@ -43,6 +43,10 @@ class Fault(Exception):
     ) -> None:
         super().__init__(reason)
         self.reason, self.cause, self.kind, self.wait = reason, cause, kind, wait
+
+
+class OutlivedError(Fault):
+    """The client ended a request for its age alone. That is no failure, and the next one gets longer."""
 
 
 class TransientError(StorageError):
@@ -120,6 +124,8 @@ class Attempts:
                 return action()
             except CancelledError:
                 raise
+            except OutlivedError:
+                continue
             except Exception as error:
                 fault = classify(error)
             # Outside the handler, so that what is raised has no context.

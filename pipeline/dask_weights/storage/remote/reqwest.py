@@ -23,15 +23,25 @@ from dask_weights.progress import TaskContext
 from dask_weights.storage.remote.answers import Answer
 from dask_weights.storage.remote.transport import UnsupportedError
 from dask_weights.storage.remote.waiting import LEAST_PROGRESS, call_in_thread
-from dask_weights.storage.retries import CONNECTION, LONGEST_DEADLINE, PIECE, TIMEOUT, TRUNCATED, Fault
+from dask_weights.storage.retries import (
+    CONNECTION,
+    LONGEST_DEADLINE,
+    PIECE,
+    TIMEOUT,
+    TRUNCATED,
+    Fault,
+    OutlivedError,
+)
 
 if TYPE_CHECKING:
     from pyreqwest.client import SyncClient
+    from pyreqwest.exceptions import DetailedPyreqwestError
 
 NAME = "pyreqwest"
 MOST_IDLE = 64
 SMALL_BUFFER = 128 << 10
 IDLE_SECONDS = 15.0  # servers and address translators drop quiet connections, often without a word
+GRACE_SECONDS = 5.0  # by which our own deadline comes before the library's
 
 # It is stricter than OpenSSL and aiohttp about certificates, old ciphers and the form of an answer's head.
 _TOO_STRICT = re.compile(
@@ -58,17 +68,31 @@ class NativeClient:
     ) -> None:
         self._deadline, self._trust, self._proxy_for, self._identity = deadline, trust, proxy_for, identity
         self._clients: dict[tuple[str, str], SyncClient] = {}
+        # Nothing but a limit on its age ends a call that was left behind with a server that trickles.
+        self._lifetime = deadline + GRACE_SECONDS
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], context: TaskContext, foreign: bool = False
     ) -> Answer:
         """One request; a redirect is returned, not followed."""
-        began = time.monotonic()
-        builder = self._client(url).request(method, url).headers(headers)
+        began, lifetime = time.monotonic(), self._lifetime
+        builder = self._client(url).request(method, url).headers(headers).timeout(timedelta(seconds=lifetime))
         # The library hands over the head, and then the body, whenever this much of the body has come.
         request = builder.streamed_read_buffer_limit(LEAST_PROGRESS).build_streamed()
-        response = _call(request.__enter__, self._deadline, context)
-        return _NativeAnswer(request, response, time.monotonic() - began, self._deadline, context)
+
+        def call(work: Callable[[], Any]) -> Any:
+            from pyreqwest.exceptions import DetailedPyreqwestError
+
+            try:
+                return call_in_thread(work, self._deadline, context)
+            except DetailedPyreqwestError as error:
+                if isinstance(error, TimeoutError) and time.monotonic() >= began + lifetime:
+                    self._lifetime = max(self._lifetime, 2 * lifetime)
+                    raise OutlivedError(f"the answer took over {lifetime:g} s", TIMEOUT) from None
+                raise _translated(error) from None
+
+        response = call(request.__enter__)
+        return _NativeAnswer(request, response, time.monotonic() - began, self._deadline, call)
 
     def _client(self, url: str) -> SyncClient:
         global _runtime_pid
@@ -132,8 +156,8 @@ def _build(authorities: bool | bytes, proxy: str | None, identity: bytes) -> Syn
     from pyreqwest.client import SyncClientBuilder
     from pyreqwest.proxy import ProxyBuilder
 
-    # Our own deadline comes first. This one ends the calls that were left behind.
-    patience = timedelta(seconds=LONGEST_DEADLINE + 5)
+    # Our own deadline comes first. This one ends the calls that were left behind in silence.
+    patience = timedelta(seconds=LONGEST_DEADLINE + GRACE_SECONDS)
     builder = (
         SyncClientBuilder()
         .runtime_multithreaded(True)
@@ -157,11 +181,11 @@ def _build(authorities: bool | bytes, proxy: str | None, identity: bytes) -> Syn
 
 
 class _NativeAnswer:
-    def __init__(self, request: Any, response: Any, waited: float, deadline: float, context: TaskContext):
+    def __init__(self, request: Any, response: Any, waited: float, deadline: float, call: Callable[..., Any]):
         self.status = response.status
         self.headers = dict(response.headers.items())
         self._request, self._body = request, response.body_reader
-        self._deadline, self._context = deadline, context
+        self._deadline, self._call = deadline, call
         self._received, self._waited = LEAST_PROGRESS, waited
         self._rest = memoryview(b"")  # of the latest buffer
 
@@ -174,9 +198,7 @@ class _NativeAnswer:
         if count < least:
             # Closing would wait for a call that was left behind. The connection then goes with that call.
             request, self._request, began = self._request, None, time.monotonic()
-            more = _call(
-                functools.partial(self._collect, pieces, least - count), self._deadline, self._context
-            )
+            more = self._call(functools.partial(self._collect, pieces, least - count))
             self._request, count = request, count + more
             self._received += more
             self._waited += time.monotonic() - began
@@ -206,17 +228,14 @@ class _NativeAnswer:
         return count
 
 
-def _call(call: Callable[[], Any], deadline: float, context: TaskContext) -> Any:
-    from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
+def _translated(error: DetailedPyreqwestError) -> Exception:
+    from pyreqwest.exceptions import BuilderError
 
-    try:
-        return call_in_thread(call, deadline, context)
-    except DetailedPyreqwestError as error:
-        causes = error.details["causes"]
-        reason = causes[-1]["message"] if causes else error.message
-        if isinstance(error, BuilderError) or _TOO_STRICT.search(reason):
-            raise UnsupportedError from None
-        if isinstance(error, TimeoutError):
-            raise Fault(reason, TIMEOUT) from None
-        cut = any("reading a body" in cause["message"] for cause in causes or ())
-        raise Fault(reason, TRUNCATED if cut and "reset" not in reason else CONNECTION) from None
+    causes = error.details["causes"]
+    reason = causes[-1]["message"] if causes else error.message
+    if isinstance(error, BuilderError) or _TOO_STRICT.search(reason):
+        return UnsupportedError()
+    if isinstance(error, TimeoutError):
+        return Fault(reason, TIMEOUT)
+    cut = any("reading a body" in cause["message"] for cause in causes or ())
+    return Fault(reason, TRUNCATED if cut and "reset" not in reason else CONNECTION)

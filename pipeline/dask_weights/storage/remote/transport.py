@@ -23,6 +23,7 @@ from dask_weights.storage.base import (
 )
 from dask_weights.storage.checks import changed, check_path, describe, too_long, too_short
 from dask_weights.storage.compressed import DecodedBody
+from dask_weights.storage.remote.hedging import HedgedRead, RequestContext, Stragglers
 from dask_weights.storage.remote.waiting import LEAST_PROGRESS
 from dask_weights.storage.retries import PIECE, TRUNCATED, Attempts, Fault
 from dask_weights.storage.versions import same_version
@@ -68,6 +69,7 @@ class Transport(ABC):
 class RemoteStorage(Storage):
     def __init__(self, location: Location, policy: Policy, transport: Transport, origin: str = SOURCE):
         self.location, self.policy, self.transport, self.origin = location, policy, transport, origin
+        self.stragglers = Stragglers() if policy.hedge and not transport.local else None
 
     @property
     def client(self) -> str:
@@ -131,7 +133,8 @@ class _RemoteBody(Body):
         self._attempts = storage.attempts(obj.path, context, (start, stop))
         self._renewed_at = start
         self._failed_at: int | None = None
-        self._stream: Stream | None = None
+        self._stragglers = storage.stragglers
+        self._request: _RangeRequest | None = None
 
     def readinto(self, view: memoryview) -> None:
         target = np.frombuffer(view, np.uint8)  # NumPy copies without the GIL
@@ -159,29 +162,58 @@ class _RemoteBody(Body):
             count_read(self._context, self.origin, self._at - first, time.perf_counter() - began)
 
     def close(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            stream.close()
+        request, self._request = self._request, None
+        if request is not None:
+            self._obj = request.obj
+            request.close()
 
     def _receive(self, most: int) -> list[memoryview]:
         if self._failed_at is not None:
             # A failure takes the piece under way with it, so after one the pieces start small.
             most = min(most, max(LEAST_PROGRESS, (self._at - self._failed_at) // 4))
+        request = self._request = self._request or self._new_request()
+        most = min(most, MOST_AT_ONCE)
         try:
-            if self._stream is None:
-                self._context.add(REQUESTS)
-                self._stream, found = self._transport.open(self._obj, (self._at, self._stop), self._context)
-                self._accept(found)
-            if pieces := self._stream.read(min(most, MOST_AT_ONCE)):
-                return pieces
-            raise Fault(f"the answer ended {self._stop - self._at} bytes early", TRUNCATED)
+            if self._stragglers is None:
+                return request.read(most)
+            self._request, pieces = HedgedRead(request, self._new_request, most, self._stragglers).run()
+            return pieces
         except BaseException:
             self._failed_at = self._at
             self.close()
             raise
 
+    def _new_request(self) -> _RangeRequest:
+        obj = self._obj if self._request is None else self._request.obj
+        return _RangeRequest(self._transport, obj, self._at, self._stop, self._context)
+
+
+class _RangeRequest:
+    """One attempt at the rest of a range. It is sent by its first read."""
+
+    def __init__(self, transport: Transport, obj: StoredObject, start: int, stop: int, context: TaskContext):
+        self.obj, self.left, self.context = obj, stop - start, RequestContext(context)
+        self._transport, self._stop = transport, stop
+        self._stream: Stream | None = None
+
+    def read(self, most: int) -> list[memoryview]:
+        if self._stream is None:
+            self.context.add(REQUESTS)
+            span = self._stop - self.left, self._stop
+            self._stream, found = self._transport.open(self.obj, span, self.context)
+            self._accept(found)
+        if not (pieces := self._stream.read(most)):
+            raise Fault(f"the answer ended {self.left} bytes early", TRUNCATED)
+        self.left -= sum(map(len, pieces))
+        return pieces
+
+    def close(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
     def _accept(self, found: StoredObject) -> None:
-        _, size, version = planned = self._obj
+        _, size, version = planned = self.obj
         if None not in (size, found.size) and size != found.size:
             raise changed(planned, found)
         if version and found.version and not same_version(version, found.version):
@@ -189,4 +221,4 @@ class _RemoteBody(Body):
         if found.size is not None and found.size < self._stop:
             raise too_short(found.size)
         # Even where no version was planned, a resumed range continues the one that it began.
-        self._obj = planned._replace(version=found.version or version)
+        self.obj = planned._replace(version=found.version or version)
