@@ -132,7 +132,6 @@ def test_wrong_names_and_options_are_refused(tiny):
         dw.open(tiny[0]).read("lm_head.weight")
     for options, message in [
         ({"tp": 2}, "load_rank"),
-        ({"device": "cuda"}, "GPU"),
         ({"verfy": 0}, "'verify'"),
     ]:
         with pytest.raises(dw.ConfigError, match=message):

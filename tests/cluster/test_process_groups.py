@@ -129,3 +129,19 @@ def test_a_worker_that_dies_in_a_run_is_named(tiny):
 
     with dw.load(tiny[0], tp=2, device="cpu") as model, pytest.raises(dw.NodeLostError, match=r"(?i)rank 1"):
         model.run(work, process_group=True)
+
+
+def test_tensors_that_numpy_cannot_view_come_back(model):
+    def tensors(shard):
+        values = torch.arange(4.0) + shard.rank
+        return (
+            values.repeat_interleave(2).bfloat16()[::2],
+            torch.nn.Parameter(values.to(torch.float8_e4m3fn)),
+            values,
+        )
+
+    for rank, (rounded, parameter, plain) in enumerate(model.run(tensors)):
+        assert (rounded.dtype, parameter.dtype) == (torch.bfloat16, torch.float8_e4m3fn)
+        assert rounded.tolist() == parameter.float().tolist() == plain.tolist() == [*range(rank, rank + 4)]
+    futures = model.submit(lambda shard: torch.tensor(shard.rank, dtype=torch.bfloat16))
+    assert [future.result().item() for future in futures] == [0, 1, 2, 3]

@@ -4,17 +4,22 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import dask
 import numpy as np
 import pytest
+import torch
 from distributed import Client, LocalCluster
 
 import dask_weights as dw
+from dask_weights.cluster.names import WORKER_PLUGIN
 from dask_weights.memory.devices import visible_gpus
 from tests.support.arenas import bits, eventually
 from tests.support.checkpoints import llama, save
-from tests.support.cupy_double import cupy_double
+from tests.support.cupy_double import TWINS, cupy_double
 from tests.support.halves import half_of
 
 # So that one real GPU is enough.
@@ -22,7 +27,7 @@ ON_GPU = {"device": "cuda", "ranks_per_device": 2}
 NORM = "model.norm.weight"
 
 
-@pytest.fixture(scope="module", params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=TWINS)
 def machine(request):
     with cupy_double(memory=16 << 20) if request.param == "double" else contextlib.nullcontext() as double:
         if not visible_gpus():
@@ -83,6 +88,78 @@ def test_a_function_runs_with_its_ranks_gpu_current(client, tiny):
     with dw.load(tiny[0], client=client, tp=2, **ON_GPU) as model:
         assert model.run(agrees) == [True, True]
         assert client.gather(model.submit(agrees)) == [True, True]
+
+
+def test_several_ranks_share_one_gpu(client, tiny):
+    dp = len(visible_gpus())
+    if dp > 2:
+        pytest.skip("needs at most two GPUs, as there are two workers")
+    with dw.load(tiny[0], client=client, tp=2, dp=dp, **ON_GPU) as model:
+        assert set(Counter(gpu_uuids(model)).values()) == {2}
+        assert contents(model) == [expected(half_of(tiny[1], rank)) for rank in range(2)] * dp
+
+
+def test_device_values_come_back_as_host_values(client, tiny):
+    def values(shard):
+        tensor = shard.to_torch()[NORM]
+        return shard[NORM], {"deep": [SimpleNamespace(array=shard[NORM])]}, tensor, tensor.bfloat16()
+
+    norm = tiny[1][NORM]
+    with dw.load(tiny[0], client=client, pp=1, **ON_GPU) as model:
+        [(array, nested, tensor, rounded)] = model.run(values)
+        [kept] = model.submit(lambda shard: shard[NORM])
+        assert client.submit(lambda array: type(array).__module__, kept).result() == "cupy"
+    assert type(array) is type(nested["deep"][0].array) is np.ndarray
+    assert bits(nested["deep"][0].array) == bits(array) == bits(norm)
+    assert torch.equal(tensor, torch.from_numpy(norm))
+    assert torch.equal(rounded, torch.from_numpy(norm).bfloat16())
+
+
+def test_a_group_of_one_rank_runs_collectives(client, tiny, machine):
+    """On NCCL, unless this is the double."""
+
+    def work(shard):
+        tensor = shard.to_torch()[NORM].clone()
+        for group in (None, shard.groups.tensor, shard.groups.pipeline, shard.groups.data):
+            torch.distributed.all_reduce(tensor, group=group)
+        torch.distributed.barrier()
+        return shard.groups.backend, str(shard.groups.world.bound_device_id), tensor
+
+    with dw.load(tiny[0], client=client, pp=1, **ON_GPU) as model:
+        [gpu] = model.run(lambda shard: shard[NORM].data.device_id)
+        for _ in range(2):
+            [(backend, device, tensor)] = model.run(work, process_group=True)
+            assert (backend, device) == (("gloo", "None") if machine else ("nccl", f"cuda:{gpu}"))
+            assert torch.equal(tensor, torch.from_numpy(tiny[1][NORM]))
+
+
+def test_a_worker_answers_while_the_driver_is_slow_to_allocate_and_to_free(client, tiny, double):
+    def slow_driver():
+        from cupy.cuda import runtime
+        from distributed import get_worker
+
+        worker, answered = get_worker(), []
+
+        def slowly(call):
+            def wait_for_the_event_loop(*arguments):
+                heard = threading.Event()
+                worker.loop.add_callback(lambda: (store.release(["no such slot"]), heard.set()))
+                answered.append((call.__name__, heard.wait(20)))
+                setattr(runtime, call.__name__, call)
+                return call(*arguments)
+
+            return wait_for_the_event_loop
+
+        store, worker.answered = worker.plugins[WORKER_PLUGIN], answered
+        runtime.malloc, runtime.free = slowly(runtime.malloc), slowly(runtime.free)
+
+    dw.load(tiny[0], client=client, tp=2, **ON_GPU).close()  # which installs the plugin
+    eventually(lambda: double.used(0) == double.used(1) == 0)
+    client.gather([client.submit(slow_driver, workers=[at], pure=False) for at in client.nthreads()])
+    dw.load(tiny[0], client=client, tp=2, **ON_GPU).close()
+    eventually(lambda: double.used(0) == double.used(1) == 0)
+    answers = client.run(lambda dask_worker: dask_worker.answered)
+    assert list(answers.values()) == [[("malloc", True), ("free", True)]] * 2
 
 
 def test_too_few_gpus_are_refused_unless_ranks_may_share(client, tiny, double):

@@ -100,6 +100,22 @@ def test_under_torchrun_the_local_rank_picks_the_gpu(double, tiny, monkeypatch):
     assert double.contexts() == [1]
 
 
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_process_that_is_shown_one_gpu_takes_it(tiny, monkeypatch, device):
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with cupy_double(visible="1") as double:
+        assert contents(dw.load_rank(tiny[0], tp=2, device=device)) == contents(half_of(tiny[1], 1))
+        assert double.contexts() == [1]
+
+
+def test_ranks_on_a_host_with_one_gpu_do_not_share_it_unasked(tiny, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with cupy_double(gpus=1) as double:
+        assert dw.load_rank(tiny[0], rank=1, tp=2).device == "cpu"
+        assert not double.here.started
+
+
 def test_staging_is_bounded_and_goes_when_the_load_ends(double, tmp_path):
     weight = noise("float32", (3000, 1000))
     with dask.config.set({"weights.staging-bytes": "1MiB"}):

@@ -13,7 +13,9 @@ def test_each_gpu_gets_a_worker_even_if_cuda_was_used_before(gpus, tiny):
     cupy.zeros(1)
     with dw.load(tiny[0], pp=1, dp=len(gpus)) as model:
         places = model.run(lambda shard: (shard["lm_head.weight"].data.device_id, visible_gpus()[0].uuid))
+        seen = model.run(lambda shard: len(visible_gpus()))
     assert sorted(places) == sorted((0, gpu.uuid) for gpu in gpus)
+    assert seen == [len(gpus)] * len(gpus)  # as under dask-cuda: all of them, with the worker's own first
 
 
 def test_with_too_few_gpus_auto_uses_host_memory_and_says_so(tiny):
@@ -21,6 +23,7 @@ def test_with_too_few_gpus_auto_uses_host_memory_and_says_so(tiny):
         assert model.run(lambda shard: shard.device) == ["cpu", "cpu"]
         assert "Using host memory: there are 2 ranks but 1 GPU" in model.plan.summary()
         assert not list(double.folder.glob("context-*"))
+        assert not double.here.started
 
 
 def test_with_too_few_gpus_cuda_is_refused(tiny):

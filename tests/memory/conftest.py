@@ -3,10 +3,10 @@ import contextlib
 import pytest
 
 from dask_weights.memory.devices import visible_gpus
-from tests.support.cupy_double import cupy_double, double, gpus  # noqa: F401
+from tests.support.cupy_double import TWINS, cupy_double, double, gpus  # noqa: F401
 
 
-@pytest.fixture(params=["host", "double", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", *TWINS])
 def device(request):
     """Each device that an arena can be on."""
     if request.param == "real" and not visible_gpus():

@@ -58,6 +58,12 @@ def test_the_next_read_does_not_wait_for_the_last_copy(double):
         assert sum(len(queue.work) for queue in double.here.queues.values()) == 1
 
 
+def test_staging_does_not_grow_once_the_bus_has_enough_to_do(double):
+    arena = allocate(slices_of(("uint8", ROWS.shape)), "cuda", Tuning())
+    assert stream_rows(arena) == bits(ROWS)
+    assert (double.here.calls["hostAlloc"], double.here.calls["eventCreate"]) == (4, 4)
+
+
 def test_a_column_cut_is_one_2d_copy_straight_from_scratch(double):
     arena, context = allocate(slices_of(("uint8", (64, 200))), "cuda", Tuning()), TaskContext()
     with arena.writer(context) as writer:

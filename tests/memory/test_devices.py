@@ -1,7 +1,10 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from dask_weights.config import Tuning
 from dask_weights.memory.arena import allocate
@@ -14,7 +17,32 @@ MiB = 1 << 20
 
 def test_listing_gpus_opens_no_context(double):
     assert [(gpu.index, gpu.uuid) for gpu in visible_gpus()] == list(enumerate(double.uuids))
-    assert double.contexts() == []
+    assert double.contexts() == [] and not double.here.started
+
+
+def test_a_process_that_has_listed_the_gpus_can_still_fork(gpus):
+    code = """
+import os, sys
+from dask_weights.memory.devices import current_gpu, visible_gpus
+print(*[gpu.uuid for gpu in visible_gpus()], flush=True)
+if not os.fork():
+    os._exit(current_gpu())
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [g.uuid for g in gpus]
+
+
+def test_cuda_starts_through_calls_that_give_up_the_gil(double):
+    """CuPy holds it in getDevice and setDevice, which take seconds if they have to start CUDA."""
+    allocate(slices_of(("uint8", (8,))), "cuda", Tuning(), gpu=1)
+    assert (double.contexts(), double.here.stalls) == ([1], [])
+
+
+@pytest.mark.parametrize(("toolkit", "cupy"), [("cuda12", "cupy-cuda12x"), ("cuda13", "cupy-cuda13x")])
+def test_the_extras_bring_the_toolkit_that_a_machine_with_only_a_driver_lacks(toolkit, cupy):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    [wanted] = map(Requirement, project["optional-dependencies"][toolkit])
+    assert (wanted.name, wanted.extras) == (cupy, {"ctk"})
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("2,0", [2, 0]), ("", []), ("1,7,0", [1])])

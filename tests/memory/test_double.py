@@ -3,16 +3,19 @@
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from dask_weights.dtypes import DTYPES
+from dask_weights.memory.cuda.kernels import SOURCE
 from dask_weights.memory.cuda.runtime import device_array, device_dtype
 from dask_weights.memory.geometry import c_strides
 from tests.support.cupy_double import cupy_double
 
-MODULES = ("cupy", "cupy.cuda", "cupy.cuda.runtime")
+MODULES = ("cupy", "cupy.cuda", "cupy.cuda.memory", "cupy.cuda.runtime")
 
 
 def offered():
@@ -40,7 +43,7 @@ def real_parameters(function):
     if written is None:
         return own_parameters(function)
     entries = [entry.partition("=") for entry in written[1].split(", ") if entry not in ("", "*")]
-    return [(left.split()[-1], bool(equals)) for left, equals, _ in entries]
+    return [(left.split()[-1].lstrip("*"), bool(equals)) for left, equals, _ in entries]
 
 
 def own_parameters(function):
@@ -56,7 +59,7 @@ def test_everything_in_the_double_is_in_cupy_with_the_same_signature():
             real = getattr(real, name)
         if type(value) is int:
             assert value == real, path
-        elif callable(value) and path != ["ndarray"]:  # it takes *args; the next test calls it
+        elif callable(value) and path not in (["ndarray"], ["RawKernel"]):  # later tests call these
             assert own_parameters(value) == real_parameters(real), path
         checked.add(path[-1])
     assert {
@@ -95,16 +98,57 @@ def test_copies_are_deferred_and_checked(double):
     import cupy
 
     runtime = cupy.cuda.runtime
-    array, pinned, stream = cupy.zeros(64, np.uint8), cupy.cuda.PinnedMemory(64), cupy.cuda.Stream()
+    array, pinned, stream = cupy.zeros(64, np.uint8), runtime.hostAlloc(64, 0), cupy.cuda.Stream()
     target, kind = array.data.ptr, runtime.memcpyHostToDevice
-    runtime.memcpyAsync(target, pinned.ptr, 64, kind, stream.ptr)
+    runtime.memcpyAsync(target, pinned, 64, kind, stream.ptr)
     assert not array.get().any()
     stream.synchronize()
     assert array.get().all()
-    for wrong in [(target + 1, pinned.ptr, 64), (target, pinned.ptr + 1, 64), (pinned.ptr, target, 64)]:
+    for wrong in [(target + 1, pinned, 64), (target, pinned + 1, 64), (pinned, target, 64)]:
         with pytest.raises(runtime.CUDARuntimeError, match="InvalidValue"):
             runtime.memcpyAsync(*wrong, kind, stream.ptr)
     with pytest.raises(runtime.CUDARuntimeError, match="Pitch"):
-        runtime.memcpy2DAsync(target, 4, pinned.ptr, 8, 8, 2, kind, stream.ptr)
+        runtime.memcpy2DAsync(target, 4, pinned, 8, 8, 2, kind, stream.ptr)
     with cupy.cuda.Device(1), pytest.raises(runtime.CUDARuntimeError):
-        runtime.memcpyAsync(target, pinned.ptr, 64, kind, stream.ptr)
+        runtime.memcpyAsync(target, pinned, 64, kind, stream.ptr)
+
+
+def test_cuda_does_not_survive_a_fork(double):
+    code = """
+import os, cupy
+from dask_weights.memory.cuda.runtime import on_gpu
+cupy.cuda.runtime.getDeviceCount()
+if not os.fork():
+    with on_gpu(0, "Nothing works"):
+        os._exit(0)
+os.wait()
+"""
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert re.search(r"DeviceError: .*cudaErrorInitializationError.*forked.*'spawn'", child.stderr)
+
+
+def test_a_kernel_is_deferred_and_its_arguments_are_checked(double):
+    import cupy
+
+    kernel = cupy.RawKernel('extern "C" __global__ void put(char *to, int value) { *to = value; }', "put")
+    array, stream = cupy.zeros(1, np.uint8), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        kernel((1,), (1,), (array.data.ptr, np.int32(7)))
+    assert array.get() == 0
+    stream.synchronize()
+    assert array.get() == 7
+    with pytest.raises(AssertionError, match="garbage"):
+        kernel((1,), (1,), (array.data.ptr, 7))
+    with pytest.raises(cupy.cuda.driver.CUDADriverError, match="IllegalAddress"):
+        kernel((1,), (1,), (np.zeros(1).ctypes.data, np.int32(7)))
+
+
+def test_nvidias_compiler_takes_our_kernels():
+    """It needs no GPU."""
+    cupy = pytest.importorskip("cupy")
+    nvrtc, source = cupy.cuda.nvrtc, SOURCE.read_text()
+    assert cupy.RawKernel(source, "cast").name == "cast"
+    program = nvrtc.createProgram(source, SOURCE.name, (), ())
+    nvrtc.compileProgram(program, ("--std=c++17", "-ftz=true", "-arch=sm_90"))
+    assert nvrtc.getProgramLog(program).strip("\0") == ""
+    assert all(name in nvrtc.getCUBIN(program) for name in (b".text.cast", b".text.scatter"))

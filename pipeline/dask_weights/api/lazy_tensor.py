@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_weights.boxes import Shape
+from dask_weights.boxes import Shape, extent
 from dask_weights.checkpoint.index import block_shape
 from dask_weights.config import MiB
 from dask_weights.dtypes import DTYPES, ITEMSIZE
+from dask_weights.memory.cuda.runtime import device_copy
 from dask_weights.transfer.box_reader import BoxReader
 
 # Worth a task where a tensor has no grid. A stepped index holds as much at once.
@@ -22,7 +23,7 @@ _BLOCK_BYTES = 32 * MiB
 
 
 class LazyTensor:
-    """Indexing gives a NumPy array, as NumPy would for integers, slices, `...` and None."""
+    """Indexing gives a NumPy or CuPy array, as NumPy would for integers, slices, `...` and None."""
 
     def __init__(
         self, reader: BoxReader, name: str, read: Callable[[Iterable[Any]], list[Any]] | None = None
@@ -58,24 +59,12 @@ class LazyTensor:
         return None if self._stored.chunks is None else self._stored.chunk_shape
 
     def __getitem__(self, index: Any) -> Any:
-        index = tuple(map(self._basic, index if isinstance(index, tuple) else (index,)))
-        try:
-            # NumPy checks the index on an array of this shape that has no memory.
-            form = np.broadcast_to(False, self.shape)[index]
-        except (IndexError, TypeError, ValueError) as error:
-            raise type(error)(f"Cannot index {self.name} of shape {list(self.shape)}: {error}.") from None
-        ranges = _ranges(index, self.shape)
-        result = np.empty([len(span) for span in ranges], self.dtype)
-        if result.size:
-            flips: Any = [slice(None, None, -1 if span.step < 0 else 1) for span in ranges]
-            self._fill(result[*flips, ...], [span[::-1] if span.step < 0 else span for span in ranges])
-        result = result.reshape(form.shape)
-        return result if isinstance(form, np.ndarray) else result[()]
+        return self._take(index, on_gpu=self._reader.gpu is not None)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError(f"{self.name} is not in memory, so an array of it is always a copy.")
-        return np.asarray(self[...], dtype)
+        return np.asarray(self._take(..., on_gpu=False), dtype)
 
     def to_dask(self) -> Any:
         """A `dask.array` on the stored grid. It reads when computed, even if the checkpoint is closed."""
@@ -95,6 +84,26 @@ class LazyTensor:
 
     def __repr__(self) -> str:
         return f"<LazyTensor {self.name!r}: {self.dtype.name} {list(self.shape)}>"
+
+    def _take(self, index: Any, on_gpu: bool) -> Any:
+        index = tuple(map(self._basic, index if isinstance(index, tuple) else (index,)))
+        try:
+            # NumPy checks the index on an array of this shape that has no memory.
+            form = np.broadcast_to(False, self.shape)[index]
+        except (IndexError, TypeError, ValueError) as error:
+            raise type(error)(f"Cannot index {self.name} of shape {list(self.shape)}: {error}.") from None
+        ranges = _ranges(index, self.shape)
+        shape, gpu = tuple([len(span) for span in ranges]), self._reader.gpu if on_gpu else None
+        # A box goes straight to the GPU. What has steps is put together on the host first.
+        straight = gpu is not None and all(span.step == 1 or len(span) < 2 for span in ranges)
+        result = self._reader.empty(shape, self.dtype.name) if straight else np.empty(shape, self.dtype)
+        if result.size:
+            flips: Any = [slice(None, None, -1 if span.step < 0 else 1) for span in ranges]
+            self._fill(result[*flips, ...], [span[::-1] if span.step < 0 else span for span in ranges])
+        if gpu is not None:
+            return (result if straight else device_copy(gpu, result)).reshape(form.shape)
+        result = result.reshape(form.shape)
+        return result if isinstance(form, np.ndarray) else result[()]
 
     def _basic(self, item: Any) -> Any:
         if item is None or item is Ellipsis or isinstance(item, slice):
@@ -121,7 +130,8 @@ class LazyTensor:
         count = max(1, _BLOCK_BYTES // (math.prod(tile) * self.dtype.itemsize))
         steps = tuple(slice(None, None, span.step) for span in ranges)
         while batch := list(itertools.islice(parts, count)):
-            arrays = self._read([(self.name, [bounds for bounds, _ in part]) for part in batch])
+            boxes = [tuple(bounds for bounds, _ in part) for part in batch]
+            arrays = self._read([(self.name, box, np.empty(extent(box), self.dtype)) for box in boxes])
             for part, array in zip(batch, arrays, strict=True):
                 out[tuple(place for _, place in part)] = array[steps]
 

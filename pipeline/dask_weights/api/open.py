@@ -12,11 +12,12 @@ from typing import Any, Self
 
 from dask_weights import plugins
 from dask_weights.api.lazy_tensor import LazyTensor
-from dask_weights.api.rank import local_ranks, own_rank
+from dask_weights.api.rank import local_ranks, own_gpu, own_rank
 from dask_weights.api.side_files import local_copy
 from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, byte_count, split_options
 from dask_weights.errors import CancelledError, ConfigError, ModelStateError
+from dask_weights.memory.cuda.staging import common_ring
 from dask_weights.models.casts import target_dtypes
 from dask_weights.progress import TaskContext
 from dask_weights.storage.secrets import redact
@@ -32,8 +33,12 @@ _SENDER = {"load": "open", "rank": 0, "node": "this process"}
 
 
 def open(source: str | os.PathLike[str], **options: Any) -> OpenCheckpoint:
-    """A mapping from stored names to lazy tensors. Only metadata is read here."""
-    return OpenCheckpoint(_reading_options(source, options))
+    """A mapping from stored names to lazy tensors. Only metadata is read here.
+
+    With `device="cuda"` they give CuPy arrays, on the GPU that `load_rank` would take now.
+    """
+    loading = _reading_options(source, options)
+    return OpenCheckpoint(loading, own_gpu() if loading.device == "cuda" else None)
 
 
 def side_files(source: str | os.PathLike[str], **options: Any) -> Path:
@@ -46,10 +51,6 @@ def _reading_options(source: Any, options: Mapping[str, Any]) -> WeightLoadingCo
     loading, distributed = split_options(source, options)
     if distributed != DistributedConfig():
         raise ConfigError("An open checkpoint is not cut into ranks. Index its tensors, or use dw.load_rank.")
-    if loading.device == "cuda":
-        raise ConfigError(
-            "An open checkpoint gives host arrays. For a GPU, hand read() tensors that are on it."
-        )
     return loading
 
 
@@ -60,10 +61,12 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, loading: WeightLoadingConfig) -> None:
+    def __init__(self, loading: WeightLoadingConfig, gpu: int | None = None) -> None:
         index = open_checkpoint(loading, plugins.formats)
         self._index, self._facts = index, describe_source(index, loading)
-        self._reader = BoxReader(index, loading, target_dtypes(index, loading.dtype, plugins.precisions))
+        self._reader = BoxReader(index, loading, target_dtypes(index, loading.dtype, plugins.precisions), gpu)
+        # Empty until a read goes to a GPU. Held so that later reads need not pin memory again.
+        self._staging: object = common_ring(loading.tuning.staging_bytes)
         self.source: str = index.location.label
         self.format: str = index.format
         self.verified: bool = self._facts["verified"]
@@ -125,7 +128,7 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
     def close(self) -> None:
         """Stop the reads that are under way, and refuse others."""
         with self._lock:
-            self.closed = True
+            self.closed, self._staging = True, None
             self._record.end()
             for context in self._under_way:
                 context.stop.set()

@@ -14,9 +14,9 @@ from dask_weights.checkpoint.open import open_checkpoint
 from dask_weights.config import DistributedConfig, WeightLoadingConfig, split_options, switch
 from dask_weights.errors import ConfigError
 from dask_weights.memory.arena import allocate
-from dask_weights.memory.cuda.driver import has_context
+from dask_weights.memory.cuda.driver import has_context, start_cuda
 from dask_weights.memory.destination import Destination
-from dask_weights.memory.devices import current_gpu
+from dask_weights.memory.devices import current_gpu, visible_gpus
 from dask_weights.memory.shard import Shard
 from dask_weights.models.slices import Layout, Slices
 from dask_weights.planning.assignment import Assignment, assign
@@ -110,17 +110,27 @@ def _rank_in(layout: Layout, rank: int | None, given: bool) -> int:
 def _place_here(
     rank: int, slices: Slices, loading: WeightLoadingConfig, distributed: DistributedConfig
 ) -> Placement:
-    placer = Placer(distributed, [this_node(f"rank-{rank}", gpus=loading.device != "cpu")])
-    placement, notes = placer.own_rank(rank, Need(slices.nbytes, 0), loading.device, local_ranks(), _gpu)
+    if loading.device == "cuda":
+        start_cuda()  # as it will be anyway, and listing the GPUs is then quicker
+    node = this_node(f"rank-{rank}", gpus=loading.device != "cpu")
+    # SLURM and Ray can show each process its own GPU alone. The other ranks then do not compete for it.
+    given = len(node.gpus) == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+    placement, notes = Placer(distributed, [node]).own_rank(
+        rank, Need(slices.nbytes, 0), loading.device, 1 if given else local_ranks(), _gpu
+    )
     for note in notes:
         logger.warning(note)
     return placement
 
 
-def _gpu(node: Node) -> NodeGpu:
+def own_gpu() -> int:
     """The process's current GPU if it has chosen one, and else that of torchrun's local rank."""
     current, local_rank = current_gpu(), _environment("LOCAL_RANK")
-    return node.gpus[current if current or has_context(0) else (local_rank or 0) % len(node.gpus)]
+    return current if current or has_context(0) else (local_rank or 0) % max(1, len(visible_gpus()))
+
+
+def _gpu(node: Node) -> NodeGpu:
+    return node.gpus[own_gpu()]
 
 
 def _fill(

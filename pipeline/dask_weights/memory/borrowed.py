@@ -14,7 +14,7 @@ from dask_weights.dtypes import DTYPES, ITEMSIZE, OPAQUE, as_bytes, with_real_dt
 from dask_weights.errors import ConfigError
 from dask_weights.memory.cuda.runtime import DeviceTensor, device_array, device_dtype, import_cupy
 from dask_weights.memory.cuda.staging import common_ring
-from dask_weights.memory.cuda.writer import Uploads
+from dask_weights.memory.cuda.uploads import Uploads
 from dask_weights.memory.destination import Destination, HostMemory, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
@@ -114,6 +114,17 @@ class _EitherWriter(Writer):
 
     def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
         self._writer(index).place(index, offset, values)
+
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        return self._writer(index).read(index, offset, shape)
+
+    def on_device(self, index: int) -> bool:
+        return self._writer(index).on_device(index)
+
+    def patch(
+        self, index: int, offset: Shape, shape: Shape, positions: np.ndarray, values: np.ndarray
+    ) -> None:
+        self._writer(index).patch(index, offset, shape, positions, values)
 
     def _writer(self, index: int) -> Writer:
         return self._host if isinstance(self._targets[index], np.ndarray) else self._device

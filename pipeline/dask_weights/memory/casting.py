@@ -23,3 +23,20 @@ def copy_values(target: np.ndarray, values: np.ndarray) -> bool:
             values = values.astype(np.float32)  # torch rounds twice
         np.copyto(target, values, casting="unsafe")
     return True
+
+
+def put_values(target: np.ndarray, positions: np.ndarray, values: np.ndarray) -> None:
+    """Set the elements that `positions` count in C order to the bits of `values`."""
+    check_patch(target.size, target.itemsize, positions, values)
+    plain = _INTEGERS.get(target.itemsize, np.dtype(f"V{target.itemsize}"))
+    if target.flags.c_contiguous:
+        target.view(plain).reshape(-1)[positions] = values.view(plain)
+    else:
+        target.view(plain)[np.unravel_index(positions, target.shape)] = values.view(plain)
+
+
+def check_patch(size: int, itemsize: int, positions: np.ndarray, values: np.ndarray) -> None:
+    if values.itemsize != itemsize or values.shape != positions.shape:
+        raise ValueError(f"Expected {len(positions)} values of {itemsize} bytes, not {values!r}.")
+    if len(positions) and not 0 <= positions.min() <= positions.max() < size:
+        raise IndexError(f"A position is outside a box of {size} elements.")

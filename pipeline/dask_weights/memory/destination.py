@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_weights.boxes import Shape
+from dask_weights.memory.casting import put_values
 from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
 
@@ -35,6 +36,25 @@ class Writer(ABC):
         The copy may still be under way on return if `values` is a view of `scratch`; any other array
         is the caller's again at once.
         """
+
+    @abstractmethod
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        """What a box of a slice holds after all that this writer has done, with one of the `OPAQUE` dtypes.
+
+        It is a view of host memory, and a dense copy of a device's.
+        """
+
+    def on_device(self, index: int) -> bool:
+        """Whether `read` costs a copy back."""
+        return False
+
+    def patch(
+        self, index: int, offset: Shape, shape: Shape, positions: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Set the elements of a box that `positions` count in C order, each once, to the bits of `values`."""
+        held = self.read(index, offset, shape)
+        put_values(held, positions, values)
+        self.place(index, offset, held)
 
 
 class Destination(ABC):

@@ -7,19 +7,20 @@ from pathlib import Path
 
 import psutil
 
-from dask_weights.memory.cuda.driver import Gpu, list_gpus
+from dask_weights.memory.cuda.driver import Gpu, list_gpus, start_cuda
 from dask_weights.memory.cuda.runtime import cuda_errors, import_cupy
 
 __all__ = ["Gpu", "current_gpu", "host_memory_available", "visible_gpus"]
 
 
 def visible_gpus() -> list[Gpu]:
-    """Empty without CuPy or a driver. It neither imports CuPy nor opens a context."""
+    """Empty without CuPy or a driver. It neither imports CuPy nor initialises CUDA."""
     return list_gpus() if importlib.util.find_spec("cupy") else []
 
 
 def current_gpu() -> int:
     """The index of this thread's GPU, as `torch.cuda.set_device` or CuPy chose it."""
+    start_cuda()
     with cuda_errors("Cannot find the current GPU"):
         return import_cupy().cuda.runtime.getDevice()
 

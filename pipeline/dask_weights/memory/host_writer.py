@@ -8,7 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from dask_weights.boxes import Shape
-from dask_weights.memory.casting import copy_values
+from dask_weights.memory.casting import copy_values, put_values
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import region
 from dask_weights.memory.scratch import Scratch, ScratchPool
@@ -34,6 +34,15 @@ class HostWriter(Writer):
         cast = copy_values(target, values)
         self.written += target.nbytes
         self._context.add(CAST if cast else PLACE, perf_counter() - began)
+
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        whole = self._array(index)
+        return whole[region(whole.shape, offset, shape)]
+
+    def patch(
+        self, index: int, offset: Shape, shape: Shape, positions: np.ndarray, values: np.ndarray
+    ) -> None:
+        put_values(self.read(index, offset, shape), positions, values)
 
     def close(self) -> None:
         self._scratch.close()

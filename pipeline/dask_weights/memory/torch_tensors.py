@@ -15,7 +15,7 @@ from dask_weights.config import Tuning
 from dask_weights.dtypes import with_real_dtype
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.memory.geometry import region
-from dask_weights.memory.handover import to_torch
+from dask_weights.memory.handover import from_torch, to_torch
 from dask_weights.memory.scratch import Scratch, ScratchPool
 from dask_weights.models.slices import Slices
 from dask_weights.progress import SECONDS, TaskContext
@@ -61,3 +61,10 @@ class _TorchWriter(Writer):
         began, tensor, values = perf_counter(), self._tensors[index], with_real_dtype(values)
         tensor[region(tensor.shape, offset, values.shape)].copy_(to_torch(values, values.dtype.name))
         self._context.add(SECONDS + ("cast" if tensor.is_cpu else "upload"), perf_counter() - began)
+
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        tensor = self._tensors[index]
+        return from_torch(tensor[region(tensor.shape, offset, shape)].cpu())
+
+    def on_device(self, index: int) -> bool:
+        return not self._tensors[index].is_cpu

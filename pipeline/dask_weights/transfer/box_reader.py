@@ -14,12 +14,13 @@ import numpy as np
 
 from dask_weights.binding.targets import is_torch
 from dask_weights.binding.torch_private import is_wrapper
-from dask_weights.boxes import Box, extent, whole
+from dask_weights.boxes import Box, Shape, extent, whole
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.dtypes import CASTABLE, DTYPES, dtype_name
 from dask_weights.errors import ConfigError
 from dask_weights.memory.borrowed import Borrowed
+from dask_weights.memory.cuda.runtime import device_empty
 from dask_weights.memory.destination import Destination
 from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.progress import TaskContext
@@ -32,7 +33,7 @@ class ReadRequest(NamedTuple):
 
     name: str
     box: Box | None = None  # a (start, stop) for each dim; None for the whole tensor
-    out: Any = None  # NumPy, CuPy or torch, of the box's shape; None for a new NumPy array
+    out: Any = None  # NumPy, CuPy or torch, of the box's shape; None for a new array
 
 
 class CheckedRequest(NamedTuple):
@@ -48,6 +49,7 @@ class BoxReader:
     checkpoint: Checkpoint
     loading: WeightLoadingConfig
     dtypes: Mapping[str, str]  # of new arrays, by name
+    gpu: int | None = None  # where they are made; None for the host
 
     def check(self, request: str | Sequence[Any], rank: int = 0) -> CheckedRequest:
         name, box, out = ReadRequest(request) if isinstance(request, str) else ReadRequest(*request)
@@ -65,9 +67,7 @@ class BoxReader:
         batches: int = 1,
     ) -> list[Any]:
         """Each request's array. All are checked before any is written."""
-        arrays: list[Any] = [
-            np.empty(piece.shape, DTYPES[piece.dtype]) if out is None else out for piece, out, _ in requests
-        ]
+        arrays = [self.empty(piece.shape, piece.dtype) if out is None else out for piece, out, _ in requests]
         destinations = [
             self._destination([requests[at].piece for at in group], [arrays[at] for at in group], by_torch)
             for by_torch in (False, True)
@@ -83,8 +83,11 @@ class BoxReader:
                 destination.finish()
         return arrays
 
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return np.empty(shape, DTYPES[dtype]) if self.gpu is None else device_empty(self.gpu, shape, dtype)
+
     def of_tensor(self, name: str) -> BoxReader:
-        """A reader that knows one tensor only, and so is small enough to send to a worker."""
+        """A reader of host arrays that knows one tensor only, and so is small enough to send to a worker."""
         return BoxReader(self.checkpoint.only([name]), self.loading, {name: self.dtypes[name]})
 
     def _destination(self, pieces: list[TensorSlice], arrays: list[Any], by_torch: bool) -> Destination:

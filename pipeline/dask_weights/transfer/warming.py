@@ -57,5 +57,8 @@ class _Discarder(Writer):
             self._buffer = np.empty(nbytes, np.uint8)
         return self._buffer[:nbytes]
 
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        raise TypeError("Warming a cache keeps no values to read.")
+
     def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
         pass

@@ -3,15 +3,16 @@
     def test_something(gpus):        # `from tests.support.cupy_double import gpus`
         import cupy                  # only inside the test
 
-The `gpus` fixture runs a test twice: on the double, and on real CuPy under `pytest -m gpu`. The `double`
-fixture, or `with cupy_double(gpus=2, memory=64 << 20) as double:`, gives the double alone. It holds in this
-process and, through the environment, in every Python process started meanwhile, so start workers inside it.
-Make and read device arrays with `cupy.asarray(host)` and `array.get()`.
+The `gpus` fixture makes twins of a test: one on the double, and one on real CuPy for `pytest -m gpu`.
+The `double` fixture, or `with cupy_double(gpus=2, memory=64 << 20) as double:`, gives the double alone. It
+holds in this process and, through the environment, in every Python process started meanwhile, so start
+workers inside it. Make and read device arrays with `cupy.asarray(host)` and `array.get()`.
 
-The double is as unkind as CUDA is allowed to be. A copy runs only when something waits for it. Device memory
-starts as garbage, becomes garbage when freed, and its addresses mean nothing to the host. Bounds, pitches,
-argument types and the current device are checked. It has only the calls that we use, and a test holds their
-signatures to the real ones. It runs no kernels, and its DLPack export gives torch a CPU tensor.
+The double is as unkind as CUDA is allowed to be. A copy or a kernel runs only when something waits for it.
+Device memory starts as garbage, becomes garbage when freed, and its addresses mean nothing to the host.
+Bounds, pitches, argument types and the current device are checked, and CUDA does not survive a fork. It has
+only the calls that we use, and a test holds their signatures to the real ones. A RawKernel is compiled for
+the host, CuPy's own kernels are absent, and its DLPack export gives torch a CPU tensor.
 """
 
 import contextlib
@@ -27,9 +28,12 @@ from pathlib import Path
 
 import pytest
 
+from dask_weights.memory.cuda.driver import start_cuda
 from dask_weights.memory.devices import visible_gpus
 
 SITE = Path(__file__).parent / "site"
+TWINS = [pytest.param("double", marks=pytest.mark.double), pytest.param("real", marks=pytest.mark.gpu)]
+_MODULES = ("cupy", "cuda_compiler", "cuda_driver", "cuda_machine")
 
 
 @dataclass
@@ -79,9 +83,7 @@ def cupy_double(gpus=2, memory=256 << 20, visible=None, nvml=True):
 
 
 def _unimport():
-    names = [
-        name for name in sys.modules if name.partition(".")[0] in ("cupy", "cuda_machine", "cuda_driver")
-    ]
+    names = [name for name in sys.modules if name.partition(".")[0] in _MODULES]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -91,8 +93,9 @@ def double():
         yield machine
 
 
-@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=TWINS)
 def gpus(request):
     """The visible GPUs: two of the double's, or the real ones."""
     with cupy_double() if request.param == "double" else contextlib.nullcontext():
+        start_cuda()  # or a process would be started to list them
         yield visible_gpus() or pytest.skip("needs an NVIDIA GPU and CuPy")

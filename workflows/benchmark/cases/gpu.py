@@ -36,15 +36,16 @@ def pinned_upload_rate(nbytes):
     from cupy.cuda import runtime
 
     size, stream = min(nbytes, 256 << 20), cuda.Stream(non_blocking=True)
-    host, device, count = cuda.PinnedMemory(size), runtime.malloc(size), nbytes // size
+    host, device, count = runtime.hostAlloc(size, 0), runtime.malloc(size), nbytes // size
     try:
         began = time.perf_counter()
         for _ in range(count):
-            runtime.memcpyAsync(device, host.ptr, size, runtime.memcpyHostToDevice, stream.ptr)
+            runtime.memcpyAsync(device, host, size, runtime.memcpyHostToDevice, stream.ptr)
         stream.synchronize()
         return count * size / (time.perf_counter() - began)
     finally:
         runtime.free(device)
+        runtime.freeHost(host)
 
 
 def host_read_rate(path):

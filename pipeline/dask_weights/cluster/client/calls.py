@@ -17,6 +17,7 @@ from dask_weights.cluster.client.model_state import ModelState, RegistryClient
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status, supervise
 from dask_weights.cluster.dask_private import finished, known_keys
 from dask_weights.cluster.worker.call_task import Call, GroupSpec, call_on_shard, close_group, open_group
+from dask_weights.cluster.worker.results import unpack_result
 from dask_weights.errors import CancelledError, ClusterError, ConfigError, ModelStateError, NodeLostError
 
 _CLOSE_GROUP_SECONDS = 5.0
@@ -166,7 +167,7 @@ class _RunOperation(_CallOperation):
                     f"The call{', or a Future given to it,' * bool(self.call.inputs)} was cancelled."
                 )
             raise min(errors, key=lambda error: isinstance(error, CancelledError))
-        return await self.registry.scheduler.client.gather(futures)
+        return list(map(unpack_result, await self.registry.scheduler.client.gather(futures)))
 
     async def recover(self, lost: Losses, waited: float) -> bool:
         paused = all("paused" in why for why in lost.values())

@@ -16,6 +16,7 @@ from distributed import Future, get_worker, secede
 
 from dask_weights.cluster.dask_private import is_wanted
 from dask_weights.cluster.worker import process_groups
+from dask_weights.cluster.worker.results import keep_result, pack_result
 from dask_weights.cluster.worker.shard_store import ShardRef, state_of
 from dask_weights.config import switch
 from dask_weights.errors import CancelledError, ConfigError
@@ -40,8 +41,13 @@ class GroupSpec(NamedTuple):
 
 
 def pack_call(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], process_group: Any
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    process_group: Any,
+    stays: bool = False,
 ) -> Call:
+    """A result that `stays` is a future's value on its worker. Any other goes to the caller."""
     if not callable(function):
         raise ConfigError(f"Expected a function of the shard, not a {type(function).__name__}.")
     inputs, file = _futures_in([args, kwargs]), io.BytesIO()
@@ -51,7 +57,7 @@ def pack_call(
         def persistent_id(self, value: Any) -> int | None:
             return numbers.get(id(value))
 
-    (InputPickler if inputs else cloudpickle.Pickler)(file).dump((function, args, kwargs))
+    (InputPickler if inputs else cloudpickle.Pickler)(file).dump((function, args, kwargs, stays))
     return Call(file.getvalue(), inputs, switch("process_group", process_group, if_none=False))
 
 
@@ -61,8 +67,8 @@ def pack_submission(function: Callable[..., Any], args: Sequence[Any], kwargs: M
     try:
         inspect.signature(function).bind_partial(process_group=None)
     except (TypeError, ValueError):  # ValueError: it has no signature
-        return pack_call(function, args, rest, rest.pop("process_group", False))
-    return pack_call(function, args, rest, False)
+        return pack_call(function, args, rest, rest.pop("process_group", False), stays=True)
+    return pack_call(function, args, rest, False, stays=True)
 
 
 def _futures_in(values: list[Any]) -> list[Any]:
@@ -98,7 +104,7 @@ def call_on_shard(
     rendezvous: process_groups.Rendezvous,
     *inputs: Any,
 ) -> Any:
-    function, args, kwargs = _InputUnpickler(pickled, inputs).load()
+    function, args, kwargs, stays = _InputUnpickler(pickled, inputs).load()
     with ExitStack() as stack:
         shard = stack.enter_context(state_of(ref).reading(ref.generation, layout))
         if gpu is not None:
@@ -110,7 +116,8 @@ def call_on_shard(
                 process_groups.joined(rendezvous, shard, group.ranks, gpu, group.own_gpus, group.timeout)
             )
         try:
-            return function(shard, *args, **kwargs)
+            result = function(shard, *args, **kwargs)
+            return keep_result(result) if stays else pack_result(result, on_gpu=gpu is not None)
         except Exception as error:
             error.add_note(f"Raised on rank {ref.rank}, worker {ref.node}.")
             raise

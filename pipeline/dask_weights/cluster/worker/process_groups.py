@@ -33,6 +33,8 @@ Rendezvous = tuple[str, str, int]  # token, host, port
 LINGER_SECONDS = 5.0
 _CONNECT_SECONDS = 20.0
 _UNUSED_TAG = 0x7FFFFFF0
+# When NCCL loses a rank. torch's default ends the process instead, and with it the shards that it holds.
+_ABORT_COLLECTIVES = "2"
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,14 @@ class _Membership:
         self.variables: list[str] = []
         self.excepthook = sys.excepthook
 
-    def use_interface(self, interface: str) -> None:
-        # torch takes this from the environment alone, also for groups that the function makes itself.
-        for variable, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
+    def configure(self, interface: str) -> None:
+        # torch takes these from the environment alone, also for groups that the function makes itself.
+        settings = {
+            "GLOO_SOCKET_IFNAME": interface,
+            "NCCL_SOCKET_IFNAME": f"={interface}",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": _ABORT_COLLECTIVES,
+        }
+        for variable, value in settings.items():
             if variable not in os.environ:
                 os.environ[variable] = value
                 self.variables.append(variable)
@@ -134,9 +141,11 @@ def joined(
     member = _enrol(rendezvous[0], backend, timeout)
     try:
         with torch.cuda.device(gpu) if on_gpu else contextlib.nullcontext():
-            member.use_interface(_interface_towards(*rendezvous[1:]))
+            member.configure(_interface_towards(*rendezvous[1:]))
             store, rank = _meet(rendezvous, member, shard.rank, ranks, timeout), ranks.index(shard.rank)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=len(ranks))
+            # Without a device, NCCL's barrier guesses one from the rank.
+            device = torch.device("cuda", gpu) if backend == "nccl" else None
+            dist.init_process_group(backend, store=store, rank=rank, world_size=len(ranks), device_id=device)
             replicas = len(ranks) // (shard.layout.pp * shard.layout.tp)
             shard.groups = _make_groups(backend, replace(shard.layout, dp=replicas), rank)
             if member.aborted.is_set():
@@ -144,6 +153,8 @@ def joined(
             yield
             if on_gpu:
                 torch.cuda.synchronize()
+            if backend == "nccl":
+                _check_collectives(member, shard.rank, device)
     except Exception as error:
         if member.aborted.is_set():
             raise CancelledError(f"Rank {shard.rank} was stopped because another rank failed.") from error
@@ -258,6 +269,21 @@ def _make_groups(backend: str, layout: Layout, rank: int) -> Groups:
         by_axis.append(next(group for ranks, group in groups if rank in ranks))
     data, pipeline, tensor = by_axis
     return Groups(backend, dist.group.WORLD, tensor, pipeline, data)
+
+
+def _check_collectives(member: _Membership, rank: int, device: Any) -> None:
+    """An aborted collective of NCCL's leaves garbage in its tensors, and only the next one would raise."""
+    if member.aborted.is_set():
+        raise CancelledError("The run was stopped.")
+    c10d = _distributed().distributed_c10d
+    for group in list(c10d._world.pg_map):
+        backend = group._get_backend(device) if c10d.get_backend(group) == "nccl" else None
+        # Older releases of torch cannot say.
+        if hasattr(backend, "get_error") and (error := backend.get_error().name) != "SUCCESS":  # type: ignore[union-attr]
+            raise ClusterError(
+                f"A collective of rank {rank} was aborted by NCCL ({error}), so its result is not to be "
+                "trusted. Check that every rank makes the same calls, and the network between the GPUs."
+            )
 
 
 def _sever_gloo(group: Any) -> None:

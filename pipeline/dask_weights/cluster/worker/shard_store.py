@@ -52,7 +52,8 @@ class ShardStore(WorkerPlugin):
 
     def __init__(self) -> None:
         self.slots: dict[str, ShardState] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # the event loop takes it, so it is held for moments only
+        self._allocating = threading.Lock()
         # A release may overtake the task that allocates, which must then not bring the slot back.
         self._released: deque[str] = deque(maxlen=1024)
         self._background: set[asyncio.Task[None]] = set()
@@ -90,18 +91,24 @@ class ShardStore(WorkerPlugin):
 
     def open(self, slot: str, rank: int, generation: int, spec: ShardSpec) -> None:
         """Allocate once, however often Dask runs the task."""
-        with self._lock:
-            if slot in self._released:
-                raise CancelledError(f"The load of rank {rank} was stopped.")
-            if slot not in self.slots:
+        with self._allocating:
+            state = self.slots.get(slot)
+            if state is None and slot not in self._released:
                 # Another load may have taken the room since this one was planned.
                 in_host = spec.need.staging + (spec.need.shard if spec.device == "cpu" else 0)
                 if worker_threshold(self.worker):
                     check_room({rank: in_host}, self.describe(gpus=False))
                 slices, tuning = unpack_slices(spec.slices), spec.source.tuning
-                arena = allocate(slices, spec.device, tuning, gpu=spec.gpu, shared=spec.shared)
-                self.slots[slot] = ShardState(arena, rank)
-            state = self.slots[slot]
+                state = ShardState(
+                    allocate(slices, spec.device, tuning, gpu=spec.gpu, shared=spec.shared), rank
+                )
+            with self._lock:
+                if state is not None and slot not in self._released:
+                    self.slots[slot] = state
+        if state is None or slot not in self.slots:
+            if state is not None:  # the release came while it was being allocated
+                state.release()
+            raise CancelledError(f"The load of rank {rank} was stopped.")
         state.begin(generation, spec)
 
     def get(self, slot: str) -> ShardState:
@@ -136,7 +143,8 @@ class ShardStore(WorkerPlugin):
             self._released.extend(slots)
             states = [state for slot in slots if (state := self.slots.pop(slot, None))]
         for state in states:
-            state.release()
+            if state.arena.device == "cpu":
+                state.release()
         return states
 
     async def release_and_wait(self, slots: Sequence[str]) -> bool:
@@ -148,6 +156,8 @@ class ShardStore(WorkerPlugin):
 
     async def _free(self, states: Sequence[ShardState]) -> None:
         """Wait a little for released shards' writers, and see to it that their memory goes."""
+        # Freeing a GPU's memory waits for its kernels, which the worker's heartbeat must not.
+        await asyncio.gather(*[asyncio.to_thread(it.release) for it in states if it.arena.device != "cpu"])
         await _writers_gone(states, _RELEASE_WAIT_SECONDS)
         await _sweep(states)
         self._later(_sweep_again(states))

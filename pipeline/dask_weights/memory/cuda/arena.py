@@ -22,7 +22,7 @@ from dask_weights.memory.cuda.runtime import (
     import_cupy,
     on_gpu,
 )
-from dask_weights.memory.cuda.writer import Uploads
+from dask_weights.memory.cuda.uploads import Uploads
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import c_strides, uncovered
 from dask_weights.models.slices import Slices

@@ -1,4 +1,4 @@
-"""Any strided box as the 1-D and 2-D copies that CUDA offers."""
+"""Any strided box as the 1-D and 2-D copies that CUDA offers, or as the planes that a kernel takes."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ class Copy(NamedTuple):
     source_pitch: int
     width: int
     height: int
+
+
+class Plane(NamedTuple):
+    target: tuple[int, int, int]  # the address, and the strides of rows and of columns
+    source: tuple[int, int, int]
+    rows: int
+    columns: int
 
 
 def in_target_order(address: int, strides: Shape, values: np.ndarray) -> tuple[int, Shape, np.ndarray]:
@@ -68,10 +75,26 @@ def copies(
     if fitting := [dim for dim in dims if width <= min(dim[1:]) and max(dim[1:]) <= MAX_PITCH]:
         rows = max(fitting)
         dims.remove(rows)
+    for to, of in _offsets(dims):
+        yield Copy(target + to, rows[1], source + of, rows[2], width, rows[0])
+
+
+def planes(
+    target: int, target_strides: Shape, source: int, source_strides: Shape, shape: Shape
+) -> Iterator[Plane]:
+    dims = _merged(shape, target_strides, source_strides)
+    *outer, rows, columns = [(1, 0, 0)] * (2 - len(dims)) + dims
+    for to, of in _offsets(outer):
+        yield Plane(
+            (target + to, rows[1], columns[1]), (source + of, rows[2], columns[2]), rows[0], columns[0]
+        )
+
+
+def _offsets(dims: list[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+    """Into the target and into the source, for each position in these dims."""
     steps = [[(at * to, at * of) for at in range(size)] for size, to, of in dims]
     for step in itertools.product(*steps):
-        to, of = sum([to for to, _ in step]), sum([of for _, of in step])
-        yield Copy(target + to, rows[1], source + of, rows[2], width, rows[0])
+        yield sum([to for to, _ in step]), sum([of for _, of in step])
 
 
 def _merged(shape: Shape, target_strides: Shape, source_strides: Shape) -> list[tuple[int, int, int]]:

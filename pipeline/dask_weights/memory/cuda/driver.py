@@ -1,18 +1,25 @@
-"""What the NVIDIA driver can tell without a context, which would cost each GPU hundreds of megabytes.
+"""What we ask of the NVIDIA driver itself, through ctypes, which gives up the GIL for each call.
 
-CuPy cannot answer these: its free-memory call opens a context, and it cuts a UUID at the first zero byte.
+CuPy cannot do these. Its free-memory call opens a context, which costs each GPU hundreds of megabytes. It
+cuts a UUID at the first zero byte, and it holds the GIL for the seconds that starting CUDA can take.
 """
 
 from __future__ import annotations
 
 import ctypes
-import uuid
-from ctypes import byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+import functools
+import json
+import os
+import subprocess
+import sys
+from ctypes import byref, c_int, c_uint, c_ulonglong, c_void_p
 from typing import NamedTuple
 
 from dask_weights.errors import DeviceError
+from dask_weights.memory.cuda import listing
 
-CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+NVML = "libnvidia-ml.so.1"
+_LISTING_SECONDS = 120.0
 
 
 class Gpu(NamedTuple):
@@ -24,13 +31,15 @@ class Gpu(NamedTuple):
 
 
 def list_gpus() -> list[Gpu]:
-    cuda = _library(CUDA)
-    count = c_int()
-    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count)):
+    """It never initialises CUDA in this process, whose forked children could then use no GPU."""
+    cuda = _library(listing.CUDA)
+    if cuda is None:
         return []
-    gpus = [_describe(cuda, index) for index in range(count.value)]
+    started = not cuda.cuDeviceGetCount(byref(c_int()))
+    found = listing.listed(cuda) if started else _listed_by_child(frozenset(os.environ.items()))
+    gpus = [_gpu(index, *entry) for index, entry in enumerate(found)]
     nvml = _library(NVML)
-    if nvml is None or nvml.nvmlInit_v2():
+    if not gpus or nvml is None or nvml.nvmlInit_v2():
         return gpus
     try:
         return [_measured(nvml, gpu) for gpu in gpus]
@@ -38,31 +47,59 @@ def list_gpus() -> list[Gpu]:
         nvml.nvmlShutdown()
 
 
+def start_cuda() -> None:
+    """Initialise CUDA in this process. A failure shows at the next call of CuPy's, with its reason."""
+    if cuda := _library(listing.CUDA):
+        cuda.cuInit(0)
+
+
 def has_context(index: int) -> bool:
     """Whether this process already works on that GPU."""
-    cuda = _library(CUDA)
+    cuda = _library(listing.CUDA)
+    return cuda is not None and _is_active(cuda, index)
+
+
+def open_context(index: int) -> None:
+    """Do the slow part of a process's first `setDevice`. As there, the context stays for good."""
+    cuda, device = _library(listing.CUDA), c_int()
+    if cuda is None or _is_active(cuda, index) or cuda.cuInit(0) or cuda.cuDeviceGet(byref(device), index):
+        return
+    cuda.cuDevicePrimaryCtxRetain(byref(c_void_p()), device)
+
+
+def _is_active(cuda: ctypes.CDLL, index: int) -> bool:
     device, flags, active = c_int(), c_uint(), c_int()
-    if cuda is None or cuda.cuDeviceGet(byref(device), index):
+    if cuda.cuDeviceGet(byref(device), index):
         return False
     return not cuda.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active)) and bool(active.value)
 
 
-def _describe(cuda: ctypes.CDLL, index: int) -> Gpu:
-    device, total = c_int(), c_size_t()
-    identity, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
-    status = (
-        cuda.cuDeviceGet(byref(device), index)
-        or cuda.cuDeviceGetUuid_v2(identity, device)
-        or cuda.cuDeviceGetName(name, len(name), device)
-        or cuda.cuDeviceTotalMem_v2(byref(total), device)
-    )
+@functools.lru_cache(maxsize=1)
+def _listed_by_child(environment: frozenset[tuple[str, str]]) -> list[listing.Listed]:
+    # NVML would need no process, but it knows neither CUDA's order nor CUDA_VISIBLE_DEVICES.
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", listing.__file__],
+            env=dict(environment),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_LISTING_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise DeviceError(
+            f"Cannot list the GPUs: {error} Check the driver with nvidia-smi, or use device='cpu'."
+        ) from error
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def _gpu(index: int, status: int, uuid: str, name: str, total: int) -> Gpu:
     if status:
         raise DeviceError(
             f"The driver cannot describe GPU {index} (CUDA error {status}). "
             "Check it with nvidia-smi, or leave it out of CUDA_VISIBLE_DEVICES."
         )
-    label = name.value.decode(errors="replace")
-    return Gpu(index, f"GPU-{uuid.UUID(bytes=identity.raw)}", label, total.value, total.value)
+    return Gpu(index, uuid, name, total, total)
 
 
 def _measured(nvml: ctypes.CDLL, gpu: Gpu) -> Gpu:

@@ -12,9 +12,10 @@ import numpy as np
 from dask_weights.boxes import Shape
 from dask_weights.dtypes import DTYPES
 from dask_weights.errors import DeviceError
-from dask_weights.memory.cuda.driver import has_context
+from dask_weights.memory.cuda.driver import has_context, open_context
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_FORKED = 3  # cudaErrorInitializationError
 _NO_GPU = (35, 100)  # cudaErrorInsufficientDriver, cudaErrorNoDevice
 
 
@@ -43,14 +44,21 @@ def cuda_errors(what: str) -> Iterator[None]:
     """Turn CUDA's errors into ours."""
     try:
         yield
-    except import_cupy().cuda.runtime.CUDARuntimeError as error:
+    except error_types() as error:
         raise failure(what, error) from error
+
+
+def error_types() -> tuple[type[Exception], ...]:
+    cuda = import_cupy().cuda
+    return cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
 
 
 def failure(what: str, error: Any) -> DeviceError:
     fix = "Check the GPU with nvidia-smi; after a fault, CUDA works again only in a new process."
     if error.status in _NO_GPU:
         fix = "This process sees no usable GPU. Check the driver, or use device='cpu'."
+    elif error.status == _FORKED:
+        fix = "CUDA cannot start in a process that was forked from one that used it. Use 'spawn'."
     elif error.status == OUT_OF_MEMORY:
         fix = "Free some memory."
     return DeviceError(f"{what}: {error} (CUDA error {error.status}). {fix}")
@@ -61,6 +69,7 @@ def on_gpu(gpu: int, what: str) -> Iterator[Any]:
     """Make `gpu` this thread's device for a while, and give CuPy's runtime module."""
     runtime = import_cupy().cuda.runtime
     with cuda_errors(f"{what} on GPU {gpu}"):
+        open_context(gpu)
         before = runtime.getDevice()
         runtime.setDevice(gpu)
         try:
@@ -92,3 +101,21 @@ def device_array(memory: Any, start: int, shape: Shape, dtype: str, strides: Sha
     """A CuPy array over `memory`, which it keeps alive."""
     cupy = import_cupy()
     return cupy.ndarray(shape, device_dtype(dtype), cupy.cuda.MemoryPointer(memory, start), strides)
+
+
+def device_empty(gpu: int, shape: Shape, dtype: str) -> Any:
+    """A new array from CuPy's pool."""
+    cupy = import_cupy()
+    with on_gpu(gpu, "Cannot allocate an array"):
+        try:
+            return cupy.empty(shape, device_dtype(dtype))
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(f"GPU {gpu} is full: {error} Read less at a time, or free the GPU.") from error
+
+
+def device_copy(gpu: int, values: np.ndarray) -> Any:
+    array = device_empty(gpu, values.shape, values.dtype.name)
+    with on_gpu(gpu, "Cannot upload an array") as runtime:
+        array.set(values.view(array.dtype))
+        runtime.deviceSynchronize()  # the caller may use it on any stream
+    return array

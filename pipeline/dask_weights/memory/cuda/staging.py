@@ -2,48 +2,75 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
 
 from dask_weights.errors import DeviceError
-from dask_weights.memory.cuda.runtime import import_cupy
+from dask_weights.memory.cuda.runtime import import_cupy, on_gpu
 
 LARGEST_BUFFER = 4 << 20  # holds what a reader handles at a time
 WIDEST_ELEMENT = 16
+ENOUGH_UNDER_WAY = 4  # copies, to keep the bus busy. Pinning a further buffer takes longer than they do
 
 
 class PinnedBuffer:
     """Allocated outside CuPy's pool, so that it goes back to the system with its last view."""
 
     def __init__(self, nbytes: int) -> None:
-        cuda = import_cupy().cuda
+        self._cuda = cuda = import_cupy().cuda
         try:
-            memory = cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable)
+            gpu = cuda.runtime.getDevice()
+            self.address: int = cuda.runtime.hostAlloc(nbytes, cuda.runtime.hostAllocPortable)
         except cuda.runtime.CUDARuntimeError as error:
             raise DeviceError(
                 f"Cannot pin {format_bytes(nbytes)} of host memory for staging: {error}. "
                 "Free some memory, or lower weights.staging-bytes."
             ) from error
-        self.address: int = memory.ptr
-        self.bytes = np.frombuffer(cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
-        self.events: list[Any] = []  # the buffer may be overwritten once these have passed
+        self._events: dict[int, Any] = {}  # by GPU
+        self._busy: set[int] = set()
+        memory = (ctypes.c_uint8 * nbytes).from_address(self.address)
+        weakref.finalize(memory, _unpin, gpu, self.address, self._events).atexit = False
+        self.bytes = np.frombuffer(memory, np.uint8)
 
     @property
     def is_idle(self) -> bool:
-        return all(event.done for event in self.events)
+        self._busy = {gpu for gpu in self._busy if not self._events[gpu].done}
+        return not self._busy
+
+    @contextmanager
+    def used_by(self, stream: Any, gpu: int) -> Iterator[None]:
+        """The buffer is busy until what is queued inside has run. Its holder has one stream for a GPU."""
+        if gpu not in self._events:
+            # A blocking event lets a waiting reader sleep; the others need its core.
+            self._events[gpu] = self._cuda.Event(block=True, disable_timing=True)
+        try:
+            yield
+        finally:
+            self._events[gpu].record(stream)
+            self._busy.add(gpu)
 
     def wait(self) -> None:
-        while self.events:
-            self.events.pop().synchronize()
+        while self._busy:
+            self._events[self._busy.pop()].synchronize()
+
+
+def _unpin(gpu: int, address: int, events: dict[int, Any]) -> None:
+    # The last view may go in any thread, and these calls open a context on the thread's current GPU.
+    with suppress(DeviceError), on_gpu(gpu, "Cannot free staging") as runtime:
+        events.clear()
+        runtime.freeHost(address)
 
 
 class StagingRing:
-    """At most `limit` bytes, grown only while every buffer is in use.
+    """At most `limit` bytes, grown only while every buffer is in use and the bus is short of work.
 
     A buffer is either *lent*, for as long as a reader likes, or *taken*, filled and given back with no
     wait in between. Some are never lent, so whoever takes one gets it, however small the ring.
@@ -62,7 +89,8 @@ class StagingRing:
         buffer = None
         with self._changed:
             self._changed.wait_for(lambda: self._returned or self._unmade)
-            if self._returned and (not self._unmade or self._returned[0].is_idle):
+            enough = not self._unmade or len(self._returned) >= ENOUGH_UNDER_WAY
+            if enough or (self._returned and self._returned[0].is_idle):
                 buffer = self._returned.popleft()
             else:
                 self._unmade -= 1

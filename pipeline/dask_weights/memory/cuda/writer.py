@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from dask_weights.boxes import Shape
-from dask_weights.dtypes import DTYPES, with_real_dtype
-from dask_weights.errors import DeviceError
-from dask_weights.memory.casting import copy_values
-from dask_weights.memory.cuda.copies import copies, in_target_order, pieces
-from dask_weights.memory.cuda.runtime import DeviceTensor, cuda_errors, failure, import_cupy, on_gpu
-from dask_weights.memory.cuda.staging import PinnedBuffer, StagingRing
+from dask_weights.dtypes import DTYPES, ITEMSIZE, OPAQUE, with_real_dtype
+from dask_weights.memory.casting import check_patch, copy_values
+from dask_weights.memory.cuda.copies import Copy, copies, in_target_order, pieces
+from dask_weights.memory.cuda.kernels import CAST_TYPES, kernels_for
+from dask_weights.memory.cuda.runtime import (
+    DeviceTensor,
+    cuda_errors,
+    error_types,
+    failure,
+    import_cupy,
+)
+from dask_weights.memory.cuda.staging import WIDEST_ELEMENT, PinnedBuffer, StagingRing
 from dask_weights.memory.destination import Writer
 from dask_weights.memory.geometry import check_region
 from dask_weights.memory.host_writer import CAST, PLACE
@@ -25,48 +30,9 @@ from dask_weights.memory.scratch import Scratch, ScratchPool
 from dask_weights.progress import SECONDS, TaskContext
 
 UPLOAD = SECONDS + "upload"
+LEAST_GPU_CAST = 64 << 10  # the host casts fewer bytes in the time that a launch takes
+_PATCH_BYTES = 8 + WIDEST_ELEMENT  # an offset and a value
 Locate = Callable[[int], DeviceTensor]
-
-
-class Uploads:
-    """The staging that one destination's writers share, from the first writer of a load to `finish`."""
-
-    def __init__(
-        self, gpus: Sequence[int], staging_bytes: int, ring: Callable[[int], StagingRing] = StagingRing
-    ) -> None:
-        self._gpus = gpus
-        self._new_ring = partial(ring, staging_bytes)
-        self._pool = ScratchPool(staging_bytes)
-        self._ring: StagingRing | None = None
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def writer(self, locate: Locate, context: TaskContext) -> Iterator[CudaWriter]:
-        with on_gpu(self._gpus[0], "Cannot upload weights"):
-            writer = CudaWriter(locate, self._begin(), self._pool, context)
-            try:
-                yield writer
-            finally:
-                writer.close()
-
-    def finish(self) -> None:
-        if self._ring is not None:
-            # Freeing would open a context on the thread's current GPU. A failed GPU is no reason to keep it.
-            with suppress(DeviceError), on_gpu(self._gpus[0], "Cannot free staging"):
-                self._ring = None
-        self._ring = None
-        self._pool.clear()
-
-    def _begin(self) -> StagingRing:
-        with self._lock:
-            ring = self._ring
-            if ring is None:
-                # Our streams wait for no other, and kernels may still be using what we overwrite.
-                for gpu in self._gpus:
-                    with on_gpu(gpu, "Earlier work failed") as runtime:
-                        runtime.deviceSynchronize()
-                ring = self._ring = self._new_ring()
-            return ring
 
 
 class CudaWriter(Writer):
@@ -94,22 +60,69 @@ class CudaWriter(Writer):
 
     def send(self, target: DeviceTensor, offset: Shape, values: np.ndarray) -> None:
         began = perf_counter()
-        check_region(target.shape, offset, values.shape)
+        address = _address_in(target, offset, values.shape)
         if not values.size:
             return
-        address = target.address + sum([at * step for at, step in zip(offset, target.strides, strict=True)])
         address, strides, values = in_target_order(address, target.strides, with_real_dtype(values))
         dtype, on_host = DTYPES[target.dtype], 0.0
         try:
-            stream = self._stream(target.gpu)
-            if self._lent is not None and values.dtype == dtype and _rows_in(values, self._lent):
-                self._enqueue(stream, address, strides, values, self._lent)
+            self._use(target.gpu)
+            # What crosses the bus: the stored values if they need no cast, or if the GPU casts them.
+            sent = values.dtype if values.dtype == dtype or _gpu_casts(target, values) else dtype
+            if self._lent is not None and values.dtype == sent and _rows_in(values, self._lent):
+                self._enqueue(target, address, strides, values, self._lent)
             else:
-                on_host = self._stage(stream, address, strides, values, dtype)
-                self._context.add(PLACE if values.dtype == dtype else CAST, on_host)
-        except self._cuda.runtime.CUDARuntimeError as error:
+                on_host = self._stage(target, address, strides, values, sent)
+                self._context.add(PLACE if values.dtype == sent else CAST, on_host)
+        except error_types() as error:
             raise failure(f"Cannot copy {values.nbytes} bytes to GPU {target.gpu}", error) from error
         self._context.add(UPLOAD, perf_counter() - began - on_host)
+
+    def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
+        target = self._locate(index)
+        address, values = _address_in(target, offset, shape), np.empty(shape, OPAQUE[target.dtype])
+        if not values.size:
+            return values
+        most = self._ring.buffer_bytes // values.itemsize
+        with cuda_errors(f"Cannot copy {values.nbytes} bytes from GPU {target.gpu}"):
+            stream = self._use(target.gpu)
+            for at, steps, piece in pieces(*in_target_order(address, target.strides, values), most):
+                with self._buffer() as buffer:
+                    staged = np.ndarray(piece.shape, piece.dtype, buffer.bytes)
+                    moves = copies(buffer.address, staged.strides, at, steps, piece.shape, piece.itemsize)
+                    with buffer.used_by(stream, target.gpu):
+                        self._copy(moves, self._cuda.runtime.memcpyDeviceToHost, stream)
+                    buffer.wait()
+                    copy_values(piece, staged)
+        return values
+
+    def on_device(self, index: int) -> bool:
+        return True
+
+    def patch(
+        self, index: int, offset: Shape, shape: Shape, positions: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Only the values and their places cross the bus."""
+        target = self._locate(index)
+        address = _address_in(target, offset, shape)
+        check_patch(math.prod(shape), ITEMSIZE[target.dtype], positions, values)  # a kernel checks nothing
+        if not len(positions):
+            return
+        offsets, most = (
+            _byte_offsets(positions, shape, target.strides),
+            self._ring.buffer_bytes // _PATCH_BYTES,
+        )
+        with cuda_errors(f"Cannot patch memory on GPU {target.gpu}"):
+            stream, kernels = self._use(target.gpu), kernels_for(target.gpu)
+            if kernels is None or not most:
+                return super().patch(index, offset, shape, positions, values)
+            for start in range(0, len(values), most):
+                part = slice(start, start + most)
+                with self._buffer() as buffer, buffer.used_by(stream, target.gpu):
+                    places = np.ndarray(offsets[part].shape, offsets.dtype, buffer.bytes)
+                    staged = np.ndarray(places.shape, values.dtype, buffer.bytes, places.nbytes)
+                    places[:], staged[:] = offsets[part], values[part]
+                    kernels.scatter(stream, address, places, staged)
 
     def close(self) -> None:
         began = perf_counter()
@@ -123,50 +136,77 @@ class CudaWriter(Writer):
                 stream.synchronize()
         self._context.add(UPLOAD, perf_counter() - began)
 
-    def _stream(self, gpu: int) -> Any:
+    def _use(self, gpu: int) -> Any:
+        """Make `gpu` current, and give this writer's stream on it."""
         self._cuda.runtime.setDevice(gpu)
         if gpu not in self._streams:
             self._streams[gpu] = self._cuda.Stream(non_blocking=True)
         return self._streams[gpu]
 
-    def _stage(self, stream: Any, address: int, strides: Shape, values: np.ndarray, dtype: np.dtype) -> float:
+    @contextmanager
+    def _buffer(self) -> Iterator[PinnedBuffer]:
+        buffer = self._ring.take()
+        try:
+            yield buffer
+        finally:
+            self._ring.give_back(buffer)
+
+    def _stage(
+        self, target: DeviceTensor, address: int, strides: Shape, values: np.ndarray, dtype: np.dtype
+    ) -> float:
         """Send `values` through the ring, a buffer at a time. Returns the seconds of host work."""
         seconds = 0.0
         for at, steps, piece in pieces(address, strides, values, self._ring.buffer_bytes // dtype.itemsize):
-            buffer = self._ring.take()
-            try:
+            with self._buffer() as buffer:
                 began = perf_counter()
                 staged = np.ndarray(piece.shape, dtype, buffer.bytes)
                 copy_values(staged, piece)
                 seconds += perf_counter() - began
-                self._enqueue(stream, at, steps, staged, buffer)
-            finally:
-                self._ring.give_back(buffer)
+                self._enqueue(target, at, steps, staged, buffer)
         return seconds
 
     def _enqueue(
-        self, stream: Any, address: int, strides: Shape, values: np.ndarray, buffer: PinnedBuffer
+        self, target: DeviceTensor, address: int, strides: Shape, values: np.ndarray, buffer: PinnedBuffer
     ) -> None:
-        runtime = self._cuda.runtime
-        kind = runtime.memcpyHostToDevice
-        # A blocking event lets a waiting reader sleep; the others need its core.
-        event = self._cuda.Event(block=True, disable_timing=True)
-        try:
-            for copy in copies(
-                address, strides, _address(values), values.strides, values.shape, values.itemsize
-            ):
-                if copy.height == 1:
-                    runtime.memcpyAsync(copy.target, copy.source, copy.width, kind, stream.ptr)
-                else:
-                    runtime.memcpy2DAsync(*copy, kind, stream.ptr)
-        finally:
-            event.record(stream)
-            buffer.events.append(event)
+        stream = self._streams[target.gpu]
+        with buffer.used_by(stream, target.gpu):
+            if values.dtype != DTYPES[target.dtype]:
+                kernels = kernels_for(target.gpu)
+                assert kernels is not None
+                return kernels.cast(stream, address, strides, target.dtype, values)
+            moves = copies(address, strides, _address(values), values.strides, values.shape, values.itemsize)
+            self._copy(moves, self._cuda.runtime.memcpyHostToDevice, stream)
+
+    def _copy(self, moves: Iterable[Copy], kind: int, stream: Any) -> None:
+        for copy in moves:
+            if copy.height == 1:
+                self._cuda.runtime.memcpyAsync(copy.target, copy.source, copy.width, kind, stream.ptr)
+            else:
+                self._cuda.runtime.memcpy2DAsync(*copy, kind, stream.ptr)
 
     def _return_scratch(self) -> None:
         if self._lent is not None:
             self._ring.give_back(self._lent, lent=True)
             self._lent = None
+
+
+def _byte_offsets(positions: np.ndarray, shape: Shape, strides: Shape) -> np.ndarray:
+    offsets, rest = np.zeros(len(positions), np.int64), positions.astype(np.int64)
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        rest, within = np.divmod(rest, size)
+        offsets += within * stride
+    return offsets
+
+
+def _address_in(target: DeviceTensor, offset: Shape, shape: Shape) -> int:
+    check_region(target.shape, offset, shape)
+    return target.address + sum([at * step for at, step in zip(offset, target.strides, strict=True)])
+
+
+def _gpu_casts(target: DeviceTensor, values: np.ndarray) -> bool:
+    if values.nbytes < LEAST_GPU_CAST or not (values.dtype.isnative and values.flags.aligned):
+        return False
+    return target.dtype in CAST_TYPES and values.dtype.name in CAST_TYPES and bool(kernels_for(target.gpu))
 
 
 def _rows_in(values: np.ndarray, buffer: PinnedBuffer) -> bool:

@@ -1,6 +1,7 @@
 """libcuda and NVML as C function pointers, so that arguments really cross ctypes."""
 
 import ctypes
+import re
 import sys
 import uuid
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -8,11 +9,16 @@ from types import SimpleNamespace
 
 from cuda_machine import machine
 
-NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE, NOT_FOUND = 3, 100, 101, 6
+NOT_INITIALIZED, INVALID_DEVICE, NOT_FOUND = 3, 101, 6
 
 
 def c_function(*types):
     return CFUNCTYPE(c_int, *types)
+
+
+def cuda_function(*types):
+    """One that fails until cuInit has been called."""
+    return lambda call: c_function(*types)(lambda *args: call(*args) if machine.started else NOT_INITIALIZED)
 
 
 def store(pointer, value):
@@ -22,39 +28,45 @@ def store(pointer, value):
 
 @c_function(c_uint)
 def cuInit(flags):
-    return 0 if machine.visible else NO_DEVICE
+    return machine.start()
 
 
-@c_function(POINTER(c_int))
+@cuda_function(POINTER(c_int))
 def cuDeviceGetCount(count):
     return store(count, len(machine.visible))
 
 
-@c_function(POINTER(c_int), c_int)
+@cuda_function(POINTER(c_int), c_int)
 def cuDeviceGet(device, ordinal):
     return store(device, ordinal) if 0 <= ordinal < len(machine.visible) else INVALID_DEVICE
 
 
-@c_function(c_void_p, c_int)
+@cuda_function(c_void_p, c_int)
 def cuDeviceGetUuid_v2(out, device):
     ctypes.memmove(out, uuid.UUID(machine.uuids[machine.visible[device]][4:]).bytes, 16)
     return 0
 
 
-@c_function(c_void_p, c_int, c_int)
+@cuda_function(c_void_p, c_int, c_int)
 def cuDeviceGetName(out, length, device):
     ctypes.memmove(out, b"Test double\0", min(length, 12))
     return 0
 
 
-@c_function(POINTER(c_size_t), c_int)
+@cuda_function(POINTER(c_size_t), c_int)
 def cuDeviceTotalMem_v2(total, device):
     return store(total, machine.memory)
 
 
-@c_function(c_int, POINTER(c_uint), POINTER(c_int))
+@cuda_function(c_int, POINTER(c_uint), POINTER(c_int))
 def cuDevicePrimaryCtxGetState(device, flags, active):
     return store(flags, 0) or store(active, device in machine.contexts)
+
+
+@cuda_function(POINTER(c_void_p), c_int)
+def cuDevicePrimaryCtxRetain(context, device):
+    machine.open_context(device)
+    return store(context, (1 << 41) + device)
 
 
 @c_function()
@@ -81,7 +93,7 @@ def nvmlDeviceGetMemoryInfo(handle, memory):
 
 
 def install():
-    libraries = {"libcuda.so.1": "cu", "libnvidia-ml.so.1": "nvml"}
+    libraries = {"libcuda.so.1": "cu[A-Z]", "libnvidia-ml.so.1": "nvml"}
 
     class CDLL(ctypes.CDLL):
         def __new__(cls, name, *args, **kwargs):
@@ -92,7 +104,7 @@ def install():
             if libraries[name] == "nvml" and (for_dask or not machine.has_nvml):
                 raise OSError(f"{name}: cannot open shared object file")
             return SimpleNamespace(
-                **{key: call for key, call in globals().items() if key.startswith(libraries[name])}
+                **{key: call for key, call in globals().items() if re.match(libraries[name], key)}
             )
 
     ctypes.CDLL = CDLL

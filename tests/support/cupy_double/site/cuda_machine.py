@@ -12,6 +12,8 @@ GARBAGE, FREED = 0xA5, 0xDD
 STATUS = {
     1: "cudaErrorInvalidValue: invalid argument",
     2: "cudaErrorMemoryAllocation: out of memory",
+    3: "cudaErrorInitializationError: initialization error",
+    9: "cudaErrorInvalidConfiguration: invalid configuration argument",
     12: "cudaErrorInvalidPitchValue: invalid pitch argument",
     100: "cudaErrorNoDevice: no CUDA-capable device is detected",
     101: "cudaErrorInvalidDevice: invalid device ordinal",
@@ -30,6 +32,12 @@ class CUDARuntimeError(RuntimeError):
 
     def __reduce__(self):
         return type(self), (self.status,)
+
+
+class CUDADriverError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(STATUS[status])
+        self.status = status
 
 
 class Queue:
@@ -64,7 +72,19 @@ class Machine:
         self.calls = collections.Counter()
         self.failures = {}  # call -> the status that it fails with
         self.pinned = self.peak_pinned = 0
+        self.has_compiler = True
+        self.started_by = None  # the process that initialised CUDA
+        self.stalls = []  # slow calls that CuPy would have made with the GIL held
         self._visible = None
+
+    def start(self):
+        """cuInit's status. CUDA does not survive a fork."""
+        self.started_by = self.started_by or os.getpid()
+        return 3 if self.started_by != os.getpid() else 0 if self.visible else 100
+
+    @property
+    def started(self):
+        return self.started_by == os.getpid() and bool(self.visible)
 
     @property
     def visible(self):
@@ -77,8 +97,8 @@ class Machine:
 
     @property
     def device(self):
-        if not self.visible:
-            raise CUDARuntimeError(100)
+        if status := self.start():
+            raise CUDARuntimeError(status)
         return getattr(self.thread, "device", 0)
 
     def check(self, call):
@@ -90,10 +110,13 @@ class Machine:
         """Begin a call that needs a context on the current device, and return that device."""
         device = self.device
         self.check(call)
+        self.open_context(device)
+        return device
+
+    def open_context(self, device):
         if device not in self.contexts:
             self.contexts.add(device)
             open(f"{self.folder}/context-{self.visible[device]}-{os.getpid()}", "w").close()
-        return device
 
     def used(self, gpu):
         total = 0

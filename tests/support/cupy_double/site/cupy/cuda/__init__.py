@@ -1,12 +1,8 @@
 """The double of `cupy.cuda`."""
 
-import contextlib
-import ctypes
-import mmap
+from cuda_machine import CUDARuntimeError, Queue, machine
 
-from cuda_machine import GARBAGE, Block, CUDARuntimeError, Queue, machine
-
-from . import runtime
+from . import driver, memory, runtime  # noqa: F401
 
 
 class Device:
@@ -31,8 +27,10 @@ class Memory:
 
     def __init__(self, size):
         self.size, self.device_id = size, machine.device
-        if size:
-            self.ptr = machine.malloc(size)
+        try:
+            self.ptr = size and machine.malloc(size)
+        except CUDARuntimeError as error:
+            raise (memory.OutOfMemoryError(size, -1) if error.status == 2 else error) from None
 
     def __del__(self, free=machine.free):
         if self.ptr:
@@ -42,6 +40,7 @@ class Memory:
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id=-1):
         self.ptr, self.size, self._owner, self.device_id = ptr, size, owner, device_id
+        runtime._unsigned(ptr, size)
         if device_id < 0:
             self.device_id = machine.find(ptr, size, on_device=True)[0].device
 
@@ -54,39 +53,20 @@ class MemoryPointer:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
 
-class PinnedMemory:
-    ptr = 0
-
-    def __init__(self, size, flags=0):
-        machine.enter("hostAlloc")
-        data = mmap.mmap(-1, size)
-        data.write(bytes([GARBAGE]) * size)
-        self.size, self.ptr = size, ctypes.addressof(ctypes.c_char.from_buffer(data))
-        with machine.lock:
-            machine.blocks[self.ptr] = Block(data, None, None)
-            machine.pinned += size
-            machine.peak_pinned = max(machine.peak_pinned, machine.pinned)
-
-    def __del__(self, machine=machine):
-        if self.ptr:
-            machine.free(self.ptr)
-            with contextlib.suppress(FileNotFoundError):  # the double has been switched off
-                machine.enter("freeHost")
-
-
-def PinnedMemoryPointer(mem, offset):
-    """A function, as a class written in Python cannot export a buffer before Python 3.12."""
-    data = machine.blocks[mem.ptr].data
-    pointer = (ctypes.c_byte * (mem.size - offset)).from_buffer(data, offset)
-    pointer.mem, pointer.ptr = mem, mem.ptr + offset
-    return pointer
-
-
 class Stream:
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
         self.device_id = machine.enter("streamCreate")
         self.ptr = next(machine.numbers)
         self._queue = machine.queues[self.ptr] = Queue(self.device_id)
+
+    def __enter__(self):
+        if self.device_id != machine.device:
+            raise RuntimeError("The stream is of another device than the current one.")
+        self._before, machine.thread.stream = getattr(machine.thread, "stream", 0), self.ptr
+        return self
+
+    def __exit__(self, *args):
+        machine.thread.stream = self._before
 
     def synchronize(self):
         self._queue.run(self._queue.issued)
@@ -94,11 +74,14 @@ class Stream:
 
 class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
+        if interprocess and not disable_timing:
+            raise ValueError("An interprocess event cannot be timed.")
         self._queue, self._place = Queue(machine.enter("eventCreate")), 0
 
     @property
     def done(self):
-        return self._queue.done >= self._place
+        """After a fault it is false, and raises nothing."""
+        return self._queue.done >= self._place and "synchronize" not in machine.failures
 
     def record(self, stream=None):
         queue = machine.queue(0 if stream is None else stream.ptr)

@@ -1,11 +1,12 @@
 """The double of `cupy.cuda.runtime`."""
 
 import ctypes
+import mmap
 import operator
 import os
 
 import numpy as np
-from cuda_machine import CUDARuntimeError, machine
+from cuda_machine import GARBAGE, Block, CUDARuntimeError, machine
 
 memcpyHostToDevice = 1
 memcpyDeviceToHost = 2
@@ -14,16 +15,21 @@ cudaIpcMemLazyEnablePeerAccess = 1
 
 
 def getDeviceCount():
+    getDevice()
     return len(machine.visible)
 
 
 def getDevice():
+    if machine.started_by is None:
+        machine.stalls.append("getDevice")
     return machine.device
 
 
 def setDevice(device):
-    if not 0 <= operator.index(device) < len(machine.visible):
-        raise CUDARuntimeError(101 if machine.visible else 100)
+    if not 0 <= operator.index(device) < getDeviceCount():
+        raise CUDARuntimeError(101)
+    if device not in machine.contexts:
+        machine.stalls.append("setDevice")
     machine.thread.device = device
     machine.enter("setDevice")  # since CUDA 12 this opens a context
 
@@ -47,6 +53,26 @@ def free(ptr):
     machine.free(ptr)
 
 
+def hostAlloc(size, flags):
+    _unsigned(size, flags)
+    machine.enter("hostAlloc")
+    data = mmap.mmap(-1, size)
+    data.write(bytes([GARBAGE]) * size)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    with machine.lock:
+        machine.blocks[address] = Block(data, None, None)
+        machine.pinned += size
+        machine.peak_pinned = max(machine.peak_pinned, machine.pinned)
+    return address
+
+
+def freeHost(ptr):
+    machine.enter("freeHost")
+    if ptr not in machine.blocks or machine.blocks[ptr].device is not None:
+        raise CUDARuntimeError(1)
+    machine.free(ptr)
+
+
 def memGetInfo():
     gpu = machine.visible[machine.enter("memGetInfo")]
     return machine.memory - machine.used(gpu), machine.memory
@@ -63,13 +89,13 @@ def memcpy(dst, src, size, kind):
 
 
 def memcpyAsync(dst, src, size, kind, stream):
-    _upload("memcpyAsync", dst, size, src, size, size, 1, kind, stream)
+    _copy("memcpyAsync", dst, size, src, size, size, 1, kind, stream)
 
 
 def memcpy2DAsync(dst, dpitch, src, spitch, width, height, kind, stream):
     if not all(width <= pitch < 2**31 for pitch in (dpitch, spitch)):
         raise CUDARuntimeError(12)
-    _upload("memcpy2DAsync", dst, dpitch, src, spitch, width, height, kind, stream)
+    _copy("memcpy2DAsync", dst, dpitch, src, spitch, width, height, kind, stream)
 
 
 def memsetAsync(ptr, value, size, stream):
@@ -106,14 +132,14 @@ def ipcCloseMemHandle(devPtr):
         raise CUDARuntimeError(1)
 
 
-def _upload(call, dst, dpitch, src, spitch, width, height, kind, stream):
+def _copy(call, dst, dpitch, src, spitch, width, height, kind, stream):
     _unsigned(dst, dpitch, src, spitch, width, height, stream)
     machine.enter(call)
-    if kind != memcpyHostToDevice:
+    if kind not in (memcpyHostToDevice, memcpyDeviceToHost):
         raise CUDARuntimeError(1)
-    target = _rows(dst, dpitch, width, height, on_device=True)
     # CUDA would take pageable memory too, but copy it synchronously.
-    source = _rows(src, spitch, width, height, on_device=False)
+    target = _rows(dst, dpitch, width, height, on_device=kind == memcpyHostToDevice)
+    source = _rows(src, spitch, width, height, on_device=kind == memcpyDeviceToHost)
     with machine.lock:
         machine.queue(stream).work.append(lambda: np.copyto(target, source))
 

@@ -1,0 +1,129 @@
+"""Making what a user's function returns fit to travel.
+
+Dask sends a CuPy array only between processes that both have a GPU and RMM or Numba. It sends a torch tensor
+only if NumPy can view it, and pickle cannot load one of float8.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from distributed.protocol import dask_serialize
+
+from dask_weights.dtypes import ITEMSIZE
+from dask_weights.memory.handover import from_torch, to_torch
+
+
+@dataclass
+class PackedResult:
+    pickled: bytes  # without its arrays
+    arrays: list[Any]
+
+
+@dataclass
+class _TensorBits:
+    bits: np.ndarray
+    dtype: str
+    requires_grad: bool
+    is_parameter: bool
+
+
+def pack_result(result: Any, on_gpu: bool) -> Any:
+    """For the caller, who may have no GPU: every array and tensor in `result` goes as a host array."""
+    if not on_gpu and "torch" not in sys.modules:
+        return result
+    finder = _ArrayFinder(file := io.BytesIO())
+    try:
+        finder.dump(result)
+    except Exception:  # Dask may know another way, and else it says why the result cannot leave
+        return result
+    if all(isinstance(array, np.ndarray) for array in finder.arrays):
+        return result
+    return PackedResult(file.getvalue(), list(map(_on_host, finder.arrays)))
+
+
+def unpack_result(result: Any) -> Any:
+    if not isinstance(result, PackedResult):
+        return result
+    arrays = [_tensor(array) if isinstance(array, _TensorBits) else array for array in result.arrays]
+
+    class ArrayPlacer(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return arrays[number]
+
+    return ArrayPlacer(io.BytesIO(result.pickled)).load()
+
+
+def keep_result(result: Any) -> Any:
+    """For a future, whose value stays as it is for the tasks that follow. Dask moves it if it has to."""
+    if "torch" in sys.modules:
+        _let_dask_send_bfloat16()
+    return result
+
+
+class _ArrayFinder(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.arrays: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        cupy, self._torch = _if_in_use("cupy"), _if_in_use("torch")
+        self._arrays = (np.ndarray, cupy.ndarray) if cupy else (np.ndarray,)
+        # A subclass, such as DTensor, is pickled in its own way, down to the plain tensors that it holds.
+        self._tensors = (self._torch.Tensor, self._torch.nn.Parameter) if self._torch else ()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not (self._is_awkward(value) if type(value) in self._tensors else isinstance(value, self._arrays)):
+            return None
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.arrays)
+            self.arrays.append(value)
+        return self._numbers[id(value)]
+
+    def _is_awkward(self, tensor: Any) -> bool:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in ITEMSIZE or str(tensor.layout) != "torch.strided" or tensor.is_nested:
+            return False
+        return tensor.is_cuda or (tensor.is_cpu and dtype.startswith(("bfloat", "float8")))
+
+
+def _if_in_use(library: str) -> Any:
+    """Importing waits for another thread that is half way through it."""
+    return sys.modules.get(library) and importlib.import_module(library)
+
+
+def _on_host(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array
+    if not hasattr(array, "is_cuda"):
+        return array.get()
+    bits = from_torch(array.detach().cpu().resolve_conj().resolve_neg())
+    is_parameter = type(array) is not sys.modules["torch"].Tensor
+    return _TensorBits(bits, str(array.dtype).removeprefix("torch."), array.requires_grad, is_parameter)
+
+
+def _tensor(sent: _TensorBits) -> Any:
+    tensor = to_torch(np.require(sent.bits, requirements="W"), sent.dtype)
+    if sent.is_parameter:
+        return sys.modules["torch"].nn.Parameter(tensor, sent.requires_grad)
+    return tensor.requires_grad_(sent.requires_grad)
+
+
+@functools.cache
+def _let_dask_send_bfloat16() -> None:
+    """Only the sender needs this: a message says how it was made."""
+    torch = _if_in_use("torch")
+    through_numpy = dask_serialize.dispatch(torch.Tensor)
+
+    @dask_serialize.register(torch.Tensor)
+    def serialize(tensor: Any) -> Any:
+        if tensor.dtype == torch.bfloat16 or tensor.is_cuda:
+            raise NotImplementedError  # which makes Dask try its next way, pickle
+        return through_numpy(tensor)

@@ -1,0 +1,66 @@
+"""Launching the kernels of kernels.cu, which CuPy compiles on first use and keeps on disk."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_weights.boxes import Shape
+from dask_weights.memory.cuda.copies import planes
+from dask_weights.memory.cuda.runtime import import_cupy
+
+logger = logging.getLogger(__name__)
+
+SOURCE = Path(__file__).with_suffix(".cu")
+CAST_TYPES = {"float32": 0, "bfloat16": 1, "float16": 2}  # as the kernel numbers them
+_THREADS, _MOST_BLOCKS = 256, 1024
+
+_compiling = threading.Lock()
+
+
+class Kernels:
+    """For the current GPU. What they read of the host's memory must be pinned."""
+
+    def __init__(self, cupy: Any) -> None:
+        self._cast, self._scatter = (cupy.RawKernel(SOURCE.read_text(), name) for name in ("cast", "scatter"))
+        self._cast.compile()
+        self._scatter.compile()
+
+    def cast(self, stream: Any, address: int, strides: Shape, dtype: str, values: np.ndarray) -> None:
+        types = np.int32(CAST_TYPES[dtype]), np.int32(CAST_TYPES[values.dtype.name])
+        for plane in planes(address, strides, values.ctypes.data, values.strides, values.shape):
+            target, source = (*plane.target, types[0]), (*plane.source, types[1])
+            _launch(self._cast, stream, plane.rows * plane.columns, *target, *source, np.int32(plane.columns))
+
+    def scatter(self, stream: Any, address: int, offsets: np.ndarray, values: np.ndarray) -> None:
+        pointers = address, offsets.ctypes.data, values.ctypes.data
+        _launch(self._scatter, stream, len(values), *pointers, np.int32(values.itemsize))
+
+
+def kernels_for(gpu: int) -> Kernels | None:
+    """None where they cannot be compiled. `gpu` must be the current one."""
+    with _compiling:
+        return _compiled(import_cupy(), gpu)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(cupy: Any, gpu: int) -> Kernels | None:
+    try:
+        return Kernels(cupy)
+    except Exception as error:  # CuPy has a class for each missing piece: headers, NVRTC, a writable cache
+        logger.warning(
+            f"Casts and patches for GPU {gpu} are done on the host, which is slower, as CuPy cannot compile "
+            f"kernels: {error} The cuda12 and cuda13 extras of dask-weights install its compiler."
+        )
+        return None
+
+
+def _launch(kernel: Any, stream: Any, count: int, *arguments: Any) -> None:
+    """CuPy passes a Python int as 64 bits, which suits addresses and strides."""
+    with stream:
+        kernel((min(_MOST_BLOCKS, -(-count // _THREADS)),), (_THREADS,), (*arguments, np.int32(count)))
