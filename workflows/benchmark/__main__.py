@@ -14,6 +14,7 @@ from dask.utils import parse_bytes
 from workflows.benchmark import plot, report
 from workflows.benchmark.bench import Bench
 from workflows.benchmark.cases import (
+    compression,
     fleet,
     footprint,
     frameworks,
@@ -37,7 +38,8 @@ CASES = {
         *(speed.warm_whole, speed.warm_tp2, speed.cold_whole, speed.cold_tp2, speed.three_loads),
         *(gil.gil, frameworks.dtensors, remote.https, remote.s3_whole, remote.s3_tp2, gil.gil_tls),
         *(remote.s3_plain, footprint.memory, speed.one_thread),
-        *(network.slow_server, network.failing_requests, network.bytes_read),
+        *(network.slow_server, network.failing_requests, network.stragglers, network.bytes_read),
+        *(compression.compressed_size, compression.compressed_link),
         *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning, gpu.gpu),
         *(pretrained.first_token, pretrained.first_token_s3, pretrained.pretrained_footprint),
         *(pretrained.lazy_tensors, frameworks.attach),

@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+import time
+
+import dask.config
 
 from workflows.benchmark.outcome import Figure, Outcome
-from workflows.benchmark.race import race, ratio
+from workflows.benchmark.race import once, race, ratio
 from workflows.benchmark.shapes import cut_dim
 
 
@@ -42,6 +45,41 @@ def failing_requests(bench):
     pair = race([failing, ours("clean", proxy.reset)], bench.repeats)
     detail = f"{sum(request.fault is not None for request in requests)} of {len(requests)} requests failed"
     return Outcome([Figure("time over a clean load's", ratio(*pair), at_most=1.5, detail=detail)], pair)
+
+
+def stragglers(bench):
+    """1% of requests stall for 5 s, tp=2"""
+    proxy, options = bench.proxy()
+    seeds, stalls, sent = itertools.count(), [], []
+    ours = functools.partial(
+        bench.ours, bench.cluster(2), bench.on_s3(bench.model.store), storage_options=options, tp=2
+    )
+
+    def stall():
+        proxy.reset(failure_rate=0.01, faults=["pause:5"], seed=next(seeds))
+
+    hedged, unhedged = ours("1% stalled", stall), ours("1% stalled, without hedging", stall)
+
+    def run_and_count(run=hedged.run):
+        seconds = run()
+        time.sleep(5)  # what a stalled request sends in the end is traffic too
+        stalls.append(sum(request.fault is not None for request in proxy.requests))
+        sent.append(proxy.bytes_sent / bench.model.llama.nbytes)
+        return seconds
+
+    hedged.run, clean = run_and_count, ours("clean", proxy.reset)
+    race([hedged, clean], bench.repeats)
+    with dask.config.set({"weights.hedge": False}):
+        once([unhedged])
+    worst = clean.median and hedged.median and max(hedged.seconds) / clean.median
+    detail = f"stalled requests in each run: {', '.join(map(str, stalls[1:]))}"
+    figures = [
+        Figure("time over a clean load's", ratio(hedged, clean), at_most=1.3, detail=detail),
+        Figure("the same for the slowest run", worst),
+        Figure("the same for one run without hedging", ratio(unhedged, clean)),
+        Figure("most bytes sent, over the checkpoint's", max(sent, default=None), at_most=1.05),
+    ]
+    return Outcome(figures, [hedged, clean, unhedged])
 
 
 def bytes_read(bench):
