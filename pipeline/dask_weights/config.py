@@ -41,6 +41,7 @@ class Tuning:
     block_bytes: int = 32 * MiB
     staging_bytes: int = 256 * MiB
     cache_bytes: int = 100 * 1024 * MiB
+    max_patches: int = 16
     history: int = 50
     dashboard: bool = True
 

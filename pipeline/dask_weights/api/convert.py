@@ -17,7 +17,7 @@ from dask_weights.conversion.options import loading_options, options_for, writin
 from dask_weights.conversion.outputs import locate_output
 from dask_weights.conversion.sources import StoredSource, TensorSource
 from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_store
-from dask_weights.conversion.stores import write_store
+from dask_weights.conversion.stores import begin_store, write_store
 from dask_weights.errors import ConfigError
 
 
@@ -48,6 +48,7 @@ def convert(
     dtype: Any = None,
     config: Any = None,
     like: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | None = None,
     compress: bool = False,
     tp_plan: Mapping[str, str] | None = None,
     family: str | None = None,
@@ -62,18 +63,21 @@ def convert(
     `source` is a checkpoint, or a mapping of names to NumPy, CuPy or torch tensors, which must not change
     meanwhile. `config` is a mapping, a transformers config or the path of a config.json. `like` is an
     earlier store that lends its grid, config and side files, so that a reload can skip what is unchanged.
+    `base` is one that lends its weights too: only the changed elements are written, beside it.
     `family` or `tp_plan` aligns the chunks of a model of unknown type to its cuts. `compress` stores each
     chunk with Blosc, without loss, which pays where the storage is slower than about 1 GB/s a core.
 
     The tasks run on `client`, `scheduler` or the current client, and otherwise on this process's threads;
     a mapping is always written by this process. `progress` is called with the bytes done and their total.
     `options` are those of `WeightLoadingConfig`; `destination_options` replace its `storage_options` for
-    the destination. `like` and `config` get the options that were given for their service.
+    the destination. `like`, `base` and `config` get the options that were given for their service.
     """
     began, in_memory = time.perf_counter(), isinstance(source, Mapping)
     if hasattr(source, "state_dict"):
         raise ConfigError("Pass the model's state_dict(), and its config as config=.")
-    compress = switch("compress", compress)
+    if like is not None and base is not None:
+        raise ConfigError("Pass like= or base=, not both: a base lends all that like= does.")
+    like, compress = like if base is None else base, switch("compress", compress)
     loading = loading_options("convert", mappings.LABEL if in_memory else source, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
     target, file = locate_output(writing)
@@ -89,7 +93,8 @@ def convert(
     planned = plan_store(origin, loading.dtype, given, earlier, tp_plan, family, compress)
     with open_runner(client, scheduler) as runner:
         runner = Runner() if in_memory else runner
-        outcome = write_store(origin, planned, target, loading, runner, in_bytes(progress))
+        job = begin_store(origin, planned, target, loading, None if base is None else earlier)
+        outcome = write_store(origin, planned, job, loading, runner, in_bytes(progress))
     return ConvertResult(
         source=origin.checkpoint.location.label,
         destination=target.label,
@@ -98,5 +103,5 @@ def convert(
         **outcome._asdict(),
         side_files=tuple(sorted(planned.side_files)),
         seconds=time.perf_counter() - began,
-        notes=tuple(planned.notes),
+        notes=(*planned.notes, *job.notes),
     )

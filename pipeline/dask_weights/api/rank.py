@@ -67,7 +67,7 @@ def load_rank(
         place = _place_here(number, planned(), loading, distributed)
         arena = allocate(planned(), place.device, loading.tuning, gpu=place.gpu.ordinal if place.gpu else 0)
         try:
-            stats = _fill(checkpoint, arena, loading, number)
+            stats = _fill(checkpoint, arena, loading, number, fresh=True)
         except BaseException:
             arena.release()
             raise
@@ -82,7 +82,7 @@ def load_rank(
         raise ConfigError("DTensors say themselves how they are cut. Leave out strategy, tp, pp and ep.")
     else:
         layout, number = Layout(dp=max((own or 0) + 1, _environment("WORLD_SIZE") or 1)), own or 0
-    stats = _fill(checkpoint, binding.destination, loading, number)
+    stats = _fill(checkpoint, binding.destination, loading, number, fresh=False)
     binding.finish()
     shard = Shard(binding.destination, number, layout, checkpoint.config, stats)
     shard.missing, shard.unexpected = binding.missing, binding.unexpected
@@ -134,10 +134,10 @@ def _gpu(node: Node) -> NodeGpu:
 
 
 def _fill(
-    checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int
+    checkpoint: Checkpoint, destination: Destination, loading: WeightLoadingConfig, rank: int, fresh: bool
 ) -> DistributedStats:
     def run(context: TaskContext) -> None:
-        fill(checkpoint, destination, loading, context, local_ranks())
+        fill(checkpoint, destination, loading, context, local_ranks(), reuse=True, fresh=fresh)
         destination.finish()
 
     placement, slices = Placement(f"rank-{rank}", device=destination.device), destination.slices

@@ -28,6 +28,13 @@ def digest(data: bytes | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(data)
 
 
+class BaseRef(NamedTuple):
+    """A store that a patch store needs."""
+
+    url: str  # relative to the patch store, such as "../step-4"
+    fingerprint: str
+
+
 class Fragment(NamedTuple):
     """A box of a tensor that is stored as a tensor of its own, flat or in chunks."""
 
@@ -49,6 +56,10 @@ class StoredTensor:
     digest covers the decoded bytes without the padding. The chunks of a compressed store have no `codec`:
     storage decodes them, so their rows are those of a raw store, and `stored_lengths` has their real sizes.
 
+    With `patches`, a row of `chunks` says where the chunk was last stored whole, but has the digest of what
+    the patches make of it. `patches` has one more dim, with a row for each version since the oldest base:
+    where its patch is, of length 0 if there is none, and the digest of the chunk before it.
+
     In `fragments`: their boxes fill the tensor exactly once, and only they say where its bytes are.
     """
 
@@ -63,6 +74,7 @@ class StoredTensor:
     codec: str | None = None
     fragments: tuple[Fragment, ...] = ()
     stored_lengths: np.ndarray | None = None
+    patches: np.ndarray | None = None
 
     @property
     def stored(self) -> Sequence[StoredTensor]:
@@ -89,6 +101,9 @@ class Checkpoint:
     mirrors: Sequence[Mirror] = ()
     annotations: Mapping[str, str] = field(default_factory=dict)  # from safetensors' `__metadata__`
     side_digests: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # a store's: size and digest
+    bases: Sequence[BaseRef] = ()  # a patch store's, the nearest first
+    borrowed: Mapping[str, int] = field(default_factory=dict)  # side files that lie in one of `bases`
+    root: Location | None = None  # the folder that holds them all, where the paths of `objects` then begin
 
     @cached_property
     def nbytes(self) -> int:
@@ -106,13 +121,19 @@ class Checkpoint:
             used.update(
                 [stored.object] if stored.chunks is None else stored.chunks["object"].ravel().tolist()
             )
+            if stored.patches is not None:
+                used.update(patch_objects(stored.patches))
         objects: Any = {number: self.objects[number] for number in used}
         paths = {obj.path for obj in objects.values()}
         mirrors = [
             replace(mirror, objects={path: mirror.objects[path] for path in paths if path in mirror.objects})
             for mirror in self.mirrors
         ]
-        return Checkpoint(self.location, self.format, tensors, objects, mirrors=mirrors)
+        return Checkpoint(self.location, self.format, tensors, objects, mirrors=mirrors, root=self.root)
+
+
+def patch_objects(patches: np.ndarray) -> list[int]:
+    return np.unique(patches["object"][patches["length"] > 0]).tolist()
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:

@@ -22,6 +22,7 @@ CHUNKS = 20_000_000
 ZARR_CHUNKS = 2_000_000  # in someone else's store, where a few bytes can declare any number
 UNSEEN_CHUNKS = 50_000  # past this, a sample must show that a zarr store really holds its chunks
 CODECS = 16
+BASES = 64  # of one patch store
 PICKLE_INSTRUCTIONS = 5_000_000  # a tensor takes about 25
 DCP_INSTRUCTIONS = 50_000_000  # each rank's box of each tensor takes about 60
 VIEW_BLOCKS = 200_000  # of 4 MiB each, in the strided views of one PyTorch file

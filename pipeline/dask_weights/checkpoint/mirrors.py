@@ -68,7 +68,7 @@ def check_mirror(
         for ours, theirs in zip(checkpoint.objects, other.objects, strict=True)
         if theirs.version is not None or theirs != ours._replace(version=None)
     }
-    mirror = Mirror(other.location, objects, other.fingerprint != checkpoint.fingerprint)
+    mirror = Mirror(other.location, objects, other.fingerprint != checkpoint.fingerprint, other.root)
     return mirror, f"The mirror {label} matches {how}."
 
 
@@ -98,6 +98,7 @@ def _is_recoded(ours: Checkpoint, theirs: Checkpoint) -> bool:
 
     return (
         ours.fingerprint != theirs.fingerprint
+        and not (ours.bases or theirs.bases)
         and any(isinstance(obj, CompressedObject) for obj in (*ours.objects, *theirs.objects))
         and outline(ours) == outline(theirs)
     )

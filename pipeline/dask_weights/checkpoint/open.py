@@ -29,7 +29,8 @@ from dask_weights.errors import (
     StorageError,
     WeightsError,
 )
-from dask_weights.storage.base import Policy, Storage, StoredObject
+from dask_weights.storage.base import Mirror, Policy, Storage, StoredObject
+from dask_weights.storage.relative import resolved
 from dask_weights.storage.sources import connect
 
 
@@ -71,9 +72,16 @@ def read_manifest(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> Manif
 def read_side_files(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, bytes]:
     """The config, tokenizer and the like, from the source or a mirror. A store's are verified."""
     storage, names = _storage(checkpoint, loading), list(checkpoint.side_files)
-    contents = in_parallel(
-        lambda name: storage.read(name, limits.SIDE_FILE_BYTES), names, loading.tuning.remote_readers
-    )
+
+    def read(name: str) -> bytes:
+        if name not in checkpoint.borrowed:
+            return storage.read(name, limits.SIDE_FILE_BYTES)
+        url = checkpoint.bases[checkpoint.borrowed[name]].url
+        mirrors = [Mirror(resolved(mirror.location, url)) for mirror in checkpoint.mirrors]
+        base = connect(resolved(checkpoint.location, url), Policy.of(loading), mirrors)
+        return base.read(name, limits.SIDE_FILE_BYTES)
+
+    contents = in_parallel(read, names, loading.tuning.remote_readers)
     files = dict(zip(names, contents, strict=True))
     for name, expected in checkpoint.side_digests.items():
         if SideFile.of(files[name]) != expected:

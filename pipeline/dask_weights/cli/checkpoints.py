@@ -25,6 +25,7 @@ destination_options = flags.mapping_flag(
 @flags.dtype
 @click.option("--config", metavar="FILE", help="A config.json to use in place of the source's.")
 @click.option("--like", metavar="STORE", help="An earlier version, whose chunk grid is reused.")
+@click.option("--base", metavar="STORE", help="An earlier version: write only patches against it.")
 @click.option("--compress", is_flag=True, help="Compress the chunks, without loss.")
 @flags.family
 @flags.tp_plan
@@ -39,7 +40,7 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
     result = _run(partial(dw.convert, source, destination), "convert", as_json, options)
     if not as_json:
         size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
-        if options["compress"]:
+        if options["compress"] or options["base"]:
             size += f" stored as {byte_size(result.stored_bytes)}"
         resumed = (
             [f"Resumed: {byte_size(result.reused_bytes)} were there already."] if result.reused_bytes else []

@@ -14,17 +14,18 @@ from dask_weights.checkpoint.documents import parse_object
 from dask_weights.checkpoint.folder import read_range
 from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store.manifest import Manifest, SideFile
-from dask_weights.checkpoint.store.metadata import array_metadata, group_metadata
+from dask_weights.checkpoint.store.metadata import array_metadata, group_metadata, patch_group_metadata
 from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.trailer import trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
 from dask_weights.conversion.objects import Item
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE
-from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.errors import CheckpointError, NotFoundError, SourceChangedError
 from dask_weights.progress import VERIFIED_BYTES, TaskContext
 from dask_weights.storage.base import CompressedObject, Location, Policy, Storage, StoredObject
 from dask_weights.storage.compressed import UndecodableError
+from dask_weights.storage.relative import resolved
 from dask_weights.storage.sources import connect
 
 _REQUEST_BYTES = 16 << 20
@@ -66,15 +67,25 @@ def audit_objects(
 def audit_files(manifest: Manifest, location: Location, policy: Policy, context: TaskContext) -> list[Damage]:
     storage = connect(location, policy)
     groups = [group_metadata(manifest.entries, consolidated) for consolidated in (False, True)]
+    groups = [patch_group_metadata()] if manifest.bases else groups
     problems = _problems(None, METADATA, _lasting, _document_fault, storage, METADATA, groups)
     for name, expected in manifest.side_files.items():
-        problems += _problems(None, name, _lasting, _side_file_fault, storage, name, expected)
+        home, path = storage, name
+        if name in manifest.borrowed:
+            url = manifest.bases[manifest.borrowed[name]].url
+            home, path = connect(resolved(location, url), policy), f"{url}/{name}"
+        problems += _problems(None, path, _lasting, _side_file_fault, home, name, expected)
     return problems
 
 
 def audit_tensors(source: TensorSource, context: TaskContext) -> list[Damage]:
-    """For checkpoints without digests, where all that can be known is that every value can be read."""
+    """Read every value. That checks a patch store with what it needs of its bases.
+
+    Of a checkpoint without digests, it shows all that can be known.
+    """
     problems, checkpoint = [], source.checkpoint
+    # A store's files never change, so one that is gone or has another size is damage.
+    lost = (NotFoundError, SourceChangedError) if checkpoint.format == "store" else ()
     for name, tensor in checkpoint.tensors.items():
         limit = piece_limit(checkpoint, name, tensor.dtype)
         try:
@@ -85,7 +96,7 @@ def audit_tensors(source: TensorSource, context: TaskContext) -> list[Damage]:
                     source.read(name, box, tensor.dtype, own)
                     for counter, amount in own.drain().items():
                         context.add(counter, amount)
-        except CheckpointError as error:
+        except (CheckpointError, *lost) as error:
             problems.append(Damage(name, checkpoint.location.label, f"cannot be read: {error}"))
     return problems
 

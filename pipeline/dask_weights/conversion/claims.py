@@ -21,17 +21,24 @@ _DIFFERENCES = {
     "source": "another source",
     "version": "another version of the source",
     "dtype": "another dtype",
+    "base": "another base",
     "layout": "other options",
     "compressor": "another compressor",
 }
 
 
 def claim_of(
-    source: str, version: str | None, dtype: str | None, layout: str, compress: bool = False
+    source: str,
+    version: str | None,
+    dtype: str | None,
+    layout: str,
+    compress: bool = False,
+    base: str | None = None,
 ) -> bytes:
     """`source` is a label, which holds no secret; `version` and `layout` are digests."""
     version = version or f"{_UNKNOWN}{uuid.uuid4().hex}"  # equal to no other, so it never resumes
     claim = {"source": source, "version": version, "dtype": dtype, "layout": layout}
+    claim |= {} if base is None else {"base": base}  # by this `prune` knows what a writer needs
     return json.dumps(claim | ({"compressor": compressor_version()} if compress else {})).encode()
 
 
@@ -91,10 +98,12 @@ def check_held(target: Output, claim: bytes) -> None:
 
 def _difference(found: bytes | None, claim: bytes) -> str:
     ours = json.loads(claim)
-    with suppress(ValueError, TypeError, KeyError, StopIteration, RecursionError):
+    with suppress(ValueError, AttributeError, KeyError, StopIteration, RecursionError):
         theirs = json.loads(found or b"")
-        key = next(key for key in _DIFFERENCES if theirs[key] != ours[key])
+        key = next(key for key in _DIFFERENCES if theirs.get(key) != ours.get(key))
         if key == "version" and ours[key].startswith(_UNKNOWN):
             return "a source whose storage reports no versions, so that it may have changed since"
-        return _DIFFERENCES[key] + (f" ({theirs[key]!r})" if key in ("source", "dtype", "compressor") else "")
+        return _DIFFERENCES[key] + (
+            f" ({theirs.get(key)!r})" if key in ("source", "dtype", "base", "compressor") else ""
+        )
     return "a claim that cannot be read"

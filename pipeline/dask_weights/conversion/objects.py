@@ -16,14 +16,13 @@ from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.tiling import RAW, Tiling, object_key
 from dask_weights.checkpoint.store.trailer import parse_trailer, trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.claims import check_compressor, check_held
-from dask_weights.conversion.outputs import Output, Write, open_output
+from dask_weights.conversion.claims import check_held
+from dask_weights.conversion.outputs import Output, Write
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values
 from dask_weights.progress import WRITTEN_BYTES, TaskContext
-from dask_weights.storage.base import Location, Policy
 from dask_weights.storage.compressed import compress
 
 _CHECK_CLAIM_BYTES = 8 << 20
@@ -63,15 +62,11 @@ def items_of(entries: Sequence[TensorEntry]) -> Iterator[Item]:
 def write_objects(
     source: TensorSource,
     items: Sequence[Item],
-    location: Location,
-    policy: Policy,
+    target: Output,
     claim: bytes,
     resumed: bool,
     context: TaskContext,
 ) -> list[Written]:
-    target = open_output(location, policy)
-    check_held(target, claim)
-    check_compressor(claim)
     results = []
     for item in items:
         context.check()
@@ -121,7 +116,7 @@ def _write(
     source: TensorSource, item: Item, cell: Shape, target: Output, claim: bytes, context: TaskContext
 ) -> Written:
     name, _, tiling = item.entry
-    bands = _bands(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
+    bands = bands_of(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
     memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
     chunks = []
     with reserved(memory), target.writing(item.path) as write:
@@ -135,7 +130,7 @@ def _write(
     return Written(digests, lengths, False)
 
 
-def _bands(tiling: Tiling, box: Box, limit: int) -> list[Box]:
+def bands_of(tiling: Tiling, box: Box, limit: int) -> list[Box]:
     """Runs of whole chunks that follow each other both in the object and in the source.
 
     An object that is laid out by columns is read in one piece, or each source row would be read many times.

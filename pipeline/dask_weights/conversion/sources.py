@@ -47,7 +47,11 @@ class StoredSource:
 
     @classmethod
     def open(cls, loading: WeightLoadingConfig) -> StoredSource:
-        checkpoint = with_versions(open_checkpoint(loading, plugins.formats, converting=True), loading)
+        checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
+        return cls.of(with_versions(checkpoint, loading), loading)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, loading: WeightLoadingConfig) -> StoredSource:
         staging = min(loading.tuning.staging_bytes, _STAGING_BYTES)
         return cls(checkpoint, replace(loading, tuning=replace(loading.tuning, staging_bytes=staging)))
 

@@ -29,18 +29,19 @@ from dask_weights.text import counted
 
 @dataclass(frozen=True)
 class EarlierStore:
-    """What `like=` lends to a new version."""
+    """What `like=` or `base=` lends to a new version."""
 
     checkpoint: Checkpoint
     side_files: dict[str, bytes]
     tilings: dict[str, Tiling]
+    loading: WeightLoadingConfig
 
     @classmethod
     def open(cls, loading: WeightLoadingConfig) -> EarlierStore:
         checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
         manifest = read_manifest(checkpoint, loading)
         tilings = {name: tiling.compressed(False) for name, _, tiling in manifest.entries} if manifest else {}
-        return cls(checkpoint, read_side_files(checkpoint, loading), tilings)
+        return cls(checkpoint, read_side_files(checkpoint, loading), tilings, loading)
 
 
 @dataclass(frozen=True)

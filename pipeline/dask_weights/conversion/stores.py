@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +14,27 @@ from dask_weights.boxes import selection
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.index import CHUNK, digest
 from dask_weights.checkpoint.store import manifest
-from dask_weights.checkpoint.store.metadata import MOST_CONSOLIDATED, encoded, group_metadata
+from dask_weights.checkpoint.store.metadata import (
+    MOST_CONSOLIDATED,
+    encoded,
+    group_metadata,
+    patch_group_metadata,
+)
 from dask_weights.checkpoint.store.paths import MANIFEST, METADATA
 from dask_weights.checkpoint.store.trailer import trailer_bytes
 from dask_weights.cluster.client.runner import Runner
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion import claims
+from dask_weights.conversion.bases import Base
 from dask_weights.conversion.budget import batches
 from dask_weights.conversion.objects import Item, Written, items_of, put_anew, write_objects
-from dask_weights.conversion.outputs import Output
+from dask_weights.conversion.outputs import Output, open_output
+from dask_weights.conversion.patches import KeptValues, patch_tables, write_patches
 from dask_weights.conversion.sources import TensorSource, facts_of
-from dask_weights.conversion.store_plan import StorePlan
+from dask_weights.conversion.store_plan import EarlierStore, StorePlan
 from dask_weights.errors import StorageError
+from dask_weights.progress import TaskContext
+from dask_weights.storage.base import Location, Policy
 
 
 class WrittenStore(NamedTuple):
@@ -36,43 +46,113 @@ class WrittenStore(NamedTuple):
     fingerprint: str
 
 
-def write_store(
+@dataclass(frozen=True, repr=False)
+class StoreJob:
+    """A folder that is claimed, and all that any process needs to write there."""
+
+    location: Location
+    policy: Policy
+    claim: bytes
+    resumed: bool
+    base: Base | None  # None for a plain store
+    notes: tuple[str, ...]
+
+
+def begin_store(
     source: TensorSource,
     plan: StorePlan,
     target: Output,
     loading: WeightLoadingConfig,
-    runner: Runner,
-    progress: Progress | None,
-) -> WrittenStore:
-    label, layout = source.checkpoint.location.label, digest(plan.header).hex()
-    claim = claims.claim_of(label, source.version(), loading.dtype, layout, plan.compressed)
+    base: EarlierStore | None = None,
+) -> StoreJob:
+    """Claim the folder. `plan` must have been made with `base` as its earlier store."""
+    own, notes = None if base is None else Base.of(base, plan, target), []
+    if own and len(own.chain) > (most := min(loading.tuning.max_patches, limits.BASES)):
+        own = None
+        notes.append(f"Written whole: its base ends a chain of {most} patches or more (weights.max-patches).")
+    header = manifest.patch_header(plan.header, own.chain, own.borrowed, []) if own else plan.header
+    label, layout, url = source.checkpoint.location.label, digest(header).hex(), own and own.chain[0].url
+    claim = claims.claim_of(label, source.version(), loading.dtype, layout, plan.compressed, url)
     resumed = claims.take(target, claim)
-    items = list(items_of(plan.entries))
-    tasks = [
-        _task(source, batch, target, claim, resumed) for batch in batches(items, lambda item: item.nbytes)
-    ]
-    batch = TaskBatch("convert", tasks, loading, facts_of(source.checkpoint, loading, target.label))
-    try:
-        written = [each for result in runner.run(batch, progress) for each in result]
-        sizes, chunks = _tables(items, written)
-        data = manifest.encode(plan.header, sizes, chunks)
-        limits.check_count(len(data), limits.MANIFEST_BYTES, "bytes", f"The manifest of {target.label}")
-        _finish(plan, data, target, claim, resumed)
-    except StorageError:
-        done = _finished_by_twin(target, claim, items)
-        if done is None:
-            raise
-        return done
-    reused = sum(item.nbytes for item, result in zip(items, written, strict=True) if result.reused)
+    if own:
+        own.check(target)
+    return StoreJob(target.location, target.policy, claim, resumed, own, tuple(notes))
+
+
+def write_items(
+    source: TensorSource,
+    items: Sequence[Item],
+    job: StoreJob,
+    context: TaskContext,
+    earlier: KeptValues | None = None,
+) -> Sequence[Any]:
+    """Write any of the plan's items, in any process. Gives a result for each, for `finish_store`."""
+    target = open_output(job.location, job.policy)
+    claims.check_held(target, job.claim)
+    claims.check_compressor(job.claim)
+    if job.base is None:
+        return write_objects(source, items, target, job.claim, job.resumed, context)
+    return write_patches(source, items, job.base.source, earlier, target, job.resumed, context)
+
+
+def finish_store(
+    plan: StorePlan, job: StoreJob, items: Sequence[Item], written: Sequence[Any]
+) -> WrittenStore:
+    """`items` are all of the plan's, in order."""
+    target, base = open_output(job.location, job.policy), job.base
+    if base is None:
+        header, (sizes, chunks) = plan.header, _tables(items, written)
+        files, group = plan.side_files, group_metadata(plan.entries, len(plan.entries) <= MOST_CONSOLIDATED)
+        reused = sum(item.nbytes for item, result in zip(items, written, strict=True) if result.reused)
+    else:
+        packs, sizes, chunks = patch_tables(items, written)
+        header = manifest.patch_header(plan.header, base.chain, base.borrowed, packs)
+        files = {name: data for name, data in plan.side_files.items() if name not in base.borrowed}
+        group, reused = patch_group_metadata(), 0
+    data = manifest.encode(header, sizes, chunks)
+    limits.check_count(len(data), limits.MANIFEST_BYTES, "bytes", f"The manifest of {target.label}")
+
+    claims.check_held(target, job.claim)
+    # The group comes this late so that zarr, too, does not open a store that lacks an object.
+    for name, content in {**files, METADATA: encoded(group)}.items():
+        put_anew(target, name, content, job.resumed)
+    claims.check_held(target, job.claim)
+    if base is not None:
+        base.check(target)
+    target.put(MANIFEST, data)
+    target.sweep()
     nbytes = sum(item.nbytes for item in items)
     return WrittenStore(len(sizes), len(chunks), nbytes, sum(sizes), reused, data[-16:].hex())
 
 
-def _task(
-    source: TensorSource, items: Sequence[Item], target: Output, claim: bytes, resumed: bool
-) -> BatchTask:
-    part = source.only({item.entry.name for item in items})
-    run = partial(write_objects, part, items, target.location, target.policy, claim, resumed)
+def write_store(
+    source: TensorSource,
+    plan: StorePlan,
+    job: StoreJob,
+    loading: WeightLoadingConfig,
+    runner: Runner,
+    progress: Progress | None,
+) -> WrittenStore:
+    """Write every item as a batch of tasks, and finish."""
+    items = list(items_of(plan.entries))
+    tasks = [_task(source, batch, job) for batch in batches(items, lambda item: item.nbytes)]
+    batch = TaskBatch("convert", tasks, loading, facts_of(source.checkpoint, loading, job.location.label))
+    try:
+        return finish_store(
+            plan, job, items, [each for result in runner.run(batch, progress) for each in result]
+        )
+    except StorageError:
+        done = _finished_by_twin(open_output(job.location, job.policy), job.claim, items)
+        if done is None:
+            raise
+        return done
+
+
+def _task(source: TensorSource, items: Sequence[Item], job: StoreJob) -> BatchTask:
+    names = {item.entry.name for item in items}
+    run = partial(
+        write_items, source.only(names), items, replace(job, base=job.base and job.base.only(names))
+    )
     return BatchTask(run, sum(item.nbytes for item in items))
 
 
@@ -93,17 +173,6 @@ def _tables(items: Sequence[Item], written: Sequence[Written]) -> tuple[list[int
             rows["digest"] = np.frombuffer(digests, "V16")[positions]
             sizes.append(sum(stored) + trailer_bytes(tiling, item.cell))
     return sizes, np.frombuffer(b"".join(table.tobytes() for table in tables), CHUNK)
-
-
-def _finish(plan: StorePlan, data: bytes, target: Output, claim: bytes, resumed: bool) -> None:
-    claims.check_held(target, claim)
-    # The group comes this late so that zarr, too, does not open a store that lacks an object.
-    group = group_metadata(plan.entries, len(plan.entries) <= MOST_CONSOLIDATED)
-    for name, content in {**plan.side_files, METADATA: encoded(group)}.items():
-        put_anew(target, name, content, resumed)
-    claims.check_held(target, claim)
-    target.put(MANIFEST, data)
-    target.sweep()
 
 
 def _finished_by_twin(target: Output, claim: bytes, items: Sequence[Item]) -> WrittenStore | None:

@@ -41,7 +41,10 @@ def find_damage(
         tasks = _tensor_tasks(source)
     else:
         findings.append(_on_each_copy(partial(audit_files, manifest), checkpoint, loading)(TaskContext()))
-        tasks = _object_tasks(manifest, checkpoint, loading)
+        if manifest.bases:
+            tasks = _tensor_tasks(StoredSource(checkpoint, replace(loading, verify=True)))
+        else:
+            tasks = _object_tasks(manifest, checkpoint, loading)
     findings += runner.run(TaskBatch("verify", tasks, loading, facts_of(checkpoint, loading)), progress)
     notes = [*checkpoint.notes, *([] if checkpoint.has_digests else [_UNVERIFIED])]
     notes += [

@@ -1,8 +1,10 @@
-"""What a reload can leave in place."""
+"""What a reload can leave in place, or patch there."""
 
 from __future__ import annotations
 
 import itertools
+
+import numpy as np
 
 from dask_weights.boxes import cells, selection, tiles, with_dim
 from dask_weights.checkpoint.index import Checkpoint
@@ -21,9 +23,16 @@ def _by_change(read: ReadItem, previous: Checkpoint) -> list[ReadItem]:
     if (new.dtype, new.shape, new.chunk_shape) != (old.dtype, old.shape, old.chunk_shape):
         return [read]
     touched = selection(cells(read.box, new.chunk_shape))
-    same = new.chunks[touched]["digest"] == old.chunks[touched]["digest"]
+    held = old.chunks[touched]["digest"]
+    same, behind = np.asarray(new.chunks[touched]["digest"] == held), 0
+    if new.patches is not None:
+        # For each chunk, how far back the latest patch lies that starts from what is held.
+        rows = new.patches[touched]
+        starts = ((rows["digest"] == held[..., None]) & (rows["length"] > 0))[..., ::-1]
+        patched = starts.any(-1) & ~same
+        same, behind = same | patched, int(np.max((starts.argmax(-1) + 1) * patched))
     if same.all() or not same.any():
-        return [read._replace(kept=bool(same.all()))]
+        return [read._replace(kept=True, behind=behind) if same.all() else read]
 
     # Neighbours along dim 0 stay together, so that a stretch of changed rows is still one read.
     parts = []
@@ -33,6 +42,8 @@ def _by_change(read: ReadItem, previous: Checkpoint) -> list[ReadItem]:
         start = top
         for kept, stretch in itertools.groupby(flags):
             stop = min(start + len(list(stretch)) * step, bottom)
-            parts.append(read.within(with_dim(column, 0, start, stop))._replace(kept=kept))
+            parts.append(
+                read.within(with_dim(column, 0, start, stop))._replace(kept=kept, behind=behind * kept)
+            )
             start = stop
     return parts

@@ -42,9 +42,10 @@ class ReadItem(NamedTuple):
     targets: tuple[Target, ...]
     grid: Shape | None  # the box is made of whole cells of this shape: chunks, or the cache's blocks
     strided: bool  # a column cut can be gathered without the bytes between its rows
-    kept: bool = False  # a reload finds these bytes already in place
+    kept: bool = False  # a reload expects these bytes in place already, or `behind` patches from it
     number: int = 0  # names it in a rank's ledger
     layer: str | None = NO_LAYER  # the label that its bytes count under; None if they only pass through
+    behind: int = 0  # how many of the latest versions' patches a kept read lacks
 
     @property
     def size(self) -> int:
@@ -55,13 +56,23 @@ class ReadItem(NamedTuple):
     def stored_size(self) -> int:
         """The bytes that storage delivers for it; an estimate for compressed chunks of unknown length."""
         tensor = self.tensor
+        if self.kept:
+            return self.patch_size(self.behind)
         if tensor.chunks is None:
             return self.size
         touched = cells(self.box, tensor.chunk_shape)
         if tensor.stored_lengths is not None:
-            return int(tensor.stored_lengths[selection(touched)].sum())
+            return int(tensor.stored_lengths[selection(touched)].sum()) + self.patch_size()
         raw = volume(touched) * math.prod(tensor.chunk_shape) * ITEMSIZE[tensor.dtype]
         return raw if tensor.codec is None else int(tensor.chunks[selection(touched)]["length"].sum()) or raw
+
+    def patch_size(self, versions: int | None = None) -> int:
+        """The bytes of its chunks' patches: all of them, or those of the latest `versions`."""
+        patches = self.tensor.patches
+        if patches is None or versions == 0:
+            return 0
+        lengths = patches["length"][selection(cells(self.box, self.tensor.chunk_shape))]
+        return int(lengths[..., -(versions or 0) :].sum())
 
     def within(self, box: Box) -> ReadItem:
         """The part of this read that lies in `box`."""

@@ -118,7 +118,7 @@ def _choose_sharing(reads: list[ReadItem], share: bool | None, local: bool) -> t
 
 
 def _stored_bytes(reads: Iterable[ReadItem]) -> int:
-    return sum([read.stored_size for read in reads if not read.kept])
+    return sum([read.stored_size for read in reads])
 
 
 def _even_batches(reads: list[ReadItem], task_bytes: int, most: int) -> list[list[ReadItem]]:

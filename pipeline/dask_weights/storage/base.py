@@ -178,6 +178,7 @@ class Mirror:
     location: Location
     objects: Mapping[str, StoredObject] = field(default_factory=dict)
     recoded: bool = False  # one of the two stores is compressed, so only their decoded bytes are equal
+    root: Location | None = None  # as a checkpoint's
 
 
 def count_read(context: TaskContext, origin: str, nbytes: int, seconds: float) -> None:

@@ -19,6 +19,7 @@ from dask_weights.planning.sharing import merge_overlaps
 from dask_weights.progress import TaskContext
 from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.ledger import Ledger, work_of
+from dask_weights.transfer.patches.in_place import remember_parts, update_held
 from dask_weights.transfer.readers import Observer, read_batch
 from dask_weights.transfer.source import Source
 
@@ -31,10 +32,14 @@ def fill(
     neighbours: int = 1,
     observer: Observer | None = None,
     batches: int = 1,
+    reuse: bool = False,
+    fresh: bool = False,
 ) -> None:
     """Read the destination's slices into it, beside `neighbours` - 1 other processes that do so.
 
-    `batches` such calls share this process's readers, so each can make longer requests.
+    `batches` such calls share this process's readers, so each can make longer requests. With `reuse`, later
+    versions may be patched into the destination, whose slices must not overlap; and unless it is `fresh`, it
+    may hold an earlier one now.
     """
     slices = destination.slices
     if not slices:
@@ -51,7 +56,12 @@ def fill(
     ledger = Ledger()
     with ledger.claim(work_of(batch.items)):
         request_bytes = source.request_bytes(batches * slices.nbytes)
-        read_batch(source, batch, destination, context or TaskContext(), request_bytes, observer)
+        context, observer = context or TaskContext(), observer or Observer()
+        if reuse and checkpoint.bases and not fresh:
+            batch = batch._replace(items=update_held(source, batch, destination, context, observer))
+        read_batch(source, batch, destination, context, request_bytes, observer)
+        if reuse:
+            remember_parts(source, batch.items, destination, context, observer)
     ledger.check(rank, slices)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_weights.boxes import cells, extent, relative, selection, whole
-from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor
+from dask_weights.checkpoint.index import CHUNK, Checkpoint, StoredTensor, patch_objects
 from dask_weights.models.slices import Part, Slices, TensorSlice
 from dask_weights.planning.reads import ReadItem, Target
 from dask_weights.progress import layer_label
@@ -35,20 +35,24 @@ def pack(
     """
     rows, tables, used = [], [], set()
     for number, item in items:
-        tensor, box, table = item.tensor, item.box, None
+        tensor, box, table, patches = item.tensor, item.box, None, None
         shape = tensor.shape
         targets: list[tuple] = [tuple(target) for target in item.targets if target.rank == rank]
         if located and tensor.chunks is not None:
             table = tensor.chunks[selection(cells(box, tensor.chunk_shape))].tobytes()
             tables.append(table)
+            if tensor.patches is not None:
+                own = tensor.patches[selection(cells(box, tensor.chunk_shape))]
+                patches = own.tobytes()
+                used.update(patch_objects(own))
             if (shape := extent(box)) != tensor.shape:
                 targets = [(rank, at, relative(wanted, box), offset) for _, at, wanted, offset in targets]
                 box = whole(shape)
         elif located:
             used.add(tensor.object)
         stored = (tensor.name, tensor.dtype, shape, tensor.object, tensor.offset, tensor.chunk_shape)
-        how = (item.grid, item.strided, item.kept, number, layer_label(layers.get(tensor.name)))
-        rows.append((stored, table, tensor.has_digests, tensor.codec, box, targets, how))
+        how = (item.grid, item.strided, item.kept, number, layer_label(layers.get(tensor.name)), item.behind)
+        rows.append((stored, table, patches, tensor.has_digests, tensor.codec, box, targets, how))
     used.update(np.frombuffer(b"".join(tables), CHUNK)["object"].tolist())
     return pickle.dumps((rows, {number: checkpoint.objects[number] for number in used}), protocol=5)
 
@@ -56,9 +60,11 @@ def pack(
 def unpack(packed: bytes) -> Batch:
     rows, objects = pickle.loads(packed)
     items = []
-    for stored, table, has_digests, codec, box, targets, how in rows:
+    for stored, table, patches, has_digests, codec, box, targets, how in rows:
         chunks = None if table is None else np.ndarray(extent(cells(box, stored[-1])), CHUNK, table)
         tensor = StoredTensor(*stored, chunks=chunks, has_digests=has_digests, codec=codec)  # type: ignore[misc]
+        if chunks is not None and patches is not None:
+            tensor.patches = np.frombuffer(patches, CHUNK).reshape(*chunks.shape, -1)
         items.append(ReadItem(tensor, box, tuple(map(Target._make, targets)), *how))
     return Batch(items, objects)
 

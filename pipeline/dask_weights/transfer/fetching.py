@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from time import perf_counter
 
 import numpy as np
@@ -42,11 +41,7 @@ class Fetcher:
         self.source, self.objects, self.pieces = source, batch.objects, pieces
         self.writer, self.files, self.context = writer, files, context
         self.storage = source.connect()
-        self.cache = None
-        if source.cache_dir is not None:
-            from dask_weights.transfer.cache import open_cache
-
-            self.cache = open_cache(os.path.expanduser(source.cache_dir), source.tuning.cache_bytes)
+        self.cache = source.cache()
         self._entry = np.empty(0, np.uint8)
 
     def fetch(self, request: range) -> None:

@@ -16,7 +16,6 @@ from dask_weights.planning.reads import ReadItem, clipped
 from dask_weights.progress import (
     LAYER_BYTES,
     PLACED_BYTES,
-    REUSED_BYTES,
     SECONDS,
     VERIFIED_BYTES,
     TaskContext,
@@ -81,22 +80,22 @@ class PieceWriter:
             (pieces.items[item].layer, size)
             for item, size in zip(pieces.item[part], pieces.kept[part], strict=True)
         ]
-        _count_placed(sizes, self._context)
+        _count_sizes(sizes, self._context)
         if verified := sum(pieces.verified[part]):
             self._context.add(VERIFIED_BYTES, verified)
 
 
-def count_kept(items: Iterable[ReadItem], destination: Destination, context: TaskContext) -> None:
-    """A reload found these items in place already."""
+def count_placed(items: Iterable[ReadItem], destination: Destination, context: TaskContext) -> int:
+    """These items are in place, though not through the data plane. Gives their bytes."""
     sizes = [
         (item.layer, volume(target.box) * ITEMSIZE[destination.slices[target.position].dtype])
         for item in items
         for target in item.targets
     ]
-    context.add(REUSED_BYTES, _count_placed(sizes, context))
+    return _count_sizes(sizes, context)
 
 
-def _count_placed(sizes: Iterable[tuple[str | None, int]], context: TaskContext) -> int:
+def _count_sizes(sizes: Iterable[tuple[str | None, int]], context: TaskContext) -> int:
     by_layer: dict[str, int] = defaultdict(int)
     for layer, nbytes in sizes:
         if layer is not None:

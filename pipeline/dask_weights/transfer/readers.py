@@ -1,41 +1,24 @@
-"""The pool of reader threads that all of a process's tasks share, so that one task thread is enough."""
+"""Carrying out a batch of reads on the reader threads."""
 
 from __future__ import annotations
 
-import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Iterator
 
 from dask_weights import native
-from dask_weights.errors import CancelledError
 from dask_weights.memory.destination import Destination
 from dask_weights.progress import TaskContext
 from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.fetching import Fetcher
 from dask_weights.transfer.files import FileReader
+from dask_weights.transfer.patches.download import PatchFetcher, patch_windows
+from dask_weights.transfer.patches.replay import Replay
 from dask_weights.transfer.pieces import ENCODED, Pieces, tabulated
 from dask_weights.transfer.placing import PieceWriter
+from dask_weights.transfer.pool import Observer as Observer, Ticking, on_readers
 from dask_weights.transfer.requests import byte_ranges, warm_requests
 from dask_weights.transfer.source import Source
 
-TICK_SECONDS = 0.5
 _WARMTH_SAMPLES = 6
-
-_lock = threading.Lock()
-_pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
-_users: Counter[tuple[str, int]] = Counter()
-
-
-class Observer:
-    """Called in the thread that waits for the readers."""
-
-    def tick(self) -> None:
-        """A few times a second."""
-
-    def tail(self) -> None:
-        """Once, when every request has a reader and others may follow."""
 
 
 def read_batch(
@@ -47,11 +30,32 @@ def read_batch(
     observer: Observer | None = None,
 ) -> None:
     """Carry out the items in parallel. On return, with or without an error, nothing writes any more."""
+    observer = observer or Observer()
+    plain = [item for item in batch.items if item.tensor.patches is None]
+    if len(plain) < len(batch.items):
+        patched = [item for item in batch.items if item.tensor.patches is not None]
+        for items in patch_windows(patched, source):
+            replay = Replay(items, destination, source)
+            replay.patches = PatchFetcher(source, batch.objects, context).fetch(replay.wanted, observer)
+            whole = batch._replace(items=replay.reads)
+            _read_stored(source, whole, replay, context, request_bytes, Ticking(observer))
+            replay.check()
+    _read_stored(source, batch._replace(items=plain), destination, context, request_bytes, observer)
+
+
+def _read_stored(
+    source: Source,
+    batch: Batch,
+    destination: Destination,
+    context: TaskContext,
+    request_bytes: int,
+    observer: Observer,
+) -> None:
     # What goes into the cache under a digest must have that digest, whatever this load asked for.
     verify = source.verify or source.cache_dir is not None
     with tabulated(batch.items, destination, min(source.piece_bytes, request_bytes), verify) as pieces:
         if len(pieces):
-            _read_pieces(source, batch, pieces, destination, context, request_bytes, observer or Observer())
+            _read_pieces(source, batch, pieces, destination, context, request_bytes, observer)
 
 
 def _read_pieces(
@@ -68,50 +72,19 @@ def _read_pieces(
     warm = files and source.local and _is_warm(source, batch, pieces)
     # Reading from memory waits for nothing, and more threads than cores only spoil the CPU's caches.
     size = max(1, int(source.cores)) if warm else source.readers
-    queue = deque(
-        warm_requests(pieces, size) if warm else byte_ranges(pieces, range(len(pieces)), request_bytes)
-    )
+    requests = warm_requests(pieces, size) if warm else byte_ranges(pieces, range(len(pieces)), request_bytes)
     # Mirrors share the work, unless it costs this host nothing or they would bring the gaps of a column cut.
     files = files and (warm or not source.mirrors or any(item.strided for item in batch.items))
-    emptied = threading.Event()
 
-    def drain() -> None:
-        try:
-            with destination.writer(context) as writer:
-                reader = FileReader(source, pieces, destination, context, warm) if files else None
-                placer = PieceWriter(pieces, destination, writer, context, fast)
-                fetcher = Fetcher(source, batch, pieces, placer, reader, context)
-                while True:
-                    try:
-                        request = queue.popleft()
-                    except IndexError:
-                        return
-                    if not queue:
-                        emptied.set()
-                    context.check()
-                    fetcher.fetch(request)
-        except BaseException:
-            context.stop.set()
-            emptied.set()
-            raise
+    def drain(taken: Iterator[range]) -> None:
+        with destination.writer(context) as writer:
+            reader = FileReader(source, pieces, destination, context, warm) if files else None
+            placer = PieceWriter(pieces, destination, writer, context, fast)
+            fetcher = Fetcher(source, batch, pieces, placer, reader, context)
+            for request in taken:
+                fetcher.fetch(request)
 
-    with _pool(source.location.label, size) as pool:
-        readers: list[Future[None]] = []
-        try:
-            for _ in range(min(size, len(queue))):
-                readers.append(pool.submit(drain))
-            _until(emptied.wait, observer)
-            observer.tail()
-            # A reader that has not begun by now would find nothing to do.
-            readers = [reader for reader in readers if not reader.cancel()]
-            _until(lambda seconds: not wait(readers, seconds).not_done, observer)
-        except BaseException:
-            context.stop.set()
-            wait([reader for reader in readers if not reader.cancel()])
-            raise
-    errors = [error for reader in readers if (error := reader.exception())]
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, CancelledError))
+    on_readers(source.location.label, size, requests, drain, context, observer)
 
 
 def _is_warm(source: Source, batch: Batch, pieces: Pieces) -> bool:
@@ -120,29 +93,3 @@ def _is_warm(source: Source, batch: Batch, pieces: Pieces) -> bool:
         storage.is_warm(batch.objects[pieces.object[piece]].path, pieces.start[piece], pieces.stop[piece])
         for piece in samples
     )
-
-
-def _until(done: Callable[[float], bool], observer: Observer) -> None:
-    while not done(TICK_SECONDS):
-        observer.tick()
-
-
-@contextmanager
-def _pool(label: str, size: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool per source, so that a stalled one cannot starve another. It ends with its last user."""
-    key = (label, size)
-    with _lock:
-        if key not in _pools:
-            _pools[key] = ThreadPoolExecutor(size, thread_name_prefix="dask-weights-reader")
-        pool = _pools[key]
-        _users[key] += 1
-    try:
-        yield pool
-    finally:
-        with _lock:
-            _users[key] -= 1
-            last = not _users[key]
-            if last:
-                del _pools[key], _users[key]
-        if last:
-            pool.shutdown()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from dask.system import CPU_COUNT
 
@@ -15,6 +17,9 @@ from dask_weights.dtypes import ITEMSIZE
 from dask_weights.planning.reads import ReadCosts
 from dask_weights.storage.base import Location, Mirror, Policy, Storage
 from dask_weights.storage.sources import connect
+
+if TYPE_CHECKING:
+    from dask_weights.transfer.cache import ChunkCache
 
 # A compressed chunk is in memory as stored, as decoded and, for a moment, in the codec's own buffer.
 _COPIES_WHILE_DECODING = 3
@@ -40,7 +45,8 @@ class Source:
     ) -> tuple[Source, ReadCosts]:
         """How `tensors` are read, and what reading them costs."""
         policy, tuning = Policy.of(loading), loading.tuning
-        storage = connect(checkpoint.location, policy)
+        root = checkpoint.root or checkpoint.location
+        storage = connect(root, policy)
         is_local = functools.cache(lambda number: storage.is_local(checkpoint.objects[number].path))
 
         files, largest, sampled = set(), CHUNK_BYTES, False
@@ -57,8 +63,8 @@ class Source:
         local = all(map(is_local, files))
         readers = tuning.local_readers if local else tuning.remote_readers
         source = cls(
-            checkpoint.location,
-            tuple(checkpoint.mirrors),
+            root,
+            tuple(replace(mirror, location=mirror.root or mirror.location) for mirror in checkpoint.mirrors),
             policy,
             loading.verify,
             None if loading.cache_dir is None else str(loading.cache_dir),
@@ -72,6 +78,13 @@ class Source:
 
     def connect(self) -> Storage:
         return connect(self.location, self.policy, self.mirrors)
+
+    def cache(self) -> ChunkCache | None:
+        if self.cache_dir is None:
+            return None
+        from dask_weights.transfer.cache import open_cache
+
+        return open_cache(os.path.expanduser(self.cache_dir), self.tuning.cache_bytes)
 
     @property
     def cores(self) -> float:

@@ -7,14 +7,15 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import check_nesting, impostor, parse_object
-from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, digest
-from dask_weights.checkpoint.store.paths import TENSOR_PATH
+from dask_weights.checkpoint.index import CHUNK, CHUNK_BYTES, BaseRef, digest
+from dask_weights.checkpoint.store.paths import BASE_URL, PACK_PATH, TENSOR_PATH, WHOLE_CHUNKS
 from dask_weights.checkpoint.store.tiling import BLOSC, CODECS, RAW, Tiling
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, IntegrityError
@@ -22,7 +23,8 @@ from dask_weights.storage.compressed import HEADER_BYTES
 
 MAGIC = b"DASKWGHT"
 VERSION = 1
-FEATURES = frozenset([BLOSC])  # what a writer may require of a reader, and this one knows
+PATCHED = "patches"
+FEATURES = frozenset([BLOSC, PATCHED])  # what a writer may require of a reader, and this one knows
 
 _PREFIX = struct.Struct("<8sQQQQ")  # magic, version, header bytes, objects, chunks
 _CHECKSUM_BYTES = 16
@@ -55,6 +57,18 @@ class Manifest:
     chunks: np.ndarray
     checksum: str
     annotations: Mapping[str, str]
+    # Only a patch store has these. Its objects are `packs`, which belong to no tensor.
+    bases: Sequence[BaseRef]
+    borrowed: Mapping[str, int]
+    packs: Sequence[str]
+
+    @cached_property
+    def is_whole(self) -> np.ndarray:
+        """For each row: whether it holds its chunk, and not a patch or nothing."""
+        if not self.bases:
+            return np.ones(len(self.chunks), bool)
+        numbers = [number for number, path in enumerate(self.packs) if path.startswith(WHOLE_CHUNKS)]
+        return np.isin(self.chunks["object"], numbers) & (self.chunks["length"] > 0)
 
 
 def encode_header(
@@ -78,6 +92,20 @@ def encode_header(
     # The first release refuses a `/` among the side files, and passes over fields that it does not know.
     optional: dict[str, Any] = {"nested_side_files": nested, "annotations": dict(annotations)}
     header |= {key: value for key, value in optional.items() if value}
+    return _padded(header)
+
+
+def patch_header(
+    header: bytes, bases: Sequence[BaseRef], borrowed: Mapping[str, int], packs: Sequence[str]
+) -> bytes:
+    """What `encode_header` gave, for a patch store."""
+    fields = json.loads(header)
+    fields["requires"].append(PATCHED)
+    own = {"bases": [base._asdict() for base in bases], "borrowed_side_files": dict(borrowed), "packs": packs}
+    return _padded(fields | own)
+
+
+def _padded(header: dict[str, Any]) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     return text + b" " * (-len(text) % 8)
 
@@ -101,14 +129,16 @@ def decode(data: bytes, where: str) -> Manifest:
     tilings = [_tiling(record, where) for record in _field(header, "tilings", list, where)]
     records = _field(header, "tensors", list, where)
     annotations = _field(header, "annotations", dict, where)
+    side_files = _side_files(header, where)
     manifest = Manifest(
         _entries(records, tilings, where),
         config,
-        _side_files(header, where),
+        side_files,
         np.frombuffer(data, "<u8", objects, tables),
         np.frombuffer(data, CHUNK, chunks, tables + 8 * objects),
         data[-_CHECKSUM_BYTES:].hex(),
         {key: _field(annotations, key, str, where) for key in annotations},
+        *(_lineage(header, side_files, where) if PATCHED in header["requires"] else ((), {}, ())),
     )
     _check_tables(manifest, tilings, np.array([record[2] for record in records], np.intp), where)
     return manifest
@@ -123,12 +153,12 @@ def _check_frame(data: bytes, where: str) -> tuple[int, int, int]:
         )
     magic, version, header_bytes, objects, chunks = _PREFIX.unpack_from(data)
     if magic != MAGIC:
-        raise _malformed(where, "it does not begin as a manifest does")
+        raise malformed(where, "it does not begin as a manifest does")
     if version != VERSION:
         raise CheckpointError(f"{where} has the format version {version}. {_UPGRADE}")
     limits.check_count(chunks, limits.CHUNKS, "chunks", where)
     if _PREFIX.size + header_bytes + 8 * objects + CHUNK.itemsize * chunks + _CHECKSUM_BYTES != len(data):
-        raise _malformed(where, "its parts do not add up to its size")
+        raise malformed(where, "its parts do not add up to its size")
     return header_bytes, objects, chunks
 
 
@@ -149,7 +179,7 @@ def _tiling(record: Any, where: str) -> Tiling:
         or math.prod(block) // math.prod(chunk) > limits.CHUNKS
         or (codec != RAW and (not shape or 0 in shape))
     ):
-        raise _malformed(where, f"the tiling of shape {list(shape)} is impossible")
+        raise malformed(where, f"the tiling of shape {list(shape)} is impossible")
     return Tiling(dtype, shape, chunk, block, order, codec)
 
 
@@ -158,15 +188,15 @@ def _entries(records: list[Any], tilings: list[Tiling], where: str) -> list[Tens
     entries = []
     for record in records:
         if type(record) is not list or len(record) < 3:
-            raise _malformed(where, f"{limits.brief(record)} is not a tensor")
+            raise malformed(where, f"{limits.brief(record)} is not a tensor")
         name, path, number = limits.checked_name(record[0], where), record[1], record[2]
         if type(path) is not str or not TENSOR_PATH.fullmatch(path):
-            raise _malformed(where, f"tensor {name!r} lies at {limits.brief(path)}, outside the store")
+            raise malformed(where, f"tensor {name!r} lies at {limits.brief(path)}, outside the store")
         if type(number) is not int or not 0 <= number < len(tilings):
-            raise _malformed(where, f"tensor {name!r} has no tiling")
+            raise malformed(where, f"tensor {name!r} has no tiling")
         entries.append(TensorEntry(name, path, tilings[number]))
     if len({entry.name for entry in entries}) < len(entries):
-        raise _malformed(where, "two tensors have one name")
+        raise malformed(where, "two tensors have one name")
     return entries
 
 
@@ -175,13 +205,36 @@ def _side_files(header: dict[str, Any], where: str) -> dict[str, SideFile]:
     for key, is_valid in (("side_files", limits.is_side_file), ("nested_side_files", limits.is_side_path)):
         for name, record in _field(header, key, dict, where).items():
             if not is_valid(name):
-                raise _malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
+                raise malformed(where, f"{limits.brief(name)} cannot be the name of a side file")
             files[name] = SideFile(_field(record, "size", int, where), _field(record, "digest", str, where))
     return files
 
 
+def _lineage(
+    header: dict[str, Any], side_files: Mapping[str, SideFile], where: str
+) -> tuple[Sequence[BaseRef], Mapping[str, int], Sequence[str]]:
+    records, packs = _field(header, "bases", list, where), _field(header, "packs", list, where)
+    limits.check_count(len(records), limits.BASES, "bases", where)
+    bases = tuple(
+        BaseRef(*[_field(record, key, str, where) for key in BaseRef._fields]) for record in records
+    )
+    if not bases:
+        raise malformed(where, "it has patches and no base")
+    for base in bases:
+        if not (match := BASE_URL.fullmatch(base.url)):
+            raise malformed(where, f"its base {limits.brief(base.url)} is not a relative URL such as ../v1")
+        limits.checked_path(match["path"], where)
+    if not all(type(path) is str and PACK_PATH.fullmatch(path) for path in packs):
+        raise malformed(where, "one of its packs lies outside the store")
+    borrowed = _field(header, "borrowed_side_files", dict, where)
+    for name in borrowed:
+        if name not in side_files or not 0 <= _field(borrowed, name, int, where) < len(bases):
+            raise malformed(where, f"the side file {limits.brief(name)} lies in none of its bases")
+    return bases, borrowed, packs
+
+
 def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, where: str) -> None:
-    """Each chunk has a length that its codec can give, and lies inside an object of its own tensor."""
+    """Each chunk has a length that its codec can give, and lies in a pack or in its own tensor's object."""
     chunks, sizes = manifest.chunks, manifest.object_sizes
     # Capped, so that no sum below can overflow.
     facts = [
@@ -189,26 +242,32 @@ def _check_tables(manifest: Manifest, tilings: list[Tiling], used: np.ndarray, w
         for t in tilings
     ]
     counts, objects, lengths = np.array(facts, np.int64).reshape(-1, 3)[used].T
-    if counts.sum() != len(chunks) or objects.sum() != len(sizes):
-        raise _malformed(where, "its tables do not have one row for each chunk and object")
+    if counts.sum() != len(chunks) or len(sizes) != (
+        len(manifest.packs) if manifest.bases else objects.sum()
+    ):
+        raise malformed(where, "its tables do not have one row for each chunk and object")
     owners = np.repeat(np.arange(len(used)), counts)
     ends, numbers = np.cumsum(objects)[owners], chunks["object"].astype(np.int64)
+    offset, length = chunks["offset"], chunks["length"]
     good = (numbers >= ends - objects[owners]) & (numbers < ends)
+    if manifest.bases:  # an unchanged chunk has zeros, and there may be no pack at all
+        good, sizes = numbers < np.where(length, len(sizes), 1), np.append(sizes, np.uint64(0))
     if good.all():
-        room, offset, length = sizes[numbers], chunks["offset"], chunks["length"]
+        room = sizes[numbers]
         full, framed = lengths[owners], np.array([t.codec == BLOSC for t in tilings], bool)[used][owners]
         good = np.where(framed, (length > HEADER_BYTES) & (length <= full + HEADER_BYTES), length == full)
+        good = np.where(manifest.is_whole, good, length <= full)
         good &= (offset <= room) & (offset + length <= room) & (room < 1 << 62)
     if not good.all():
         name = manifest.entries[owners[good.argmin()]].name
-        raise _malformed(where, f"a chunk of tensor {name!r} lies outside the tensor's objects")
+        raise malformed(where, f"a chunk of tensor {name!r} lies outside the tensor's objects")
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
     if not isinstance(record, dict) or type(record.get(key)) is not kind:
-        raise _malformed(where, f"the field {limits.brief(key)} is missing or of the wrong type")
+        raise malformed(where, f"the field {limits.brief(key)} is missing or of the wrong type")
     return record[key]
 
 
-def _malformed(where: str, cause: str) -> CheckpointError:
+def malformed(where: str, cause: str) -> CheckpointError:
     return CheckpointError(f"{where} is malformed: {cause}. Convert the checkpoint again.")

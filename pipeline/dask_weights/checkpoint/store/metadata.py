@@ -42,6 +42,12 @@ def group_metadata(entries: Sequence[TensorEntry], consolidated: bool) -> dict[s
     return _in_order(group)
 
 
+def patch_group_metadata() -> dict[str, Any]:
+    """With a field that zarr must understand and cannot, so that it refuses the store."""
+    reason = "This store holds only patches. Read it with dask-weights, or flatten it with its convert."
+    return group_metadata((), False) | {"dask_weights_patches": {"must_understand": True, "reason": reason}}
+
+
 def encoded(document: dict[str, Any]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 

@@ -11,10 +11,13 @@ MANIFEST = "dask-weights.manifest"
 CLAIM = "dask-weights.claim"
 PRUNING = "dask-weights.pruning"  # marks a store that `prune` is about to delete, or has begun to
 METADATA = "zarr.json"
+PATCHES, WHOLE_CHUNKS = "dask-weights.patches", "dask-weights.chunks"  # the folders of a patch store
 ATTRIBUTE = "dask_weights"  # in every zarr.json of a store
 EXPORT_CLAIM = "dask-weights.exporting"  # marks a folder that `export` has not finished
 
 TENSOR_PATH = re.compile(r"[A-Za-z0-9_~-][A-Za-z0-9_~.-]{0,199}")
+PACK_PATH = re.compile(r"dask-weights\.(patches|chunks)/[0-9a-f]{32}")
+BASE_URL = re.compile(r"(\.\./)+(?P<path>.+)", re.DOTALL)
 
 # Zarr reserves a leading `__`, TensorStore a trailing `.__lock`, and Windows a trailing dot.
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\A\.|\A_(?=_)|\.\Z|\.(?=__lock\Z)")

@@ -1,6 +1,8 @@
-"""A store as a chunk index, from its manifest alone."""
+"""A store as a chunk index, from its manifest alone, or with those of its bases."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +10,8 @@ from dask_weights.boxes import selection
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
-from dask_weights.checkpoint.store.manifest import Manifest, decode
+from dask_weights.checkpoint.store.chain import Link, read_chain, trace
+from dask_weights.checkpoint.store.manifest import Manifest, decode, malformed
 from dask_weights.checkpoint.store.paths import CLAIM, EXPORT_CLAIM, MANIFEST, METADATA
 from dask_weights.checkpoint.store.tiling import RAW, Tiling
 from dask_weights.errors import CheckpointError
@@ -22,10 +25,31 @@ def open_store(folder: Folder) -> Checkpoint | None:
     if data is None:
         _refuse_unfinished(folder)
         return None
-    return _index_of(decode(data, folder.label(MANIFEST)), folder.location)
+    manifest = decode(data, folder.label(MANIFEST))
+    if manifest.bases:
+        return _index_of_chain(*read_chain(manifest, folder), folder.location)
+    return _checkpoint(manifest, folder.location, *_index_of(manifest, folder.location))
 
 
-def _index_of(manifest: Manifest, location: Location) -> Checkpoint:
+def _checkpoint(
+    manifest: Manifest, location: Location, tensors: dict[str, StoredTensor], objects: list[StoredObject]
+) -> Checkpoint:
+    return Checkpoint(
+        location,
+        "store",
+        tensors,
+        objects,
+        manifest.config,
+        tuple(manifest.side_files),
+        fingerprint=manifest.checksum,
+        annotations=manifest.annotations,
+        side_digests=manifest.side_files,
+        bases=manifest.bases,
+        borrowed=manifest.borrowed,
+    )
+
+
+def _index_of(manifest: Manifest, location: Location) -> tuple[dict[str, StoredTensor], list[StoredObject]]:
     tensors: dict[str, StoredTensor] = {}
     objects: list[StoredObject] = []
     sizes = manifest.object_sizes.tolist()
@@ -41,17 +65,74 @@ def _index_of(manifest: Manifest, location: Location) -> Checkpoint:
         if tiling.codec != RAW:
             _show_decoded(tensors[name], tiling, objects, first, location)
         start = stop
-    return Checkpoint(
-        location,
-        "store",
-        tensors,
-        objects,
-        manifest.config,
-        tuple(manifest.side_files),
-        fingerprint=manifest.checksum,
-        annotations=manifest.annotations,
-        side_digests=manifest.side_files,
-    )
+    return tensors, objects
+
+
+def _index_of_chain(root: Location, links: list[Link], location: Location) -> Checkpoint:
+    tables, objects = [], []
+    for link in links:
+        table, own = _packs_of(link) if link.manifest.bases else _objects_of(link.manifest, location)
+        table["object"] += len(objects)
+        tables.append(table)
+        objects += [obj._replace(path=link.folder + obj.path) for obj in own]
+    manifest, (origins, patches) = links[0].manifest, trace(links, tables)
+    chunks = np.concatenate(tables)[origins]
+    chunks["digest"] = manifest.chunks["digest"]
+    lengths = np.concatenate([link.manifest.chunks["length"] for link in links])[origins]
+    patched = patches["length"].any(1)
+
+    tensors, start = {}, 0
+    for name, _, tiling in manifest.entries:
+        own_rows, grid = slice(start, start := start + tiling.chunk_count), tiling.grid
+        tensors[name] = StoredTensor(
+            *(
+                name,
+                tiling.dtype,
+                tiling.shape,
+                0,
+                0,
+                tiling.chunk_shape,
+                chunks[own_rows].reshape(grid),
+                True,
+            ),
+            stored_lengths=lengths[own_rows].reshape(grid),
+            patches=patches[own_rows].reshape(*grid, -1) if patched[own_rows].any() else None,
+        )
+    return replace(_checkpoint(manifest, location, tensors, objects), root=root)
+
+
+def _objects_of(manifest: Manifest, location: Location) -> tuple[np.ndarray, list[StoredObject]]:
+    """The chunk table and the objects of the plain store that a chain begins with."""
+    tensors, objects = _index_of(manifest, location)
+    tables = [tensor.chunks.reshape(-1) for tensor in tensors.values() if tensor.chunks is not None]
+    return np.concatenate([manifest.chunks[:0], *tables]), objects
+
+
+def _packs_of(link: Link) -> tuple[np.ndarray, list[StoredObject]]:
+    """The same for a patch store. A pack of compressed chunks is shown decoded, as any such object is."""
+    manifest, table = link.manifest, link.manifest.chunks.copy()
+    objects = list(map(StoredObject, manifest.packs, manifest.object_sizes.tolist()))
+    start = 0
+    for name, _, tiling in manifest.entries:
+        own_rows = slice(start, start := start + tiling.chunk_count)
+        if tiling.codec == RAW or not (whole := manifest.is_whole[own_rows]).any():
+            continue
+        rows = table[own_rows]
+        for number in np.unique(rows["object"][whole]).tolist():
+            inside = whole & (rows["object"] == number)
+            offsets, first, positions = np.unique(rows["offset"][inside], True, True)
+            lengths, shown = rows["length"][inside][first], objects[number]
+            objects[number] = CompressedObject(
+                *shown[:3], tiling.chunk_bytes, lengths.astype("<u4").tobytes()
+            )
+            # Equal tensors share a pack.
+            if (offsets != lengths.cumsum() - lengths).any() or shown[3:] not in ((), objects[number][3:]):
+                raise malformed(link.where, f"the compressed chunks of {name!r} do not follow each other")
+            rows["offset"][inside], rows["length"][inside] = (
+                positions * tiling.chunk_bytes,
+                tiling.chunk_bytes,
+            )
+    return table, objects
 
 
 def _show_decoded(

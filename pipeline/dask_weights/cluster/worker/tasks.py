@@ -28,7 +28,7 @@ from dask_weights.progress import (
 from dask_weights.transfer.batch import unpack
 from dask_weights.transfer.blocks import Block, block_size, fetch_block, open_block, place_block, seal_block
 from dask_weights.transfer.ledger import ARENA, work_of
-from dask_weights.transfer.placing import count_kept
+from dask_weights.transfer.patches.in_place import remember_parts, update_held
 from dask_weights.transfer.readers import read_batch
 
 
@@ -49,11 +49,13 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
         with state.claim(work_of(batch.items)) as numbers:
             reporter.idle = not numbers
             items = [item for item in batch.items if item.number in numbers]
+            source, arena, context = state.spec.source, state.arena, reporter.context
             if state.keeps_base:
-                count_kept([item for item in items if item.kept], state.arena, reporter.context)
+                kept = batch._replace(items=[item for item in items if item.kept])
                 items = [item for item in items if not item.kept]
-            source, batch = state.spec.source, batch._replace(items=items)
-            read_batch(source, batch, state.arena, reporter.context, request_bytes, reporter)
+                items += update_held(source, kept, arena, context, reporter)
+            read_batch(source, batch._replace(items=items), arena, context, request_bytes, reporter)
+            remember_parts(source, items, arena, context, reporter)
 
 
 def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *_after: object) -> Block:

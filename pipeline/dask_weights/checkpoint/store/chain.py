@@ -1,0 +1,111 @@
+"""A patch store and its bases: where each chunk was last stored whole, and the patches since."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.folder import Folder
+from dask_weights.checkpoint.index import CHUNK, BaseRef
+from dask_weights.checkpoint.store.manifest import Manifest, decode, malformed
+from dask_weights.checkpoint.store.paths import MANIFEST
+from dask_weights.errors import CheckpointError, NotFoundError
+from dask_weights.storage.base import Location, Storage
+from dask_weights.storage.relative import above, levels_up, resolved
+from dask_weights.storage.sources import connect
+
+_MOVE_WHOLE = (
+    "Copy or move a folder of versions whole, or flatten a version first with `dask-weights convert`."
+)
+
+
+class Link(NamedTuple):
+    manifest: Manifest
+    folder: str  # under the chain's root, ending in `/`
+    where: str
+
+
+def read_chain(manifest: Manifest, folder: Folder) -> tuple[Location, list[Link]]:
+    """The folder that holds the store and all its bases, and they, the newest first.
+
+    One root lets them share connections, and gives every object a plain path.
+    """
+    label = folder.location.label
+    found = above(folder.location, max(levels_up(base.url) for base in manifest.bases))
+    if found is None:
+        highest = max((base.url for base in manifest.bases), key=levels_up)
+        raise NotFoundError(
+            f"{label} holds only patches, and needs its base {highest}, which would lie above the top of "
+            f"its storage. {_MOVE_WHOLE}"
+        )
+    root, own = found
+    storage = connect(root, folder.storage.policy)
+
+    def link(base: BaseRef) -> Link:
+        levels = levels_up(base.url)
+        path = "/".join([*own[: len(own) - levels], *base.url.split("/")[levels:], ""])
+        where = resolved(folder.location, base.url).label
+        return Link(_base_manifest(storage, path, base, where, label), path, f"{where}/{MANIFEST}")
+
+    links = [Link(manifest, "/".join([*own, ""]), folder.label(MANIFEST)), *folder.each(link, manifest.bases)]
+    fingerprints = [base.fingerprint for base in manifest.bases]
+    for age, each in enumerate(links):
+        if [base.fingerprint for base in each.manifest.bases] != fingerprints[age:]:
+            raise malformed(links[0].where, f"its bases are not those that {each.where} has")
+    return root, links
+
+
+def _base_manifest(storage: Storage, path: str, base: BaseRef, where: str, label: str) -> Manifest:
+    try:
+        data = storage.read(path + MANIFEST, limits.MANIFEST_BYTES)
+    except NotFoundError:
+        raise NotFoundError(
+            f"{label} holds only patches, and its base {where} is missing. Restore that store. {_MOVE_WHOLE}"
+        ) from None
+    manifest = decode(data, f"{where}/{MANIFEST}")
+    if manifest.checksum != base.fingerprint:
+        raise CheckpointError(
+            f"{label} holds only patches, and {where} is not the base that they were made for: its "
+            f"fingerprint is {manifest.checksum}, not {base.fingerprint}. Put the original store there."
+        )
+    return manifest
+
+
+def trace(links: Sequence[Link], tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """For each chunk of the newest store: the row that holds it whole, and its `StoredTensor.patches`.
+
+    `tables` are the links' chunk tables with objects numbered through the chain. The rows count through them.
+    """
+    count, depth = len(tables[0]), len(links) - 1
+    origins, patches = np.zeros(count, np.int64), np.zeros((count, depth), CHUNK)
+    pending, rows, first = np.arange(count), np.arange(count), 0  # chunks not yet found whole, and their rows
+    for age, (link, table) in enumerate(zip(links, tables, strict=True)):
+        step, whole = depth - age, link.manifest.is_whole[rows]  # `step` patches lead up to this version
+        if age:
+            patches["digest"][pending, step] = table["digest"][rows]
+        origins[pending[whole]] = first + rows[whole]
+        patches["digest"][pending[whole], :step] = table["digest"][rows[whole], None]
+        pending, rows, first = pending[~whole], rows[~whole], first + len(table)
+        if not len(pending):
+            break
+        patches[pending, step - 1] = table[rows]
+        rows = _rows_in_base(link.manifest, links[age + 1].manifest)[rows]
+        if (rows < 0).any():
+            raise malformed(link.where, "it patches a tensor that its base does not have in that form")
+    return origins, patches
+
+
+def _rows_in_base(manifest: Manifest, base: Manifest) -> np.ndarray:
+    """For each row of a chunk table, that of the same chunk in the base's, or a negative number."""
+    starts, start = {}, 0
+    for name, _, tiling in base.entries:
+        starts[name, tiling.dtype, tiling.shape, tiling.chunk_shape] = start
+        start += tiling.chunk_count
+    counts = np.array([entry.tiling.chunk_count for entry in manifest.entries], np.int64)
+    theirs = [
+        starts.get((name, t.dtype, t.shape, t.chunk_shape), -1 << 40) for name, _, t in manifest.entries
+    ]
+    return np.arange(counts.sum()) + np.repeat(np.array(theirs, np.int64) - counts.cumsum() + counts, counts)

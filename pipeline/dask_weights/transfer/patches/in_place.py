@@ -1,0 +1,173 @@
+"""Bringing what a destination holds up to date. Its bytes decide, so nothing rests on what it was told.
+
+A part is done only when its digest shows it, or when intact patches were applied to a version that its digest
+showed. Whatever else it holds, garbage or half a patch, is left to an ordinary read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+from dask_weights.boxes import extent, relative
+from dask_weights.checkpoint.index import digest
+from dask_weights.checkpoint.store.patches import as_bits
+from dask_weights.dtypes import OPAQUE, as_bytes
+from dask_weights.memory.casting import copy_values
+from dask_weights.memory.destination import Destination, Writer
+from dask_weights.planning.reads import ReadItem, Target
+from dask_weights.progress import HELD_BYTES, PATCHED_BYTES, RETRY, REUSED_BYTES, SECONDS, TaskContext
+from dask_weights.transfer.batch import Batch
+from dask_weights.transfer.patches.chunks import ChunkRead, PatchRef, chunks_of
+from dask_weights.transfer.patches.download import PatchFetcher, changes, patch_windows
+from dask_weights.transfer.patches.parts import HeldPart
+from dask_weights.transfer.placing import count_placed
+from dask_weights.transfer.pool import Observer, Ticking, on_readers
+from dask_weights.transfer.source import Source
+
+WRONG_BYTES = "held"  # the cause of a retry: a rank did not hold what it should have
+
+
+def update_held(
+    source: Source,
+    batch: Batch,
+    destination: Destination,
+    context: TaskContext,
+    observer: Observer,
+    fetched: Mapping[PatchRef, bytes] | None = None,
+) -> list[ReadItem]:
+    """Check and patch what the items' targets hold. Gives the reads of the chunks for which that did not do.
+
+    `fetched` are patches that are at hand already.
+    """
+    left: list[ReadItem] = []
+    on_cores = partial(_on_cores, source, destination, context, observer)
+    trusted = [item for item in batch.items if _is_trusted(item, source)]
+    context.add(REUSED_BYTES, count_placed(trusted, destination, context))
+    for items in patch_windows([item for item in batch.items if not _is_trusted(item, source)], source):
+        updates = [_Update(chunk, destination, context) for item in items for chunk in chunks_of(item)]
+        on_cores([each for each in updates if not each.is_foreseen], _Update.examine)
+        wanted = {patch: each.chunk for each in updates for patch in each.due or ()}
+        patches = PatchFetcher(source, batch.objects, context).fetch(wanted, observer, fetched)
+        on_cores([each for each in updates if each.due is not None], partial(_Update.apply, fetched=patches))
+        left += [each.chunk.read for each in updates if not each.done]
+        if wrong := sum(each.is_wrong and each.chunk.item.kept for each in updates):
+            context.add(RETRY + WRONG_BYTES, wrong)
+    return left
+
+
+def remember_parts(
+    source: Source,
+    items: Sequence[ReadItem],
+    destination: Destination,
+    context: TaskContext,
+    observer: Observer | None = None,
+) -> None:
+    """These reads were just carried out. Take the digests that a later `update_held` will need of them."""
+
+    def is_exact(item: ReadItem) -> bool:
+        slices, dtype = destination.slices, item.tensor.dtype
+        return all([each.box == item.box and slices[each.position].dtype == dtype for each in item.targets])
+
+    if source.verify:
+        inexact = [item for item in items if item.tensor.has_digests and not is_exact(item)]
+        updates = [_Update(chunk, destination, context) for item in inexact for chunk in chunks_of(item)]
+        updates = [each for each in updates if not each.is_whole]
+        _on_cores(source, destination, context, observer or Observer(), updates, _Update.remember)
+
+
+def _is_trusted(item: ReadItem, source: Source) -> bool:
+    return item.kept and not item.behind and not source.verify
+
+
+def _on_cores(
+    source: Source,
+    destination: Destination,
+    context: TaskContext,
+    observer: Observer,
+    updates: Sequence[_Update],
+    step: Callable[[_Update, Writer], None],
+) -> None:
+    def work(taken: Iterator[_Update]) -> None:
+        with destination.writer(context) as writer:
+            for update in taken:
+                step(update, writer)
+
+    on_readers(source.location.label, max(1, int(source.cores)), updates, work, context, Ticking(observer))
+
+
+class _Update:
+    """One chunk, in all the places where the destination keeps some of it."""
+
+    def __init__(self, chunk: ChunkRead, destination: Destination, context: TaskContext) -> None:
+        self.chunk, self._destination, self._context = chunk, destination, context
+        self._parts = [
+            (target, HeldPart(chunk, target, destination.slices[target.position].dtype))
+            for target in chunk.targets
+        ]
+        self.is_whole = all(part.is_whole for _, part in self._parts)
+        # The store's digest will judge the result, so the plan's word on the start saves a pass.
+        self.is_foreseen = bool(self._parts) and self.is_whole and chunk.item.kept
+        self.due: list[PatchRef] | None = chunk.foreseen if self.is_foreseen else None
+        self.done, self.is_wrong = not self._parts, False
+
+    def examine(self, writer: Writer) -> None:
+        """Find the latest version that every part is, if there is one."""
+        patches = self.chunk.patches
+        versions = [*(patch.before for patch in patches), self.chunk.digest]
+        expected = [[part.expected(version) for _, part in self._parts] for version in versions]
+        if self._parts and any(None not in each for each in expected):
+            found = [self._digest(writer, target) for target, _ in self._parts]
+            matches = [at for at, each in enumerate(expected) if each == found]
+            self.due, self.is_wrong = patches[matches[-1] :] if matches else None, not matches
+
+    def apply(self, writer: Writer, fetched: Mapping[PatchRef, bytes]) -> None:
+        began = perf_counter()
+        for patch in self.due or ():
+            positions, bits = changes(self.chunk, fetched[patch])
+            for target, _ in self._parts:
+                self._patch(writer, target, positions, bits)
+        if self.due:
+            self._context.add(SECONDS + "patch", perf_counter() - began)
+        if self.due or self.is_foreseen:
+            wholes = [target for target, part in self._parts if part.is_whole]
+            self.is_wrong = any(self._digest(writer, target) != self.chunk.digest for target in wholes)
+            if self.is_wrong:
+                return
+            self.remember(writer)
+        self.done = True
+        placed = count_placed([self.chunk.read], self._destination, self._context)
+        self._context.add(PATCHED_BYTES if self.due else REUSED_BYTES, placed)
+
+    def remember(self, writer: Writer) -> None:
+        for target, part in self._parts:
+            if not part.is_whole:
+                part.remember(self.chunk.digest, self._digest(writer, target))
+
+    def _patch(self, writer: Writer, target: Target, positions: np.ndarray, bits: np.ndarray) -> None:
+        box, stored = self.chunk.box, self.chunk.item.tensor.dtype
+        if target.box != box:
+            spans = list(
+                zip(np.unravel_index(positions, extent(box)), relative(target.box, box), strict=True)
+            )
+            inside = np.logical_and.reduce([(at >= start) & (at < stop) for at, (start, stop) in spans])
+            where = tuple(at[inside] - start for at, (start, _) in spans)
+            positions, bits = np.ravel_multi_index(where, extent(target.box)), bits[inside]
+        if (dtype := self._destination.slices[target.position].dtype) != stored:
+            copy_values(cast := np.empty(len(bits), OPAQUE[dtype]), bits.view(OPAQUE[stored]))
+            bits = as_bits(cast)
+        if len(bits):
+            writer.patch(target.position, target.offset, extent(target.box), positions, bits)
+
+    def _digest(self, writer: Writer, target: Target) -> bytes:
+        began = perf_counter()
+        values = np.ascontiguousarray(
+            as_bits(writer.read(target.position, target.offset, extent(target.box)))
+        )
+        found = digest(as_bytes(values))
+        self._context.add(SECONDS + "verify", perf_counter() - began)
+        self._context.add(HELD_BYTES, values.nbytes)
+        return found

@@ -1,0 +1,54 @@
+"""Digests of what a store has none for: a part of a chunk, or a chunk after a cast.
+
+One is taken when the bytes are known to be right: just after their chunk was verified, or after an intact
+patch was applied to bytes that matched an earlier one. It is a fact about a version and not about who holds
+it, so the whole process shares them. Forgetting one costs no more than fetching that chunk.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+
+from dask_weights.boxes import extent, relative
+from dask_weights.checkpoint.index import DIGEST_BYTES, digest
+from dask_weights.planning.reads import Target
+from dask_weights.transfer.patches.chunks import ChunkRead
+
+MOST_PARTS = 1 << 18  # enough for 256 GiB of cast chunks, in about 100 MiB
+_VERSIONS = 4  # of one part: ranks or models that share a process need not be in step
+
+_lock = threading.Lock()
+_parts: OrderedDict[bytes, bytes] = OrderedDict()  # for each: pairs of the chunk's digest and its own
+
+
+class HeldPart:
+    """What one slice keeps of one chunk."""
+
+    def __init__(self, chunk: ChunkRead, target: Target, dtype: str) -> None:
+        tensor = chunk.item.tensor
+        self.is_whole = target.box == chunk.box and dtype == tensor.dtype  # the store's own digest covers it
+        if not self.is_whole:
+            form = tensor.dtype, extent(chunk.box), relative(target.box, chunk.box), dtype
+            self._key = digest(repr((form, tensor.name, target.offset)).encode())
+
+    def expected(self, version: bytes) -> bytes | None:
+        """Its digest where the chunk has the digest `version`, if that is known."""
+        if self.is_whole:
+            return version
+        with _lock:
+            return _versions(self._key).get(version)
+
+    def remember(self, version: bytes, found: bytes) -> None:
+        with _lock:
+            earlier = [known + own for known, own in _versions(self._key).items() if known != version]
+            _parts[self._key] = b"".join([version + found, *earlier[: _VERSIONS - 1]])
+            _parts.move_to_end(self._key)
+            if len(_parts) > MOST_PARTS:
+                _parts.popitem(last=False)
+
+
+def _versions(key: bytes) -> dict[bytes, bytes]:
+    pairs = _parts.get(key, b"")
+    digests = [pairs[at : at + DIGEST_BYTES] for at in range(0, len(pairs), DIGEST_BYTES)]
+    return dict(zip(digests[::2], digests[1::2], strict=True))

@@ -1,0 +1,121 @@
+"""The pool of reader threads that all of a process's tasks share, so that one task thread is enough."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+from dask_weights.errors import CancelledError
+from dask_weights.progress import TaskContext
+
+T = TypeVar("T")
+
+TICK_SECONDS = 0.5
+
+_lock = threading.Lock()
+_pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
+_users: Counter[tuple[str, int]] = Counter()
+
+
+class Observer:
+    """Called in the thread that waits for the readers."""
+
+    def tick(self) -> None:
+        """A few times a second."""
+
+    def tail(self) -> None:
+        """Once, when every request has a reader and others may follow."""
+
+
+class Ticking(Observer):
+    """For work that the same task follows with more."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def tick(self) -> None:
+        self._observer.tick()
+
+
+def on_readers(
+    label: str,
+    size: int,
+    jobs: Iterable[T],
+    work: Callable[[Iterator[T]], None],
+    context: TaskContext,
+    observer: Observer,
+) -> None:
+    """Up to `size` threads call `work`, each with the jobs that it takes from the common queue.
+
+    On return, with or without an error, none of them is at work.
+    """
+    queue, emptied = deque(jobs), threading.Event()
+    if not queue:
+        return
+
+    def taken() -> Iterator[T]:
+        while True:
+            try:
+                job = queue.popleft()
+            except IndexError:
+                return
+            if not queue:
+                emptied.set()
+            context.check()
+            yield job
+
+    def drain() -> None:
+        try:
+            work(taken())
+        except BaseException:
+            context.stop.set()
+            emptied.set()
+            raise
+
+    with _pool(label, size) as pool:
+        readers: list[Future[None]] = []
+        try:
+            for _ in range(min(size, len(queue))):
+                readers.append(pool.submit(drain))
+            _until(emptied.wait, observer)
+            observer.tail()
+            # A reader that has not begun by now would find nothing to do.
+            readers = [reader for reader in readers if not reader.cancel()]
+            _until(lambda seconds: not wait(readers, seconds).not_done, observer)
+        except BaseException:
+            context.stop.set()
+            wait([reader for reader in readers if not reader.cancel()])
+            raise
+    errors = [error for reader in readers if (error := reader.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, CancelledError))
+
+
+def _until(done: Callable[[float], bool], observer: Observer) -> None:
+    while not done(TICK_SECONDS):
+        observer.tick()
+
+
+@contextmanager
+def _pool(label: str, size: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool per source, so that a stalled one cannot starve another. It ends with its last user."""
+    key = (label, size)
+    with _lock:
+        if key not in _pools:
+            _pools[key] = ThreadPoolExecutor(size, thread_name_prefix="dask-weights-reader")
+        pool = _pools[key]
+        _users[key] += 1
+    try:
+        yield pool
+    finally:
+        with _lock:
+            _users[key] -= 1
+            last = not _users[key]
+            if last:
+                del _pools[key], _users[key]
+        if last:
+            pool.shutdown()
