@@ -15,7 +15,7 @@ from dask_weights.api.lazy_tensor import LazyTensor
 from dask_weights.api.rank import local_ranks, own_gpu, own_rank
 from dask_weights.api.side_files import local_copy
 from dask_weights.checkpoint.open import open_checkpoint
-from dask_weights.config import DistributedConfig, WeightLoadingConfig, byte_count, split_options
+from dask_weights.config import DistributedConfig, WeightLoadingConfig, byte_count, split_options, switch
 from dask_weights.errors import CancelledError, ConfigError, ModelStateError
 from dask_weights.memory.cuda.staging import common_ring
 from dask_weights.models.casts import target_dtypes
@@ -73,6 +73,7 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
         self.config: Mapping[str, Any] = index.config
         self.notes: Sequence[str] = tuple(index.notes)
         self.nbytes: int = index.nbytes
+        self.bases: Sequence[str] = tuple(base.url for base in index.bases)  # of a patch store
         self.rank: int = own_rank(None) or 0  # named in errors
         self.local_ranks: int = local_ranks()  # the processes that share this host's cores with us
         self.closed = False
@@ -91,12 +92,13 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
     def __len__(self) -> int:
         return len(self._index.tensors)
 
-    def read(self, requests: Iterable[str | Sequence[Any]]) -> list[Any]:
+    def read(self, requests: Iterable[str | Sequence[Any]], *, reuse: bool = False) -> list[Any]:
         """Read names, or `(name, box)` or `(name, box, out)` tuples, as one batch. Gives each one's array.
 
-        On return, with or without an error, nothing writes any more.
+        On return, with or without an error, nothing writes any more. With `reuse`, an `out` that holds one of
+        a patch store's `bases` gets only patches. The `out`s must then not overlap.
         """
-        return self._read(list(self._checked(requests)), TaskContext())
+        return self._read(list(self._checked(requests)), TaskContext(), reuse=switch("reuse", reuse))
 
     def stream(
         self, requests: Iterable[str | Sequence[Any]], *, budget: int | str = "1GiB"
@@ -147,14 +149,16 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
             raise ConfigError(f"Pass a list of requests, such as [{requests!r}].")
         return (self._reader.check(request, self.rank) for request in requests)
 
-    def _read(self, requests: list[CheckedRequest], context: TaskContext, batches: int = 1) -> list[Any]:
+    def _read(
+        self, requests: list[CheckedRequest], context: TaskContext, batches: int = 1, reuse: bool = False
+    ) -> list[Any]:
         with self._lock:
             if self.closed:
                 raise self._closed()
             self._under_way.add(context)
         reporter = _BatchReporter(context, self._report)
         try:
-            arrays = self._reader.read(requests, context, self.local_ranks, reporter, batches)
+            arrays = self._reader.read(requests, context, self.local_ranks, reporter, batches, reuse)
         except BaseException as error:
             reporter.end(error)
             if self.closed and isinstance(error, CancelledError):

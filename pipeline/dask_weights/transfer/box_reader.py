@@ -65,6 +65,7 @@ class BoxReader:
         neighbours: int = 1,
         observer: Observer | None = None,
         batches: int = 1,
+        reuse: bool = False,
     ) -> list[Any]:
         """Each request's array. All are checked before any is written."""
         arrays = [self.empty(piece.shape, piece.dtype) if out is None else out for piece, out, _ in requests]
@@ -78,7 +79,9 @@ class BoxReader:
             sys.modules["torch"].autograd.graph.increment_version(tracked)
         for destination in destinations:
             try:
-                fill(self.checkpoint, destination, self.loading, context, neighbours, observer, batches)
+                # Patches are cast as the data plane casts, which for some dtypes is not as torch does.
+                how = batches, reuse and isinstance(destination, Borrowed)
+                fill(self.checkpoint, destination, self.loading, context, neighbours, observer, *how)
             finally:
                 destination.finish()
         return arrays

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,14 +29,21 @@ def new_memory(checkpoint: OpenCheckpoint, name: str, box: Box) -> torch.Tensor:
     return torch.empty(extent(box), dtype=torch_dtype(checkpoint[name].dtype), device="cpu")
 
 
-def carry_out(checkpoint: OpenCheckpoint, copies: Iterable[QueuedCopy]) -> None:
-    """The targets must not overlap. A view that is no plain box of its tensor takes a detour."""
+def carry_out(
+    checkpoint: OpenCheckpoint,
+    copies: Iterable[QueuedCopy],
+    visit: Callable[[str, Box, torch.Tensor], None] | None = None,
+) -> None:
+    """The targets must not overlap. A view that is no plain box of its tensor takes a detour.
+
+    `visit` is called first with each other box and the tensor that takes it.
+    """
     requests: list[tuple[str, Box, torch.Tensor]] = []
     detours: list[tuple[QueuedCopy, torch.Tensor]] = []
     held = 0
 
     def read() -> None:
-        checkpoint.read(requests)
+        checkpoint.read(requests, reuse=True)
         for (source, target), values in detours:
             target.copy_(source.taken_from(values))
         requests.clear()
@@ -51,6 +58,8 @@ def carry_out(checkpoint: OpenCheckpoint, copies: Iterable[QueuedCopy]) -> None:
             out = new_memory(checkpoint, name, box)
             detours.append((copy, out))
             held += out.nbytes
+        elif visit is not None:
+            visit(name, box, out)
         requests.append((name, box, out))
         if held >= DETOUR_BYTES:
             read()

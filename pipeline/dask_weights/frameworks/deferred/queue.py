@@ -74,7 +74,8 @@ class CopyQueue:
             target.copy_(self.values(source))
             return
         with self._reading(), torch.inference_mode():
-            carry_out(self.checkpoint, [QueuedCopy(source, target.detach())])
+            lend = self.ahead.held.lend if self.checkpoint.bases else None
+            carry_out(self.checkpoint, [QueuedCopy(source, target.detach())], lend)
 
     def values(self, source: BoxView) -> torch.Tensor:
         """To be read and not changed."""
@@ -102,7 +103,7 @@ class CopyQueue:
         try:
             # Only in inference mode can every target be written, whichever mode it was made in.
             with Unobserved(), this_thread.being(guarded=False), torch.inference_mode():
-                carry_out(self.checkpoint, copies)
+                carry_out(self.checkpoint, copies, self.ahead.held.note)
         except BaseException as error:
             self._failure = error
             raise

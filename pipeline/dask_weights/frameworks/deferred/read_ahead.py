@@ -10,6 +10,7 @@ import torch
 
 from dask_weights.api.open import OpenCheckpoint
 from dask_weights.frameworks.deferred.copies import new_memory
+from dask_weights.frameworks.deferred.held import HeldBoxes
 from dask_weights.frameworks.deferred.views import Box, Shape, extent
 
 AHEAD_BYTES = 128 << 20
@@ -28,6 +29,7 @@ class ReadAhead:
 
     def __init__(self, checkpoint: OpenCheckpoint) -> None:
         self._checkpoint = checkpoint
+        self.held = HeldBoxes()
         self._needed: dict[tuple[str, Shape], dict[Box, None]] = {}
         self._ready: dict[tuple[str, Box], torch.Tensor] = {}
 
@@ -40,7 +42,9 @@ class ReadAhead:
         self._ready = {key: self._ready[key] for key in wanted if key in self._ready}
         missing = [key for key in wanted if key not in self._ready]
         requests = [(*key, new_memory(self._checkpoint, *key)) for key in missing]
-        self._ready.update(zip(missing, self._checkpoint.read(requests), strict=True))
+        for request in requests if self._checkpoint.bases else ():
+            self.held.lend(*request)
+        self._ready.update(zip(missing, self._checkpoint.read(requests, reuse=True), strict=True))
         if self.nbytes(name, box) > AHEAD_BYTES:
             return self._ready.pop((name, box))
         return self._ready[name, box]

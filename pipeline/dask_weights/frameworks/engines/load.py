@@ -7,6 +7,7 @@ import gc
 import itertools
 import time
 import uuid
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -17,12 +18,14 @@ from dask_weights.api.engines import report_load
 from dask_weights.errors import CheckpointError, ConfigError
 from dask_weights.frameworks.deferred import torch_private
 from dask_weights.frameworks.deferred.guard import Guard
+from dask_weights.frameworks.deferred.held import HeldBoxes
 from dask_weights.frameworks.deferred.tensor import DeferredCheckpoint, DeferredTensor
 from dask_weights.frameworks.engines.settings import EngineSettings
 from dask_weights.frameworks.engines.versions import Engine
 
 _SHOWN = 8  # names in a message
 _reported_loads = itertools.count()  # every rank counts alike
+_held: weakref.WeakKeyDictionary[torch.nn.Module, HeldBoxes] = weakref.WeakKeyDictionary()
 
 
 class EngineLoad:
@@ -64,6 +67,7 @@ class EngineLoad:
     def filling(self, model: torch.nn.Module) -> Iterator[None]:
         """Meanwhile the model's `load_weights` defers its copies, and has done them when it returns."""
         load_weights, own = model.load_weights, vars(model).get("load_weights")
+        self._main.queue.ahead.held = _held.setdefault(model, HeldBoxes())
 
         @functools.wraps(load_weights)
         def deferring(*args: Any, **kwargs: Any) -> Any:
