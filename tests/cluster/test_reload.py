@@ -1,12 +1,15 @@
+import shutil
 import time
 
 import numpy as np
 import pytest
 
 import dask_weights as dw
-from tests.support.checkpoints import assert_shards, llama, save
+from tests.support.checkpoints import MEDIUM, assert_shards, llama, save
+from tests.support.files import flip
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
+from tests.support.versions import patch_bytes, publish as publish_steps
 
 UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.2.mlp.down_proj.weight"
 
@@ -63,12 +66,60 @@ def test_changed_rows_in_a_tensor_of_many_chunks_are_found(tmp_path, client):
         assert 0 < model.stats.bytes_transferred <= 3 << 20
 
 
-def test_only_a_full_reload_undoes_writes_to_the_weights(medium, model):
+def test_writes_to_the_weights_are_undone_by_a_reload_that_verifies_or_is_full(medium, model):
+    store = medium[0] / "model.zarr"
     model.run(lambda shard: shard[UP].fill(0))
-    model.reload(medium[0] / "model.zarr")
-    assert model.stats.bytes_transferred == 0 and model.run(lambda shard: shard[UP].any()) == [False] * 4
-    model.reload(medium[0] / "model.zarr", full=True)
+    model.reload(store)
     assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+    assert model.stats.bytes_transferred == 2 * medium[1][UP].nbytes
+    assert model.stats.verified and model.stats.retries_by_cause == {"held": 16}
+
+    model.run(lambda shard: shard[UP].fill(0))
+    model.reload(store, verify=False)
+    assert model.stats.bytes_transferred == 0 and not model.stats.verified
+    assert model.run(lambda shard: shard[UP].any()) == [False] * 4
+    model.reload(store, full=True)
+    assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+
+
+def test_damage_that_came_in_unverified_is_replaced_by_a_reload_that_verifies(medium, client, tmp_path):
+    store = medium[0] / "model.zarr"
+    flip(shutil.copytree(store, tmp_path / "damaged") / UP / "c.0.0", 77)
+    with dw.load(tmp_path / "damaged", tp=2, verify=False, client=client) as model:
+        model.reload(store, verify=True)
+        assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
+        assert model.stats.bytes_transferred == medium[1][UP].nbytes // 8
+
+
+@pytest.fixture(scope="module")
+def steps(tmp_path_factory):
+    """Versions whose vocabulary no layout cuts at the edge of a chunk."""
+    folder, (tensors, config) = (
+        tmp_path_factory.mktemp("steps"),
+        llama(**MEDIUM | {"layers": 1, "vocab": 2062}),
+    )
+    return folder, publish_steps(folder, tensors, 3, config=config)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_follows_patches_and_fetches_nothing_else(steps, client, dtype):
+    folder, versions = steps
+    with dw.load(folder / "v0", tp=2, dtype=dtype, client=client) as model:
+        for step, lacking in ((1, ["v1"]), (3, ["v2", "v3"])):
+            model.reload(folder / f"v{step}")
+            cast = {name: tensor.astype(dtype) for name, tensor in versions[step].items()}
+            assert_shards(model.run(dict), cast, tp=2, kv_heads=4, layers=1)
+            stats, written = model.stats, patch_bytes(*map(folder.joinpath, lacking))
+            assert written < stats.bytes_transferred == model.plan.bytes_to_read < 1.05 * written
+            assert stats.verified and stats.bytes_patched + stats.bytes_reused == model.plan.bytes_kept
+        model.reload(folder / "v2")
+        cast = {name: tensor.astype(dtype) for name, tensor in versions[2].items()}
+        assert_shards(model.run(dict), cast, tp=2, kv_heads=4, layers=1)
+
+
+def test_replicas_that_share_their_reads_load_a_patch_store_from_nothing(steps, client):
+    with dw.load(steps[0] / "v2", tp=2, dp=2, share=True, client=client) as model:
+        assert_shards(model.run(dict), steps[1][2], tp=2, kv_heads=4, layers=1)
 
 
 def test_safetensors_are_read_whole_and_so_is_the_store_after_them(medium, model, tmp_path):

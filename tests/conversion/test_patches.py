@@ -142,7 +142,10 @@ def test_a_full_chain_starts_anew(run):
     with dask.config.set({"weights.max-patches": 3}):
         result = dw.convert(versions[0], folder / "v4", base=folder / "v3")
     assert "chain of 3 patches" in result.notes[-1]
-    assert result.fingerprint == opened(folder / "v0").fingerprint
+    for step in range(4):
+        shutil.rmtree(folder / f"v{step}")
+    assert_same(loaded(folder / "v4"), versions[0])
+    assert dw.verify(folder / "v4").ok and (folder / "v4" / "tokenizer.json").exists()
 
 
 def test_a_chunk_is_stored_whole_before_its_patches_outgrow_it(tmp_path):
@@ -299,7 +302,8 @@ def test_over_http_bits_flipped_on_the_way_are_fetched_again_and_the_cache_keeps
 
 def test_versions_in_a_bucket_may_lie_in_different_folders(published):
     s3, versions = shared_s3(), published[1]
-    first, second = (f"s3://{s3.bucket}/patched/{path}" for path in ("start/v 0", "run/steps/v1"))
+    s3.bucket("weights")
+    first, second = (f"s3://weights/patched/{path}" for path in ("start/v 0", "run/steps/v1"))
     dw.convert(published[0] / "v0", first, destination_options=s3.options)
     dw.convert(versions[1], second, base=first, storage_options=s3.options)
     assert [base.url for base in opened(second, storage_options=s3.options).bases] == ["../../../start/v 0"]
