@@ -86,6 +86,14 @@ def test_on_a_terminal_load_draws_bars_and_stays_up_with_its_dashboard(tiny):
     assert process.returncode == 0
 
 
+def test_a_dashboard_that_was_asked_for_and_cannot_be_had_is_explained(tiny, client):
+    without_bokeh = "import sys; sys.modules['bokeh'] = None; from dask_weights.cli import weights; weights()"
+    words = ["load", tiny[0], "--dashboard"]
+    done = subprocess.run([sys.executable, "-c", without_bokeh, *words], capture_output=True, check=True)
+    assert b"no dashboard, as it needs bokeh" in done.stderr
+    assert "scheduler was started without one" in run(*words, "--scheduler", client.scheduler.address).stderr
+
+
 def test_a_resident_model_and_its_statistics_are_seen_from_other_commands(tiny, client, tmp_path):
     cluster = ["--scheduler", client.scheduler.address]
     source = shared_s3().upload(tiny[0], "weights/cli/tiny")

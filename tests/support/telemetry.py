@@ -80,7 +80,8 @@ class Scripted:
 
     def __init__(self, described):
         self.now, self.described = 0.0, described
-        self.record = LoadRecord(described, clock=lambda: self.now)
+        self.model = model_info(described) if "model" in described else {"ranks": []}
+        self.record = LoadRecord(described, clock=lambda: self.now, model_ranks=lambda: self.model["ranks"])
         self._placed = [0] * len(described["ranks"])
         self._began = {}
 
@@ -110,6 +111,14 @@ class Scripted:
             edge += size
         task = (began, self.now) if stop == planned["bytes_kept"] else None
         self.record.apply(event(rank, counts, task, self.record.load, planned["node"]))
+
+    def lose(self, rank, cause="died or left the cluster"):
+        self.model["ranks"][rank] |= {"alive": False, "lost": cause}
+
+    def move(self, rank, to):
+        self.record.move(rank, to, "spare", "its worker died")
+        self.described["ranks"][rank]["node"], self._placed[rank] = to, 0
+        self.model = model_info(self.described)
 
     def end(self, error=None):
         self.record.end(error)

@@ -84,6 +84,51 @@ def test_a_move_explains_a_late_rank():
     assert "it had to start again" in diagnose(load.run(0.25, [18] * 4))
 
 
+@pytest.mark.parametrize("placed", [1, 40])
+def test_a_lost_worker_is_blamed_at_once_and_not_storage_even_if_its_rank_was_whole(placed):
+    load = Scripted(description())
+    load.run(1, [1, 1, placed, 1])
+    load.lose(2)
+    for seconds in (0, 9):  # ranks that share reads stall with it
+        view = overview(load.run(seconds, [0] * 4))
+        assert view["diagnosis"]["sentence"] == (
+            f"Rank 2 is lost: {node(2)} died or left the cluster. "
+            "The load is waiting for a spare or restarted worker."
+        )
+        assert (view["slowest"], view["seconds_left"]) == (2, None)
+    load.move(2, "tcp://spare:1")
+    assert "lost" not in diagnose(load.run(1, [1] * 4))
+
+
+def test_a_silent_worker_is_blamed_for_a_stall_before_it_counts_as_frozen():
+    load = Scripted(description())
+    load.run(1, [4] * 4)
+    load.model["ranks"][1]["silence"] = 6.0
+    expected = f"Rank 1 on {node(1)} has stalled: its worker has been silent for 6.0 s."
+    assert diagnose(load.run(6, [0] * 4)) == expected
+
+
+def test_a_reload_that_gave_a_rank_up_says_so():
+    load = Scripted(description(kind="reload"))
+    load.run(1, [40, 5, 40, 40])
+    load.lose(1)
+    assert diagnose(load.end()).endswith("left the cluster. The reload ended with the other ranks.")
+
+
+@pytest.mark.parametrize(("cause", "rank"), [("lost", 3), ("error", 2), ("interrupt", None)])
+def test_a_failed_load_names_the_rank_at_fault_and_not_the_one_furthest_behind(cause, rank):
+    load = Scripted(description())
+    load.run(1, [1, 10, 20, 30])
+    load.record.apply(event(1, {}, task=(0, 1, "A peer did not answer, so the rank read alone.")))
+    if cause == "lost":
+        load.lose(3)
+    if cause == "error":
+        load.record.apply(event(2, {}, task=(0, 1, "A digest is wrong.")))
+    load.end("Rank 2 failed: A digest is wrong." if cause == "error" else "It ended.")
+    load.lose(0)  # afterwards
+    assert overview(load.record.snapshot())["slowest"] == rank
+
+
 def test_an_even_load_blames_the_phase_and_no_node():
     load = Scripted(description())
     assert diagnose(load.record.snapshot()) == "Waiting for the first bytes from s3://models/llama."

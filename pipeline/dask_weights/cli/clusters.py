@@ -89,14 +89,14 @@ def _model_row(model: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _load_row(load: dict[str, Any]) -> tuple[str, ...]:
-    started = time.strftime("%H:%M:%S", time.localtime(load["started"]))
+    started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(load["started"]))
     amounts = byte_size(load["placed_bytes"]), duration(load["seconds"])
     return (
         load["load"],
         started,
         load["kind"],
         load["state"],
-        layout_label(load["layout"]),
+        layout_label(load["layout"]) or "-",
         *amounts,
         load["source"],
     )

@@ -18,6 +18,8 @@ from dask_weights.config import split_options
 from dask_weights.text import byte_size
 
 _MOST_BARS = 16
+_NO_BOKEH = "There is no dashboard, as it needs bokeh: pip install 'dask-weights[dashboard]'."
+_NO_DASHBOARD = "There is no dashboard: that scheduler was started without one, or has no bokeh."
 
 
 @click.command()
@@ -82,6 +84,7 @@ def load(
     output.check_writable(report)
     local = not _on_cluster(options)
     stay = stay or (local and name is not None)  # a resident model lives only as long as its cluster
+    asked = dashboard
     if dashboard is None:
         # Importing bokeh takes longer than loading a small model, and a script has nobody to look.
         dashboard = dask.config.get("weights.dashboard") and (stay or sys.stderr.isatty())
@@ -92,6 +95,8 @@ def load(
         address, page = loader.client.scheduler.address, loader.dashboard_link
         if page:
             output.remark(f"Dashboard: {page}")
+        elif asked:
+            output.remark(_NO_BOKEH if local else _NO_DASHBOARD)
         began = time.perf_counter()
         try:
             with output.progress_bars(not as_json) as draw:

@@ -15,6 +15,7 @@ from dask_weights.text import byte_size, counted, duration, printable
 
 LAG = 1.5  # a rank stands out when it takes this many times as long as the median of the others,
 MIN_LAG = 0.5  # and this many seconds longer: below that, scheduling noise decides
+QUIET = 3.0  # seconds without a heartbeat after which a stalled rank's worker is suspected, and not storage
 
 _DOING = {
     "peer": "receiving from peers",
@@ -42,12 +43,19 @@ def diagnose(snapshot: Snapshot) -> str:
 def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
     if snapshot["state"] == "failed":
         cause = " ".join(snapshot["error"].split())
-        text = f"The {_noun(snapshot)} failed after {duration(snapshot['seconds'])}: {cause}"
-        failed = tuple(pace.rank["rank"] for pace in ranked if pace.rank["failed"])
-        return Diagnosis(printable(text), "failed", failed)
+        when = f"after {duration(snapshot['seconds'])}" if ranked else "before it read any weights"
+        text = f"The {_noun(snapshot)} failed {when}: {cause}"
+        return Diagnosis(printable(text), "failed", _at_fault(snapshot, ranked))
     if not is_load(snapshot["kind"]):
         return Diagnosis(printable(_operation(snapshot) + "."))
+    if lost := [pace for pace in ranked if pace.lost]:
+        return Diagnosis(printable(_lost(snapshot, lost) + "."), "failed", _numbers(lost))
     stalled = [pace for pace in ranked if pace.stalled]
+    # Ranks that share reads all stall with the one whose worker has stopped.
+    if quiet := [pace for pace in stalled if pace.rank["worker_silence"] >= QUIET]:
+        silence = duration(quiet[0].rank["worker_silence"])
+        text = f"Rank {_who(quiet[0])} has stalled: its worker has been silent for {silence}"
+        return Diagnosis(printable(text + _company(quiet, "are silent") + "."), "slow", _numbers(quiet))
     slow = stalled or _stragglers(snapshot, ranked)
     feeder = _slow_feeder(snapshot, ranked)
     if feeder and [pace.rank["rank"] for pace in slow] != [feeder[0].rank["rank"]]:
@@ -58,8 +66,7 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         text = _straggling(snapshot, slow, ranked[len(slow) :])
     else:
         text = _even(snapshot, ranked)
-    blamed = tuple(pace.rank["rank"] for pace in slow)
-    return Diagnosis(printable(text + "."), "slow" if slow else "fine", blamed)
+    return Diagnosis(printable(text + "."), "slow" if slow else "fine", _numbers(slow))
 
 
 def node_label(rank: dict[str, Any]) -> str:
@@ -68,6 +75,25 @@ def node_label(rank: dict[str, Any]) -> str:
 
 def _who(pace: Pace) -> str:
     return f"{pace.rank['rank']} on {node_label(pace.rank)}"
+
+
+def _numbers(some: list[Pace]) -> tuple[int, ...]:
+    return tuple(pace.rank["rank"] for pace in some)
+
+
+def _at_fault(snapshot: Snapshot, ranked: list[Pace]) -> tuple[int, ...]:
+    """Lost ranks, or else those whose task raised the load's error. How far a rank had come says nothing."""
+    failures = [incident for incident in snapshot["incidents"] if incident["kind"] == "failure"]
+    # The load's error may have a prefix, and so be cut off sooner.
+    fatal = [incident["rank"] for incident in failures if incident["message"][:200] in snapshot["error"]]
+    return _numbers([pace for pace in ranked if pace.lost]) or tuple(dict.fromkeys(fatal))
+
+
+def _lost(snapshot: Snapshot, lost: list[Pace]) -> str:
+    rank, live = lost[0].rank, snapshot["state"] == "loading"
+    text = f"Rank {rank['rank']} {'is' if live else 'was'} lost: {node_label(rank)} {rank['lost']}"
+    outcome = "is waiting for a spare or restarted worker" if live else "ended with the other ranks"
+    return f"{text}{_company(lost, 'were lost')}. The {_noun(snapshot)} {outcome}"
 
 
 def _stragglers(snapshot: Snapshot, ranked: list[Pace]) -> list[Pace]:
@@ -162,6 +188,9 @@ def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
     else:
         text = f"No rank {'stands' if live else 'stood'} out, with rank {_who(ranked[0])} last"
     text += f": {spent}{_retries(counts)}"
+    if patched := counts.get(progress.PATCHED_BYTES):
+        patches = byte_size(counts.get(progress.PATCH_BYTES, 0))
+        text += f"; {patches} of patches {'have ' * live}updated {byte_size(patched)} in place"
     if not live and snapshot["planning_seconds"] > snapshot["seconds"]:
         text += f"; planning took longer than loading, {duration(snapshot['planning_seconds'])}"
     return text

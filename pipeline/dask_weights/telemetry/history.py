@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from dask_weights.telemetry.counters import Counters
@@ -28,8 +29,16 @@ class History:
     def begin(self, description: Mapping[str, Any]) -> LoadRecord:
         load = description["load"]
         if load not in self.loads:
-            self.loads[load] = LoadRecord(description, self._worker_name)
+            ranks = partial(self._ranks_of, description.get("model") or "")
+            self.loads[load] = LoadRecord(description, self._worker_name, model_ranks=ranks)
         return self.loads[load]
+
+    def refused(self, description: Mapping[str, Any], error: str) -> Snapshot:
+        """Remember work that failed before it had any ranks."""
+        return self.end(self.begin({**description, "ranks": []}).load, error)
+
+    def _ranks_of(self, model: str) -> Iterable[Mapping[str, Any]]:
+        return self.models().get(model, {}).get("ranks", ()) if model else ()
 
     def _worker_name(self, node: str) -> str | None:
         return None

@@ -6,12 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from dask_weights import progress
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.timeline import Points, placed_at
 
 # A current rate is taken over the last third of the load, within these seconds: readers finish in bursts.
 MIN_WINDOW, MAX_WINDOW = 5.0, 30.0
 STALL = 5.0  # seconds without a finished read after which a rank counts as stalled
+# The first reads to end are the smallest. Until a rank has been watched for SETTLED seconds, its rate is
+# carried at most FORESIGHT times as far ahead as it has been watched.
+SETTLED, FORESIGHT = 60.0, 10
+_PIECE_BYTES = 4 << 20  # a longer request is counted in pieces of about this size or less
 
 
 @dataclass(frozen=True)
@@ -21,41 +26,58 @@ class Pace:
     rate: float  # bytes a second: recent while it loads, else its mean
     finish: float  # seconds into the load, past or expected; infinite if it is not moving
     silence: float  # seconds since it last reported bytes; zero unless it is loading
+    watched: float = 0.0  # seconds since it started, or started again
 
     @property
     def stalled(self) -> bool:
         return self.silence >= STALL
+
+    @property
+    def lost(self) -> bool:
+        return not self.done and bool(self.rank["lost"])
 
 
 def paces(snapshot: Snapshot) -> list[Pace]:
     """One for each rank, the one that finishes last first."""
     now, live = snapshot["seconds"], snapshot["state"] == "loading"
     found = [_pace(rank, now, live, snapshot["state"] == "done") for rank in snapshot["ranks"]]
-    return sorted(found, key=lambda pace: (not pace.stalled, -pace.finish, -pace.silence))
+    return sorted(found, key=lambda pace: (not pace.lost, not pace.stalled, -pace.finish, -pace.silence))
 
 
 def seconds_left(snapshot: Snapshot, ranked: list[Pace]) -> float | None:
     """A load ends with its last rank, however fast the others are. None if that cannot be told."""
     if snapshot["state"] != "loading" or not ranked or ranked[0].finish == math.inf:
         return None
-    return max(0.0, ranked[0].finish - snapshot["seconds"])
+    left = max(0.0, ranked[0].finish - snapshot["seconds"])
+    return left if ranked[0].watched >= SETTLED or left <= FORESIGHT * ranked[0].watched else None
+
+
+def burst_seconds(counts: dict[str, float]) -> float:
+    """Readers that start together end together. A mean over less than this would show that rhythm."""
+    reads = max(1, counts.get(progress.REQUESTS, 0), counts.get(progress.SOURCE_BYTES, 0) / _PIECE_BYTES)
+    return 3 * counts.get(progress.SECONDS + "read", 0.0) / reads
 
 
 def _pace(rank: dict[str, Any], now: float, live: bool, ended_well: bool) -> Pace:
     placed, left = rank["placed_bytes"], rank["bytes_kept"] - rank["placed_bytes"]
+    if rank["lost"] and (left or not ended_well):
+        return Pace(rank, False, 0.0, math.inf, 0.0)
+    since = max(rank["moved_at"], default=0.0)
+    watched = now - since
     if ended_well or not left:
         finish = rank["timeline"][-1][0]
-        return Pace(rank, True, placed / finish if finish else 0.0, finish, 0.0)
+        return Pace(rank, True, placed / (finish - since) if finish > since else 0.0, finish, 0.0, watched)
     silence = now - rank["heard"] if live else 0.0
-    mean = placed / now if now else 0.0
-    rate = 0.0 if silence >= STALL else (live and _recent_rate(rank["timeline"], now)) or mean
-    return Pace(rank, False, rate, now + left / rate if rate else math.inf, silence)
+    mean = placed / watched if watched else 0.0
+    window = max(min(max(MIN_WINDOW, now / 3), MAX_WINDOW), burst_seconds(rank["counts"]))
+    rate = 0.0 if silence >= STALL else (live and _recent_rate(rank["timeline"], since, now, window)) or mean
+    return Pace(rank, False, rate, now + left / rate if rate else math.inf, silence, watched)
 
 
-def _recent_rate(points: Points, now: float) -> float:
+def _recent_rate(points: Points, since: float, now: float, window: float) -> float:
     last, placed = points[-1]
     # Reports come in steps. Ending the window at the newest one keeps the rate from sagging between them.
     end = max(last, now - 1.0)
-    start = max(0.0, end - min(max(MIN_WINDOW, now / 3), MAX_WINDOW))
-    before = placed_at(points, start)
+    start = max(since, end - window)
+    before = placed_at(points, start) if start > since else 0
     return (placed - before) / (end - start) if end > start and placed > before else 0.0

@@ -28,6 +28,7 @@ class Telemetry(History, SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         scheduler.handlers["weights_stats"] = self.stats
+        scheduler.handlers["weights_refused"] = self._refused
 
         def current() -> Any:
             # Routes cannot be removed, so they must outlive this instance and serve its successor.
@@ -44,6 +45,9 @@ class Telemetry(History, SchedulerPlugin):
             load = msg.get("load")
             if isinstance(load, str) and load in self.loads:
                 self.loads[load].apply(msg)
+
+    def _refused(self, description: dict[str, Any], message: str) -> dict[str, Any]:
+        return {"snapshot": self.refused(description, message)}
 
     def _worker_name(self, node: str) -> str | None:
         worker = self._scheduler and self._scheduler.workers.get(node)

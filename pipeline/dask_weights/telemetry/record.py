@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from dask_weights import progress
@@ -66,7 +66,10 @@ class _RankRecord:
         self.planned["node"] = planned["node"] or ANY_NODE
         self.counts: dict[str, float] = {}  # traffic: never reset
         self.timeline = Timeline()
-        self.succeeded = self.failed = self.moves = 0
+        self.succeeded = self.failed = 0
+        self.moved_at: list[float] = []
+        self.lost: str | None = None  # what happened to its worker
+        self.worker_silence = 0.0
         self.began: float | None = None  # on the load's clock
         self.heard = 0.0
         self._earlier_seconds = 0.0
@@ -84,7 +87,7 @@ class _RankRecord:
 
     def restart(self, node: str, host: str, worker: str | None, now: float) -> None:
         self.planned |= {"node": node, "host": host, "worker": worker}
-        self.moves += 1
+        self.moved_at.append(now)
         self._earlier_seconds, self._start, self._stop = self.seconds, math.inf, -math.inf
         self.placed, self.layers, self.heard = 0, {}, now
         self.timeline.add(now, 0)
@@ -110,7 +113,10 @@ class _RankRecord:
             "counts": dict(self.counts),
             "succeeded": self.succeeded,
             "failed": self.failed,
-            "moves": self.moves,
+            "moves": len(self.moved_at),
+            "moved_at": list(self.moved_at),
+            "lost": self.lost,
+            "worker_silence": self.worker_silence,
             "seconds": self.seconds,
             "began": self.began,
             "heard": self.heard,
@@ -126,7 +132,9 @@ class LoadRecord:
         description: Mapping[str, Any],
         worker_name: Callable[[str], str | None] = lambda node: None,
         clock: Callable[[], float] = time.monotonic,
+        model_ranks: Callable[[], Iterable[Mapping[str, Any]]] = tuple,
     ) -> None:
+        """`model_ranks` gives the ranks of its model as the scheduler sees them now."""
         self.description = _LOAD_DEFAULTS | {k: v for k, v in description.items() if k != "ranks"}
         self.load: str = description["load"]
         self.kind: str = self.description["kind"]
@@ -136,7 +144,7 @@ class LoadRecord:
         self._ranks = {
             rank["rank"]: _RankRecord(rank, worker_name(rank["node"])) for rank in description["ranks"]
         }
-        self._worker_name = worker_name
+        self._worker_name, self._model_ranks = worker_name, model_ranks
         self._timeline, self._placed = Timeline(), 0  # all ranks together; a move takes nothing back
         self._sums: dict[str, Any] | None = None  # kept until something changes, as most loads have ended
         self._task_seconds: dict[str, list[float]] = {}
@@ -203,9 +211,17 @@ class LoadRecord:
     def end(self, error: str | None = None) -> None:
         """The first call decides. Reports that come later still count as traffic."""
         if self._ended is None:
+            self._look_at_workers()
             self._ended = self.seconds
             self.state = "done" if error is None else "failed"
             self.error = None if error is None else str(error)[:MAX_MESSAGE]
+
+    def _look_at_workers(self) -> None:
+        for rank in self._ranks.values():
+            rank.lost, rank.worker_silence = None, 0.0
+        for seen in self._model_ranks():
+            if (own := self._ranks.get(seen["rank"])) and own.planned["node"] == seen["node"]:
+                own.lost, own.worker_silence = seen.get("lost"), seen.get("silence", 0.0)
 
     def _note(self, kind: str, rank: _RankRecord, node: str, message: object) -> None:
         where = {"at": self.seconds, "rank": rank.planned["rank"], "node": node}
@@ -231,12 +247,14 @@ class LoadRecord:
             "succeeded": sum(rank.succeeded for rank in ranks),
             "failed": sum(rank.failed for rank in ranks),
             "task_seconds": sum(map(sum, self._task_seconds.values()), 0.0),
-            "moves": sum(rank.moves for rank in ranks),
+            "moves": sum(len(rank.moved_at) for rank in ranks),
             "counts": counts,
         }
 
     def snapshot(self) -> Snapshot:
         """Everything known so far, as plain data that msgpack and JSON can carry."""
+        if self._ended is None:
+            self._look_at_workers()
         return self.totals() | {
             "ranks": [rank.snapshot() for rank in self._ranks.values()],
             "node_task_seconds": {node: list(seconds) for node, seconds in self._task_seconds.items()},

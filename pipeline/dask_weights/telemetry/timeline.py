@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 MAX_POINTS = 96
 
@@ -36,6 +38,22 @@ def placed_at(points: Points, at: float) -> float:
         return points[-1][1]
     (t0, b0), (t1, b1) = points[after - 1], points[after]
     return b0 + (b1 - b0) * (at - t0) / (t1 - t0)
+
+
+def steady_rates(points: Points, seconds: float, bins: int, window: float, going_on: bool) -> list[float]:
+    """`rates`, averaged over `window` seconds, as bytes are counted only when their read ends.
+
+    Nothing is spread past the last point. If the work is `going_on`, its latest rate stands until now.
+    """
+    found, width = rates(points, seconds, bins), seconds / bins
+    total = sum(found)
+    if not total:
+        return found
+    active = max(1, min(bins, math.ceil(points[-1][0] / width)))
+    size, sums = max(1, min(active, round(window / width))), [0.0, *accumulate(found)]
+    starts = [min(max(0, index - size // 2), active - size) for index in range(active)]
+    means = [(sums[start + size] - sums[start]) / size for start in starts]
+    return means + [means[-1] * going_on] * (bins - active)
 
 
 def rates(points: Points, seconds: float, bins: int) -> list[float]:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from dask_weights.telemetry.views.models import model_entry
 from dask_weights.telemetry.views.notebook import model_html
 from dask_weights.telemetry.views.overview import MAX_COLUMNS, overview
 from tests.support.telemetry import AWKWARD, MIB, Scripted, description, event, model_info
@@ -31,6 +32,47 @@ def test_time_left_is_the_slowest_ranks_at_its_recent_rate():
     assert overview(load.run(6, [0, 2]))["seconds_left"] is None
 
 
+def test_no_time_left_is_given_from_the_first_small_reads():
+    load = Scripted(description(ranks=1, layer_bytes=100 * MIB))
+    assert overview(load.run(4, [0.01]))["seconds_left"] is None  # it would be 11 hours
+    assert overview(load.run(12, [6]))["seconds_left"] == pytest.approx(328 / 6, rel=0.01)
+    assert overview(load.run(4, [6]))["seconds_left"] == pytest.approx(304 / 6, rel=0.01)
+
+
+def test_a_load_that_really_takes_hours_says_so_after_a_minute():
+    load = Scripted(description(ranks=1, layer_bytes=1000 * MIB))
+    assert overview(load.run(60, [1]))["seconds_left"] == pytest.approx(3940)
+
+
+def test_a_rank_that_moved_is_judged_by_its_new_node():
+    load = Scripted(description(ranks=1))
+    load.run(60, [0.5])
+    load.move(0, "tcp://spare:1")
+    view = overview(load.run(2, [4]))
+    assert (view["seconds_left"], view["rate"]) == (pytest.approx(8), 4 * MIB)
+
+
+def test_readers_that_end_together_make_no_spikes():
+    """A link of 8 MiB/s, shared by 32 readers, each of which counts 1 MiB every 4 s."""
+    load = Scripted(description(ranks=1, layer_bytes=100 * MIB))
+    for burst in range(1, 9):
+        for load.now, readers in [(4 * burst - 0.5, 2), (4 * burst, 30)]:
+            counts = dict.fromkeys(("placed_bytes", "source_bytes"), readers * MIB)
+            load.record.apply(event(0, counts | {"requests": readers, "seconds:read": 4.0 * readers}))
+    load.now += 3
+    view = overview(load.record.snapshot(), timelines=True)
+    for rates in (view["total_rates"], view["node_rates"][0], view["ranks"][0]["rates"], [view["rate"]]):
+        assert rates == pytest.approx([8 * MIB] * len(rates), rel=0.35)
+
+
+def test_smoothing_hides_no_stall_and_outlasts_no_rank():
+    load = Scripted(description(ranks=2))
+    load.run(5, [8, 2])
+    assert overview(load.run(10, [0, 0]))["total_rates"][11:] == [0] * 19
+    view = overview(load.run(5, [0, 2]), timelines=True)
+    assert view["ranks"][0]["rates"] == [8 * MIB] * 10 + [0] * 30
+
+
 def test_each_byte_has_one_origin():
     load = Scripted(description())
     counts = {"source_bytes": 10, "mirror_bytes": 4, "origin_bytes:source": 6, "origin_bytes:mirror-1": 4}
@@ -51,6 +93,22 @@ def test_ranks_on_one_node_share_its_row():
 def test_an_update_for_256_ranks_is_small():
     snapshot = Scripted(description(ranks=256, layers=80)).run(1, [50] * 256)
     assert len(json.dumps(overview(snapshot))) < 120_000
+
+
+def test_a_large_models_losses_and_replicas_take_few_lines():
+    info = model_info(description(ranks=64), "degraded") | {"auto_repair": True, "repair_error": "No\nspare."}
+    for rank in info["ranks"][:8] + info["ranks"][10::2]:
+        rank |= {"alive": False, "lost": "died or left the cluster"}
+    info["replicas"] = [{"state": "ready", "source": f"s3://{'ab'[n > 2]}/model"} for n in range(8)]
+    entry = model_entry(info)
+    assert entry["warning"] == (
+        "llama is degraded. Lost ranks 0-7, 10, 12, 14, 16, 18 and 22 more, whose workers each died or left "
+        "the cluster. It cannot repair itself yet: No spare."
+    )
+    assert [(group["name"], group["holds"]) for group in entry["replicas"]] == [
+        ("Replicas 0-2", "ready, s3://a/model"),
+        ("Replicas 3-7", "ready, s3://b/model"),
+    ]
 
 
 def test_a_model_in_a_notebook_shows_its_ranks_and_its_load_as_text():

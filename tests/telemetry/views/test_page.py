@@ -1,5 +1,7 @@
 """The page and the report in a browser, showing scripted loads."""
 
+import re
+
 import pytest
 from distributed import Client, LocalCluster
 
@@ -19,6 +21,34 @@ COLOURS = """() => {
   return found;
 }"""
 
+# The text whose contrast with its background is below WCAG's 4.5.
+FAINT = """() => {
+  const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  const light = (colour) => channels(colour).slice(0, 3).map((c) => c / 255)
+    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
+    .reduce((total, c, i) => total + c * [0.2126, 0.7152, 0.0722][i], 0.05);
+  const behind = (element) => {
+    const colour = getComputedStyle(element).backgroundColor;
+    return channels(colour)[3] === 0 ? behind(element.parentElement) : colour;
+  };
+  const card = document.querySelector(".card");
+  const drawn = [INK.text, INK.alarm].map((color) => h("span", { style: { color } }, "on a canvas"));
+  card.append(...drawn);
+  const faint = [...document.querySelectorAll(".weights *")].filter((element) => {
+    const [a, b] = [light(getComputedStyle(element).color), light(behind(element))];
+    const hasText = [...element.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
+    return hasText && element.checkVisibility() && Math.max(a / b, b / a) < 4.5;
+  });
+  drawn.forEach((span) => span.remove());
+  return faint.map((element) => element.textContent);
+}"""
+# The parts that reach past the window, or that hide something to their right with no ellipsis.
+CUT_OFF = """() => [...document.querySelectorAll(".weights *")].filter((element) => {
+  const hides = element.scrollWidth > element.clientWidth + 1 && element.clientWidth;
+  const marked = getComputedStyle(element).textOverflow === "ellipsis";
+  return (hides && !marked) || element.getBoundingClientRect().right > innerWidth;
+}).map((element) => element.outerHTML.slice(0, 80))"""
+
 
 @pytest.fixture(scope="module")
 def site():
@@ -36,7 +66,8 @@ def site():
 
 
 @pytest.fixture
-def telemetry(site):
+def telemetry(site, monkeypatch):
+    monkeypatch.setattr("dask_weights.telemetry.views.dashboard.FRESH", -1)
     site[0].loads, site[0].models = {}, dict
     return site[0]
 
@@ -48,6 +79,28 @@ def awkward_load():
     load.run(1, [20, 20, 2, 20])
     load.record.apply(event(2, {f"retry:{AWKWARD}": 1}, task=(0, 1, AWKWARD), at=AWKWARD))
     return load
+
+
+def troubled_load():
+    """It has every part that a page can show."""
+    load = Scripted(description(kind="reload"))
+    load.run(2, [10] * 4)
+    load.move(1, "tcp://spare:1")
+    counts = {"retry:timeout": 2, "hedges": 3, "hedges_won": 2, "seconds:patch": 0.5}
+    counts |= {"compressed_bytes": 7 * MIB, "decompressed_bytes": 10 * MIB}
+    counts |= {"patch_bytes": MIB // 2, "patched_bytes": 30 * MIB}
+    load.record.apply(event(0, counts, task=(0, 1, "A read failed.")))
+    for _ in range(6):
+        load.record.apply(event(1, {}, task=(1, 2), at="tcp://spare:1"))
+    load.run(1, [10] * 4)
+    load.lose(3)
+    return load
+
+
+def shown(page):
+    """The load that the page shows, once it has asked twice more."""
+    page.evaluate("poll().then(poll)")
+    return page.get_attribute("#load", "data-load")
 
 
 def assert_names_stayed_text(page):
@@ -68,6 +121,105 @@ def test_the_page_goes_from_empty_to_live_and_a_click_picks_a_load(page, site, t
     page.click("#loads a:has-text('failed')")
     page.wait_for_selector("#load[data-load=old] #diagnosis:has-text('It broke.')")
     assert all(url.startswith(site[1]) for url in page.requested)
+
+
+def test_the_page_stays_on_a_load_until_it_ends_well_or_is_let_go(page, site, telemetry):
+    loads = {name: Scripted(description(load=name)) for name in "abc"}
+    telemetry.loads = {"a": loads["a"].record}
+    page.goto(site[1] + "weights/")
+    assert (shown(page), page.is_visible("#staying")) == ("a", False)
+    telemetry.loads["b"] = loads["b"].record
+    assert shown(page) == "a" and "still running" in page.inner_text("#staying")
+    loads["a"].end("It broke.")
+    assert shown(page) == "a" and "because it failed" in page.inner_text("#staying")
+    page.click("text=Follow the newest")
+    assert (shown(page), page.is_visible("#staying")) == ("b", False)
+    telemetry.loads["c"] = loads["c"].record
+    loads["b"].end()
+    assert shown(page) == "c"
+
+
+@pytest.mark.parametrize("width", [1440, 420])
+def test_a_click_on_an_old_load_pins_it_in_sight_and_leaves_no_text_of_another(page, site, telemetry, width):
+    for number in range(40):
+        telemetry.refused({"load": str(number), "source": f"v{number}"}, f"No v{number}.")
+    telemetry.loads["load-1"] = troubled_load().record
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto(site[1] + "weights")
+    assert shown(page) == "load-1"
+    page.evaluate("getSelection().selectAllChildren(document.getElementById('diagnosis'))")
+    page.locator("#loads a").last.press("Enter")  # unlike a click, a key leaves the selection
+    assert shown(page) == "0"
+    assert page.inner_text("#diagnosis") == "The load failed before it read any weights: No v0."
+    assert 48 < page.locator("#diagnosis").bounding_box()["y"] < 300
+    assert "is pinned" in page.inner_text("#staying") and not page.is_visible("#map")
+    page.click("#loads a:has(.pill.pinned)")
+    assert (shown(page), page.locator(".pinned").count()) == ("load-1", 0)
+    page.goto(site[1] + "weights#forgotten")
+    page.wait_for_selector("#staying:has-text('does not remember')")
+
+
+def test_selected_text_waits_a_little_and_then_catches_up(page, site, telemetry):
+    load = Scripted(description())
+    telemetry.loads = {"load-1": load.record}
+    page.clock.install()
+    page.goto(site[1] + "weights")
+    shown(page)
+    page.evaluate("getSelection().selectAllChildren(document.getElementById('diagnosis'))")
+    load.run(1, [10] * 4)
+    assert shown(page) and page.evaluate("getSelection().toString()").startswith("Waiting for")
+    page.clock.fast_forward(6000)
+    page.wait_for_selector("#diagnosis:has-text('No rank stands out')")
+
+
+def test_all_that_is_shown_is_true_legible_and_in_the_window(page, site, telemetry, tmp_path):
+    load = troubled_load()
+    replicas = [
+        {"state": "ready", "source": "s3://run/step-2"},
+        {"state": "degraded", "source": "s3://run/step-1"},
+    ]
+    models = {state: model_info(load.described, state) for state in ("ready", "loading", "mixed", "unusable")}
+    models["degraded"] = load.model | {"state": "degraded", "replicas": replicas, "auto_repair": True}
+    telemetry.loads, telemetry.models = {"load-1": load.record}, models.copy
+    page.goto(site[1] + "weights#load-1")
+    shown(page)
+    text = page.inner_text("#weights")
+    for fact in (
+        "llama is degraded. Lost rank 3, whose worker died or left the cluster. It will repair itself",
+        "llama has replicas on different versions",
+        "Replica 0: ready, step-2\nReplica 1: degraded, step-1",
+        "RANK AT FAULT\n3\n",
+        "\n6 succeeded",
+        "Compressed: 7.00 MiB read for 10.0 MiB (70%)",
+        "Patches: 512 KiB read, which updated 30.0 MiB in place",
+        "Hedged: 3 slow requests sent again, 2 answered sooner",
+    ):
+        assert fact in text
+    report = tmp_path / "report.html"
+    report.write_text(render_report(load.record.snapshot()), encoding="utf-8")
+    for address in (None, report.as_uri()):
+        if address:
+            page.goto(address)
+        for width, scheme in [(1440, "light"), (1100, "dark"), (700, "light"), (360, "dark")]:
+            page.emulate_media(color_scheme=scheme)
+            page.set_viewport_size({"width": width, "height": 900})
+            page.evaluate("dispatchEvent(new Event('resize'))")
+            assert (page.evaluate(FAINT), page.evaluate(CUT_OFF)) == ([], []), (width, scheme)
+
+
+def test_a_report_has_its_date_and_marks_a_move_on_its_rank(page, tmp_path):
+    report, snapshot = tmp_path / "report.html", troubled_load().record.snapshot()
+    report.write_text(render_report(snapshot | {"started": 1_800_000_000}), encoding="utf-8")
+    assert re.search(r"2\.0 s.*rank 1 on.*Moved to tcp://spare:1", report.read_text().partition("<script")[0])
+    page.goto(report.as_uri())
+    assert "started on 2027-01-15 08:00:00 UTC. It was still running" in page.inner_text("#date")
+    marked = page.evaluate("""() => {
+      const canvas = document.getElementById("timeline");
+      const x = Math.round(58 + ((canvas.width - 58) * 2) / 3);
+      const pixel = (rank) => canvas.getContext("2d").getImageData(x, 18 + 26 * rank, 1, 1).data.join();
+      return [0, 1, 2, 3].filter((rank) => pixel(rank) === "29,36,51,255");
+    }""")
+    assert marked == [1]
 
 
 def test_the_map_of_256_ranks_fills_in_proportion_and_marks_the_slow_ones(page, site, telemetry):

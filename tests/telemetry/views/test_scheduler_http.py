@@ -38,6 +38,7 @@ def test_the_page_joins_the_dashboard_under_its_prefix(prefix):
         count(client, 5)
         assert 'href="weights"' in fetch(f"{url}{prefix}/workers")
         assert 'href="status"' in fetch(f"{url}{prefix}/weights")
+        assert fetch(f"{url}{prefix}/weights/") == fetch(f"{url}{prefix}/weights")
         assert json.loads(fetch(f"{url}{prefix}/weights/state.json"))["shown"]["load"] == "load-1"
         assert "in two lines" in fetch(f"{url}{prefix}/weights/report.html?load=load-1")
         with pytest.raises(HTTPError, match="404"):

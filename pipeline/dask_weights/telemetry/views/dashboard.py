@@ -17,7 +17,8 @@ from tornado.web import HTTPError, RequestHandler
 from dask_weights.telemetry.history import History
 from dask_weights.telemetry.record import LoadRecord
 from dask_weights.telemetry.views import scheduler_http
-from dask_weights.telemetry.views.overview import load_entry, model_entry, overview
+from dask_weights.telemetry.views.models import model_entry
+from dask_weights.telemetry.views.overview import load_entry, overview
 from dask_weights.telemetry.views.report import render_report, scripts, styles
 
 if TYPE_CHECKING:
@@ -34,8 +35,10 @@ def state(history: History, load: str | None = None, any_kind: bool = False) -> 
     """
     loads, operations = (_running_first(history.records(loads=kind)) for kind in (True, False))
     candidates = _running_first(list(history.loads.values())) if any_kind else loads
-    shown = history.loads.get(load or "") or next(iter(candidates), None)
+    newest = next(iter(candidates), None)
+    shown = history.loads.get(load or "") or newest
     return {
+        "newest": newest and newest.load,
         "loads": [load_entry(record.totals()) for record in loads],
         "operations": [load_entry(record.totals()) for record in operations],
         "models": [model_entry(info) for info in history.models().values()],
@@ -77,6 +80,11 @@ class _Page(_Handler):
         self.write(self.site.page())
 
 
+class _PageWithSlash(_Handler):
+    def get(self) -> None:
+        self.redirect(f"../{PAGE}")  # relative, as a proxy may serve the dashboard under a path of its own
+
+
 class _StateJson(_Handler):
     def get(self) -> None:
         self.set_header("Content-Type", "application/json")
@@ -100,7 +108,7 @@ def install(scheduler: Scheduler, current: Callable[[], History]) -> None:
     prefix = scheduler_http.dashboard_prefix(scheduler)
     if prefix is None:
         return
-    handlers = {"": _Page, "/state.json": _StateJson, "/report.html": _ReportPage}
+    handlers = {"": _Page, "/": _PageWithSlash, "/state.json": _StateJson, "/report.html": _ReportPage}
     site = {"site": _PageServer(scheduler, current)}
     routes = [(re.escape(f"{prefix}/{PAGE}{path}"), handler, site) for path, handler in handlers.items()]
     scheduler_http.add_routes(scheduler, PAGE, routes)

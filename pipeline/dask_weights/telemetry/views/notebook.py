@@ -8,6 +8,7 @@ from typing import Any
 from dask_weights.telemetry.diagnosis import diagnose
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.statistics import distributed_stats
+from dask_weights.telemetry.views.models import replica_groups
 from dask_weights.telemetry.views.overview import layout_label, title
 from dask_weights.text import byte_size, counted, html_table, html_text
 
@@ -24,6 +25,7 @@ def model_html(info: Mapping[str, Any], snapshot: Snapshot | None = None) -> str
         ("Layout", layout_label(info["layout"])),
         ("Memory", f"{size} on {counted(len(ranks), 'rank')}"),
     ]
+    facts += [(group["name"], group["holds"]) for group in replica_groups(info)]
     table = html_table(("Rank", "Node", "Device", "Memory", "Alive"), map(_rank_row, ranks))
     parts = [
         f"<h3>{html_text(title(info))}</h3>",
@@ -40,4 +42,5 @@ def _rank_row(rank: Mapping[str, Any]) -> tuple[object, ...]:
     memory = byte_size(rank["bytes_kept"])
     if rank.get("capacity"):
         memory += f" of {byte_size(rank['capacity'])}"
-    return rank["rank"], rank["node"], rank["device"], memory, "yes" if rank["alive"] else "lost"
+    lost = f"lost: its worker {rank['lost']}" if rank.get("lost") else "lost"
+    return rank["rank"], rank["node"], rank["device"], memory, "yes" if rank["alive"] else lost

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from dask_weights import progress
 from dask_weights.telemetry.diagnosis import examine, node_label
-from dask_weights.telemetry.pace import Pace, paces, seconds_left
+from dask_weights.telemetry.pace import Pace, burst_seconds, paces, seconds_left
 from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.telemetry.statistics import MEANINGS, distributed_stats, grouped_seconds, phase_seconds
-from dask_weights.telemetry.timeline import rates
+from dask_weights.telemetry.timeline import steady_rates
 from dask_weights.text import printable
 
 MAX_COLUMNS = 128  # of the map; with more layers than that, a column covers several
 CHART_NODES = 8  # the slowest get a band of their own in the throughput chart
 MAX_BINS = 60
-MIN_BIN = 0.5  # seconds: narrower bins would show the rhythm in which tasks report
+MIN_BIN = 0.5  # seconds
+MIN_WINDOW = 2.0  # a mean over fewer seconds would show the rhythm in which tasks report
 
 
 def layout_label(layout: Mapping[str, int]) -> str:
-    return " ".join(f"{axis}={size}" for axis, size in layout.items() if size > 1) or "one rank"
+    sizes = " ".join(f"{axis}={size}" for axis, size in layout.items() if size > 1)
+    return sizes or ("one rank" if layout else "")
 
 
 def title(entry: Mapping[str, Any]) -> str:
@@ -31,26 +34,12 @@ def title(entry: Mapping[str, Any]) -> str:
 def load_entry(totals: Mapping[str, Any]) -> dict[str, Any]:
     """A line in the list of loads."""
     same = ("load", "kind", "state", "started", "seconds", "placed_bytes", "bytes_kept", "world_size")
+    ranks = math.prod(totals["layout"].get(axis, 1) for axis in ("tp", "pp", "dp"))
     return {key: totals[key] for key in same} | {
+        "part": f"{totals['world_size']} of {ranks} ranks" * (0 < totals["world_size"] < ranks),
         "title": title(totals),
         "is_load": is_load(totals["kind"]),
         "layout": layout_label(totals["layout"]) if is_load(totals["kind"]) else "",
-    }
-
-
-def model_entry(info: Mapping[str, Any]) -> dict[str, Any]:
-    """A line in the list of models, with the memory of its fullest rank."""
-    ranks = info["ranks"]
-    bounded = [rank for rank in ranks if rank.get("capacity")]
-    fullest = max(bounded, key=lambda rank: rank["bytes_kept"] / rank["capacity"], default=None)
-    return {
-        "title": title(info),
-        "state": info["state"],
-        "layout": layout_label(info["layout"]),
-        "devices": sorted({rank["device"].partition(":")[0] for rank in ranks}),
-        "bytes_kept": sum(rank["bytes_kept"] for rank in ranks),
-        "lost": [rank["rank"] for rank in ranks if not rank["alive"]],
-        "fullest": fullest and {key: fullest[key] for key in ("rank", "bytes_kept", "capacity")},
     }
 
 
@@ -58,44 +47,50 @@ def overview(snapshot: Snapshot, timelines: bool = False) -> dict[str, Any]:
     """One load in full. `timelines` adds each rank's rate over time, which costs more than all the rest."""
     ranked, stats = paces(snapshot), distributed_stats(snapshot)
     diagnosis, live = examine(snapshot, ranked), snapshot["state"] == "loading"
-    left, blamed = seconds_left(snapshot, ranked), set(diagnosis.blamed)
-    ranked = sorted(ranked, key=lambda pace: pace.rank["rank"] not in blamed)
+    left = seconds_left(snapshot, ranked)
+    rate = sum(pace.rate for pace in ranked if not pace.done) if live else stats.throughput()
+    order = {rank: place for place, rank in enumerate(diagnosis.blamed)}
+    ranked = sorted(ranked, key=lambda pace: order.get(pace.rank["rank"], len(order)))
     by_node: dict[str, list[Pace]] = {}  # slowest first
     for pace in ranked:
         by_node.setdefault(pace.rank["node"], []).append(pace)
     bins = max(1, min(MAX_BINS, int(snapshot["seconds"] / MIN_BIN)))
     columns, cells = _map(snapshot)
     ranks = [
-        {"rank": rank["rank"], "node": printable(node_label(rank)), "cells": row}
+        {
+            "rank": rank["rank"],
+            "node": printable(node_label(rank)),
+            "cells": row,
+            "moved_at": rank["moved_at"],
+        }
         for rank, row in zip(snapshot["ranks"], cells, strict=True)
     ]
     if timelines:
+        by_rank = {pace.rank["rank"]: pace for pace in ranked}
         for entry, rank in zip(ranks, snapshot["ranks"], strict=True):
             entry["began"], entry["finish"] = rank["began"], rank["timeline"][-1][0]
-            entry["rates"] = _series([rank], snapshot["seconds"], bins)
+            entry["rates"] = _series(snapshot, [by_rank[rank["rank"]]], bins)
     return load_entry(snapshot) | {
         "source": printable(snapshot["source"]),
         "target": printable(snapshot["target"]),
         "tags": [printable(snapshot[key]) for key in ("strategy", "format") if snapshot[key]],
         "diagnosis": vars(diagnosis),
-        "slowest": ranked[0].rank["rank"] if ranked and snapshot["placed_bytes"] else None,
-        "rate": round(sum(pace.rate for pace in ranked if not pace.done) if live else stats.throughput()),
+        "slowest": ranked[0].rank["rank"] if diagnosis.blamed or _comparable(snapshot) else None,
+        "rate": round(rate),
         "seconds_left": left,
         "stats": {key: value for key, value in vars(stats).items() if key != "node_load_times"},
         "times": [
             {"name": name, "seconds": seconds, "counts": MEANINGS[name]}
             for name, seconds in grouped_seconds(stats.phase_seconds).items()
         ],
-        "tasks": sum(rank["tasks"] for rank in snapshot["ranks"]),
+        "tasks": max(stats.successful_loads, sum(rank["tasks"] for rank in snapshot["ranks"])),
+        "savings": stats.savings(),
         "origins": _origins(snapshot),
         "columns": columns,
         "ranks": ranks,
         "nodes": [_node(group, live) for group in by_node.values()],
-        "total_rates": _series([snapshot], snapshot["seconds"], bins),
-        "node_rates": [
-            _series([pace.rank for pace in group], snapshot["seconds"], bins)
-            for group in list(by_node.values())[:CHART_NODES]
-        ],
+        "total_rates": list(map(round, _rates(snapshot, snapshot, bins, live and rate > 0))),
+        "node_rates": [_series(snapshot, group, bins) for group in list(by_node.values())[:CHART_NODES]],
         "incidents": [
             incident | {"node": printable(incident["node"]), "message": _one_line(incident["message"])}
             for incident in snapshot["incidents"]
@@ -107,8 +102,19 @@ def _one_line(message: str) -> str:
     return printable(" ".join(message.split()))
 
 
-def _series(entries: list[dict[str, Any]], seconds: float, bins: int) -> list[int]:
-    each = [rates(entry["timeline"], seconds, bins) for entry in entries]
+def _comparable(snapshot: Snapshot) -> bool:
+    """Whether one rank can be called the slowest. A failure stops them all wherever they are."""
+    return snapshot["state"] != "failed" and snapshot["placed_bytes"] > 0
+
+
+def _rates(snapshot: Snapshot, entry: dict[str, Any], bins: int, going_on: bool) -> list[float]:
+    window = max(MIN_WINDOW, burst_seconds(entry["counts"]), burst_seconds(snapshot["counts"]))
+    return steady_rates(entry["timeline"], snapshot["seconds"], bins, window, going_on)
+
+
+def _series(snapshot: Snapshot, group: list[Pace], bins: int) -> list[int]:
+    live = snapshot["state"] == "loading"
+    each = [_rates(snapshot, pace.rank, bins, live and not pace.done and pace.rate > 0) for pace in group]
     return [round(sum(column)) for column in zip(*each, strict=True)]
 
 
@@ -118,14 +124,15 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
     for rank in ranks[1:]:
         counts = counts | {key: counts.get(key, 0) + n for key, n in rank["counts"].items()}
     busy = [pace for pace in group if not pace.done] if live else []
-    placed, finish = sum(rank["placed_bytes"] for rank in ranks), max(r["timeline"][-1][0] for r in ranks)
-    capacities = [rank["capacity"] for rank in ranks]
-    mean = placed / finish if finish else 0
+    placed, capacities = sum(rank["placed_bytes"] for rank in ranks), [rank["capacity"] for rank in ranks]
+    seconds = max(r["timeline"][-1][0] for r in ranks) - min(max(r["moved_at"], default=0) for r in ranks)
+    mean = placed / seconds if seconds > 0 else 0
     return {
         "node": printable(ranks[0]["node"]),
         "worker": ranks[0]["worker"] and printable(ranks[0]["worker"]),
         "ranks": sorted(rank["rank"] for rank in ranks),
         "device": printable(ranks[0]["device"]),
+        "lost": next((printable(pace.rank["lost"]) for pace in group if pace.lost), None),
         "placed_bytes": placed,
         "bytes_kept": sum(rank["bytes_kept"] for rank in ranks),
         "capacity": max(capacities) if all(capacities) else None,  # a node's ranks share one device
@@ -150,6 +157,8 @@ def _origins(snapshot: Snapshot) -> list[dict[str, Any]]:
     ]
     if snapshot["kind"] == "reload":
         amounts.append(("unchanged", "unchanged", counts.get(progress.REUSED_BYTES, 0)))
+    if patched := counts.get(progress.PATCHED_BYTES):
+        amounts.append(("patch", "patched in place", patched))
     return [
         {
             "kind": kind,

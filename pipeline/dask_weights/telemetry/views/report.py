@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from datetime import UTC, datetime
 from importlib.resources import files
 
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.telemetry.statistics import distributed_stats
 from dask_weights.telemetry.views.overview import overview
-from dask_weights.text import html_table, html_text
+from dask_weights.text import duration, html_table, html_text
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
@@ -33,19 +34,27 @@ def render_report(snapshot: Snapshot) -> str:
     plan = "\n".join(map(html_text, snapshot["summary"].splitlines()))
     kind = "Load" if view["is_load"] else view["kind"].capitalize()
     statistics = html_table((), distributed_stats(snapshot).rows(snapshot["kind"]))
+    started = datetime.fromtimestamp(snapshot["started"], UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    unfinished = f" It was still running when this was saved, {duration(snapshot['seconds'])} later."
+    when = f"{kind} {snapshot['load']} started on {started}.{unfinished * (snapshot['state'] == 'loading')}"
+    incidents = [
+        (duration(it["at"]), f"rank {it['rank']} on {it['node']}", it["message"]) for it in view["incidents"]
+    ]
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{html_text(kind)} report: {html_text(view["title"])}</title>
+<title>{html_text(kind)} report: {html_text(view["title"])}, {started}</title>
 {styles()}
 </head>
 <body class="weights report">
+<p class="note" id="date">{html_text(when)}</p>
 <main id="load">
 <h1>{html_text(view["title"])}</h1>
 <p class="diagnosis">{html_text(view["diagnosis"]["sentence"])}</p>
+{html_table((), incidents)}
 <p>The timeline per rank and the other charts need JavaScript.</p>
 </main>
 <div class="row">

@@ -1,11 +1,14 @@
 // The three canvases: the layer-by-rank map, throughput over time, and the timeline per rank.
 
-const INK = { text: "#667085", grid: "#eceef2", empty: "#e7eaf0", fine: "#2f6fde", slow: "#e5484d", rest: "#c9d6ec" };
+const INK = { fine: "#2f6fde", slow: "#e5484d" };
+const THEMED = { text: "soft", alarm: "red-text", grid: "track", empty: "track", faint: "red-tint", rest: "rest", mark: "ink" };
 const BANDS = ["#2f6fde", "#86adef", "#2aa5b8", "#7569d6", "#4a5f8f", "#63c1ce", "#5b8fe8", "#9d94e4"];
 
 // Sizes a canvas for the screen's density and gives its context, in CSS pixels.
 function surface(canvas, height) {
   const width = canvas.parentElement.clientWidth;
+  const style = getComputedStyle(canvas);
+  for (const [use, name] of Object.entries(THEMED)) INK[use] = style.getPropertyValue(`--${name}`);
   const density = devicePixelRatio || 1;
   Object.assign(canvas, { width: width * density, height: height * density });
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
@@ -68,7 +71,7 @@ function drawMap(canvas, load) {
       const [x, y] = [snap(x0), snap(y0)];
       const [dx, dy] = [snap(x0 + w) - x, snap(y0 + tall) - y];
       const done = cell === "#" ? 1 : cell / 10;
-      if (done < 1) box(pen, blamed.has(rank.rank) ? "#fbe3e4" : INK.empty, x, y, dx, dy, radius);
+      if (done < 1) box(pen, blamed.has(rank.rank) ? INK.faint : INK.empty, x, y, dx, dy, radius);
       if (done > 0) box(pen, colour, x, y + dy * (1 - done), dx, dy * done, radius);
     });
   });
@@ -79,7 +82,7 @@ function drawMap(canvas, load) {
       ? write(pen, text, Math.min(width - 14, left + index * cellWidth + w / 2), 8, "center", colour)
       : write(pen, text, left - 7, top + index * cellHeight + tall / 2, "right", colour);
   ranks.forEach((rank, r) => {
-    const colour = blamed.has(rank.rank) ? INK.slow : INK.text;
+    const colour = blamed.has(rank.rank) ? INK.alarm : INK.text;
     if (r % stride(rankCell, turned ? 32 : 10) === 0) label(turned && r ? rank.rank : `rank ${rank.rank}`, r, turned, colour);
     if (turned && blamed.has(rank.rank)) box(pen, INK.slow, left + r * cellWidth - 1, top - 8, cellWidth + 2, 5);
   });
@@ -109,8 +112,13 @@ function bandColour(load, index) {
   return index < load.node_rates.length ? BANDS[node.ranks[0] % BANDS.length] : INK.rest;
 }
 
-// Readers finish in bursts, which say nothing about the link. This keeps the area under the curve.
-const smooth = (rates) => rates.map((rate, i) => ((rates[i - 1] ?? rate) + 2 * rate + (rates[i + 1] ?? rate)) / 4);
+// Where a rank started again on another node.
+function markMove(pen, x, top, height) {
+  box(pen, INK.mark, Math.round(x) - 1, top, 2, height);
+  pen.beginPath();
+  for (const [dx, dy] of [[-5, -4], [5, -4], [0, 3]]) pen.lineTo(Math.round(x) + dx, top + dy);
+  pen.fill();
+}
 
 // The total, with a band for each of the slowest nodes and those to blame at the bottom.
 function drawThroughput(canvas, load, height) {
@@ -120,9 +128,9 @@ function drawThroughput(canvas, load, height) {
   const layers = [];
   for (const index of [...load.node_rates.keys()].sort((a, b) => place(a) - place(b))) {
     const below = layers.at(-1)?.[0];
-    layers.push([smooth(load.node_rates[index]).map((rate, i) => rate + (below?.[i] ?? 0)), bandColour(load, index)]);
+    layers.push([load.node_rates[index].map((rate, i) => rate + (below?.[i] ?? 0)), bandColour(load, index)]);
   }
-  if (load.nodes.length > layers.length) layers.push([smooth(load.total_rates), INK.rest]);
+  if (load.nodes.length > layers.length) layers.push([load.total_rates, INK.rest]);
 
   const peak = Math.max(1024, largest(layers.flatMap(([stack]) => stack)));
   const unit = 1024 ** Math.floor(Math.log(peak) / Math.log(1024));
@@ -144,10 +152,12 @@ function drawThroughput(canvas, load, height) {
     pen.fillStyle = colour;
     pen.fill();
   }
-  timeAxis(pen, Math.max(load.seconds, 1e-3), left, width - left, bottom + 13);
+  const seconds = Math.max(load.seconds, 1e-3);
+  for (const at of load.ranks.flatMap((rank) => rank.moved_at)) markMove(pen, left + ((width - left) * at) / seconds, top, bottom - top);
+  timeAxis(pen, seconds, left, width - left, bottom + 13);
 }
 
-// A strip a rank, from its start to its last byte: the darker, the faster it went.
+// A strip a rank, from its start to its last byte: the stronger its colour, the faster it went.
 function drawTimeline(canvas, load) {
   const { ranks } = load;
   const row = Math.max(2, Math.min(26, Math.floor(520 / ranks.length)));
@@ -158,7 +168,7 @@ function drawTimeline(canvas, load) {
   const tall = row > 5 ? row - 3 : row;
   ranks.forEach((rank, r) => {
     const [blamed, y] = [load.diagnosis.blamed.includes(rank.rank), top + r * row];
-    box(pen, "#f5f6f9", left, y, width - left, tall);
+    box(pen, INK.empty, left, y, width - left, tall);
     rank.rates.forEach((rate, i) => {
       const from = x(Math.max(rank.began ?? seconds, (i * seconds) / rank.rates.length));
       const to = x(Math.min(rank.finish, ((i + 1) * seconds) / rank.rates.length));
@@ -166,11 +176,13 @@ function drawTimeline(canvas, load) {
       if (to > from) box(pen, blamed ? INK.slow : INK.fine, from, y, to - from, tall);
       pen.globalAlpha = 1;
     });
-    if (r % stride(row, 14) === 0) write(pen, `rank ${rank.rank}`, left - 7, y + tall / 2, "right", blamed ? INK.slow : INK.text);
+    for (const at of rank.moved_at) markMove(pen, x(at), y, tall);
+    if (r % stride(row, 14) === 0) write(pen, `rank ${rank.rank}`, left - 7, y + tall / 2, "right", blamed ? INK.alarm : INK.text);
   });
   timeAxis(pen, seconds, left, width - left, top + row * ranks.length + 12);
   canvas.onmousemove = ({ offsetY }) => {
     const rank = ranks[Math.floor((offsetY - top) / row)];
-    canvas.title = rank ? `Rank ${rank.rank} on ${rank.node}\nLast byte after ${duration(rank.finish)}` : "";
+    const moves = rank?.moved_at.map((at) => `\nMoved after ${duration(at)}`).join("");
+    canvas.title = rank ? `Rank ${rank.rank} on ${rank.node}${moves}\nLast byte after ${duration(rank.finish)}` : "";
   };
 }

@@ -49,11 +49,33 @@ function bar(segments, whole) {
 const pill = (state, text = state) => h(`span.pill.${state}`, null, text);
 const swatch = (kind) => h(`i.swatch.${kind}`);
 
-// Swaps a part's content, unless that would change nothing or drop text that someone has selected.
+const COPY_MS = 5000; // how long selected text is kept after it has become out of date
+const outdated = new WeakMap();
+
+// Swaps a part's content. Text that someone has selected stays a little longer, for them to copy.
 function fill(part, ...children) {
   const next = part.cloneNode(false);
   next.append(...h("div", null, ...children).childNodes);
   const selection = getSelection();
-  if (next.isEqualNode(part) || (!selection.isCollapsed && part.contains(selection.anchorNode))) return;
-  part.replaceChildren(...next.childNodes);
+  const changed = !next.isEqualNode(part);
+  if (changed && !selection.isCollapsed && selection.containsNode(part, true)) {
+    if (!outdated.has(part)) outdated.set(part, performance.now());
+    if (performance.now() - outdated.get(part) < COPY_MS) return;
+    selection.removeAllRanges();
+  }
+  outdated.delete(part);
+  if (changed) part.replaceChildren(...next.childNodes);
+}
+
+// A time of day, with its date unless that is today.
+function moment(seconds) {
+  const date = new Date(seconds * 1000);
+  const today = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString("sv", today ? { timeStyle: "medium" } : {}); // Swedish dates are ISO 8601
+}
+
+// The canvases take their size and colours from the page, so they are drawn again when either changes.
+function onNewLook(draw) {
+  addEventListener("resize", draw);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 }

@@ -7,39 +7,58 @@ const lists = { loads: h("div", { id: "loads" }), operations: h("div", { id: "op
 const otherWork = h("div", { hidden: "" }, h("h2", null, "Other operations"), lists.operations);
 const offline = h("p.diagnosis.failed", { hidden: "" }, "The scheduler does not answer. This is its last known state.");
 const empty = h("p.diagnosis", { hidden: "" }, "No load yet. Start one with dask_weights.load() or dask-weights load.");
+const warnings = h("div.stage", { id: "warnings" });
+const staying = h("p.staying", { id: "staying", hidden: "" });
 const detail = h("main", { id: "load", hidden: "" });
+const stage = h("div.stage", null, offline, warnings, empty, staying, detail);
 document.getElementById("weights").append(
   h("aside", null, h("h2", null, "Models in memory"), lists.models, h("h2", null, "Loads"), lists.loads, otherWork),
-  h("div.stage", null, offline, empty, detail),
+  stage,
 );
 document.title = "Dask: Weights";
 document.querySelector('.navbar a[href="weights"]')?.parentElement.classList.add("active");
 const showLoad = loadView(detail, { report: false });
 
+let latest = null;
+let timer = null;
+let asked = 0;
+let unfinished = ""; // the load that is shown, if it is running or has failed: a newer one does not displace it
+
+const pinned = () => location.hash.slice(1);
+
 function loadItem(load, shown) {
-  const when = new Date(load.started * 1000).toLocaleTimeString("en-GB");
-  const current = load.load === shown.load;
-  // A click on the pinned load lets the page follow the newest one again.
-  const href = current && location.hash.length > 1 ? "#" : `#${encodeURIComponent(load.load)}`;
-  return h(`a.item.${current ? "current" : ""}`, { href },
-    h("div", null, h("b", { title: load.title }, load.title), statePill(load)),
-    h("small", null, [when, load.kind, load.layout].filter(Boolean).join(" · ")),
-    h("small", null, `${byteSize(load.placed_bytes)} in ${duration(load.seconds)}`),
+  const id = encodeURIComponent(load.load);
+  const isPinned = id === pinned();
+  return h(`a.item.${load.load === shown.load ? "current" : ""}`,
+    { href: isPinned ? "#" : `#${id}`, title: isPinned ? "Click to unpin" : "Click to pin" },
+    h("div", null, h("b", { title: load.title }, load.title), isPinned && pill("pinned"), statePill(load)),
+    h("small", null, [moment(load.started), load.kind, load.part || load.layout].filter(Boolean).join(" · ")),
+    h("small", null, load.world_size ? `${byteSize(load.placed_bytes)} in ${duration(load.seconds)}` : "No weights were read"),
     load.state === "loading" && bar([["loading", load.placed_bytes]], load.bytes_kept));
 }
 
-function modelItem({ title, state, layout, devices, bytes_kept, lost, fullest }) {
+function modelItem({ title, state, layout, devices, bytes_kept, fullest, holds, replicas, losses, activity }) {
   return h("div.item", null,
     h("div", null, h("b", { title }, title), pill(state)),
     h("small", null, `${byteSize(bytes_kept)} · ${devices.join(", ")} · ${layout}`),
-    lost.length > 0 && h("small.alarm", null, `Lost: rank ${lost.join(", ")}`),
+    holds && h("small", { title: holds.source }, `Holds ${holds.name}`),
+    replicas.map((group) => h(`small.${group.state === "ready" ? "" : "caution"}`, { title: group.source }, `${group.name}: ${group.holds}`)),
+    losses.map((loss) => h("small.alarm", null, loss)),
+    activity && h("small", null, activity),
     fullest && h("small", null, `Fullest rank: ${byteSize(fullest.bytes_kept)} of ${byteSize(fullest.capacity)}`),
     fullest && bar([["memory", fullest.bytes_kept]], fullest.capacity));
 }
 
-let latest = null;
-let timer = null;
-let asked = 0;
+// Why the page does not show the newest load, or will not.
+function whyStaying({ shown, newest }) {
+  if (pinned()) {
+    return encodeURIComponent(shown.load) === pinned()
+      ? "This load is pinned, so the page stays on it."
+      : "The scheduler does not remember the pinned load, so this is the newest.";
+  }
+  if (shown.load === newest || shown.state === "done") return "";
+  return `The page stays on this load because it ${shown.state === "failed" ? "failed" : "is still running"}.`;
+}
 
 function draw() {
   if (!latest) return;
@@ -48,7 +67,11 @@ function draw() {
   fill(lists.models, models.length ? models.map(modelItem) : none);
   fill(lists.loads, loads.length ? loads.map((load) => loadItem(load, shown)) : none.cloneNode(true));
   fill(lists.operations, operations.map((operation) => loadItem(operation, shown)));
-  otherWork.hidden = !operations.length;
+  fill(warnings, models.filter((model) => model.warning).map((model) =>
+    h(`p.diagnosis.${model.state === "unusable" ? "failed" : "slow"}`, null, model.warning)));
+  const why = shown && whyStaying(latest);
+  fill(staying, why, " ", h("a", { href: "#" }, "Follow the newest"));
+  [warnings.hidden, staying.hidden, otherWork.hidden] = [!warnings.children.length, !why, !operations.length];
   [empty.hidden, detail.hidden] = [Boolean(shown), !shown];
   if (shown) showLoad(shown);
 }
@@ -58,7 +81,7 @@ async function poll() {
   const mine = ++asked;
   let answer = null;
   if (!document.hidden) {
-    answer = await fetch(`weights/state.json?any_kind&load=${location.hash.slice(1)}`, { signal: AbortSignal.timeout(10000) })
+    answer = await fetch(`weights/state.json?any_kind&load=${pinned() || unfinished}`, { signal: AbortSignal.timeout(10000) })
       .then((response) => (response.ok ? response.json() : null))
       .catch(() => null);
     if (mine !== asked) return; // a click has asked for another load since
@@ -69,19 +92,37 @@ async function poll() {
   timer = setTimeout(poll, Math.max(busy ? POLL_MS.busy : POLL_MS.calm, POLL_MS.perRank * ranks));
   if (answer) {
     latest = answer;
+    unfinished = answer.shown && answer.shown.state !== "done" ? encodeURIComponent(answer.shown.load) : "";
     draw();
   }
 }
 
-// An update may replace an item between press and release, which would swallow a click.
-for (const list of [lists.loads, lists.operations]) {
-  list.addEventListener("pointerdown", ({ target, button }) => {
-    const link = target.closest("a");
-    if (link && button === 0) location.hash = link.hash;
-  });
-  list.addEventListener("click", (event) => event.detail && event.preventDefault());
+function choose(hash) {
+  unfinished = "";
+  history.pushState(null, "", hash || location.pathname + location.search);
+  stage.scrollIntoView({ block: "start" }); // the lists may be far below what is about to change
+  poll();
 }
-addEventListener("hashchange", poll);
-addEventListener("resize", draw);
+
+// An update may replace an item between press and release, which would swallow a click.
+let pressed = null;
+for (const part of [lists.loads, lists.operations, staying]) {
+  part.addEventListener("pointerdown", ({ target, button }) => (pressed = button === 0 ? target.closest("a")?.hash : null));
+  part.addEventListener("pointerup", ({ target }) => {
+    const link = target.closest("a");
+    if (link && link.hash === pressed) choose(link.hash);
+    pressed = null;
+  });
+  part.addEventListener("click", (event) => {
+    const link = event.target.closest("a");
+    event.preventDefault();
+    if (link && !event.detail) choose(link.hash); // by keyboard
+  });
+}
+addEventListener("hashchange", () => {
+  unfinished = "";
+  poll();
+});
+onNewLook(draw);
 document.addEventListener("visibilitychange", poll);
 poll();

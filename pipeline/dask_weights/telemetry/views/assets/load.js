@@ -1,5 +1,7 @@
 // One load in full. The frame is built once, so that scroll positions survive an update.
 
+const NODE_COLUMNS = ["Node", "Ranks", "Placed", "Throughput", "Phases", "Memory", "Retries", "Failed"];
+
 function loadView(root, { report }) {
   const parts = {
     heading: h("header"),
@@ -15,39 +17,45 @@ function loadView(root, { report }) {
   };
   const card = (kind, name, note, ...content) =>
     h(`section.card.${kind}`, null, h("h2", null, name, h("small", null, note)), h("div", null, ...content));
-  const columns = ["Node", "Ranks", "Placed", "Throughput", "Phases", "Memory", "Retries", "Failed"];
-  const nodes = h("table.nodes", null, h("thead", null, h("tr", null, columns.map((name) => h("th", null, name)))), parts.nodes);
+  const nodes = h("table.nodes", null, h("thead", null, h("tr", null, NODE_COLUMNS.map((name) => h("th", null, name)))), parts.nodes);
   const incidents = card("", "Failures and moves", "newest first", parts.incidents);
   // An operation such as a convert has no layers, ranks or shards to show.
   const ofLoads = {
     map: card("wide", "Layers by rank", "a cell fills as its slices land", parts.map),
-    timeline: card("", "Timeline per rank", "from its start to its last byte; darker is faster", parts.timeline),
-    nodes: card("", "Nodes", "slowest first", h("div.scroll", null, nodes)),
+    timeline: card("", "Timeline per rank", "", parts.timeline),
+    nodes: card("", "Nodes", "", h("div.scroll", null, nodes)),
   };
-  const sections = [
-    parts.heading,
-    parts.diagnosis,
+  const throughput = card("", "Throughput", "", parts.throughput);
+  const figures = h("div.stage", null,
     parts.tiles,
-    h("div.row", null,
-      ofLoads.map,
-      card("", "Throughput", "bytes done; a load's are stacked by node", parts.throughput)),
+    h("div.row", null, ofLoads.map, throughput),
     report && ofLoads.timeline,
     ofLoads.nodes,
     h("div.row", null,
       card("", "Where the bytes came from", "", parts.origins),
       card("", "Phases", "seconds summed over reader threads", parts.phases)),
-    incidents,
-  ];
-  root.replaceChildren(...sections.filter(Boolean));
+    incidents);
+  const annotate = (section, text) => fill(section.querySelector("h2 small"), text);
+  root.replaceChildren(parts.heading, parts.diagnosis, figures);
 
   return (load) => {
+    // What was selected is of another load or an earlier state, and must not stay under this one's heading.
+    const other = root.dataset.load !== load.load || root.dataset.state !== load.state || root.dataset.level !== load.diagnosis.level;
+    if (other && getSelection().containsNode(root, true)) getSelection().removeAllRanges();
     root.dataset.load = load.load;
+    root.dataset.level = load.diagnosis.level;
     root.dataset.state = load.state;
     parts.diagnosis.className = `diagnosis ${load.diagnosis.level}`;
     for (const section of Object.values(ofLoads)) section.hidden = !load.is_load;
     incidents.hidden = !load.incidents.length;
     fill(parts.heading, heading(load, report));
     fill(parts.diagnosis, load.diagnosis.sentence);
+    figures.hidden = !load.ranks.length;
+    if (figures.hidden) return;
+    const moves = load.stats.moves ? "; ▼ marks a rank that moved" : "";
+    annotate(throughput, `bytes done${load.is_load ? ", stacked by node" : ""}${moves}`);
+    annotate(ofLoads.timeline, `from its start to its last byte; stronger is faster${moves}`);
+    annotate(ofLoads.nodes, `${load.nodes.length} in all, ${load.diagnosis.level === "failed" ? "those at fault" : "slowest"} first`);
     fill(parts.tiles, tiles(load));
     fill(parts.nodes, nodeRows(load));
     fill(parts.origins, origins(load));
@@ -62,15 +70,17 @@ function loadView(root, { report }) {
 const statePill = ({ state, is_load }) => pill(state, state === "loading" && !is_load ? "running" : state);
 
 function heading(load, report) {
-  const checked = load.stats.verified ? "verified" : load.is_load && "unverified";
-  const tags = [load.kind !== "load" && load.kind, load.layout, ...load.tags, checked];
+  const checked = load.stats.verified ? "verified" : load.is_load && load.ranks.length > 0 && "unverified";
+  const tags = [load.kind !== "load" && load.kind, load.layout, load.part, ...load.tags,
+    load.stats.bytes_compressed && "compressed", load.stats.bytes_of_patches && "patched", checked];
   const where = load.target ? `${load.source} → ${load.target}` : load.source;
-  const link = { href: `weights/report.html?load=${encodeURIComponent(load.load)}`, download: "load-report.html" };
+  const link = { href: `weights/report.html?load=${encodeURIComponent(load.load)}`, download: `${load.kind}-${load.load}.html` };
   return [
     h("h1", null, load.title),
     statePill(load),
     ...tags.filter(Boolean).map((tag) => h("span.tag", null, tag)),
     h("span.source", { title: where }, where),
+    !report && h("small", null, moment(load.started)),
     !report && h("a", link, "Save report"),
   ];
 }
@@ -86,6 +96,8 @@ function tiles(load) {
   const causes = Object.entries(stats.retries_by_cause);
   const retries = sum(causes.map(([, n]) => n));
   const slowest = load.ranks.find((rank) => rank.rank === load.slowest);
+  const broken = load.diagnosis.level === "failed";
+  const others = broken && load.diagnosis.blamed.length > 1 && `, and ${load.diagnosis.blamed.length - 1} more`;
   const placed = tile("", load.is_load ? "Placed" : "Done", percent(load.placed_bytes, load.bytes_kept),
     exact("bytes_placed", stats.bytes_placed, byteSize(stats.bytes_placed)), ` of ${byteSize(load.bytes_kept)}`);
   placed.append(bar([[load.state, load.placed_bytes]], load.bytes_kept));
@@ -95,12 +107,14 @@ function tiles(load) {
     live
       ? tile("", "Time left", load.seconds_left === null ? "unknown" : duration(load.seconds_left), `${duration(load.seconds)} so far`)
       : tile("", "Took", duration(load.seconds), `after ${duration(stats.planning_seconds)} of planning`),
-    load.is_load && tile(load.diagnosis.blamed.includes(load.slowest) ? "alarm" : "", "Slowest rank", slowest ? `${slowest.rank}` : "none yet",
-      slowest && h("span", { id: "slowest", title: slowest.node }, slowest.node)),
+    load.is_load && tile(load.diagnosis.blamed.includes(load.slowest) ? "alarm" : "", broken ? "Rank at fault" : "Slowest rank",
+      slowest ? `${slowest.rank}` : live ? "none yet" : "none",
+      slowest && h("span", { id: "slowest", title: slowest.node }, slowest.node), others),
     tile(retries ? "caution" : "", "Retries", exact("retries", retries, `${retries}`),
-      retries ? causes.map(([cause, n]) => `${n} ${cause}`).join(", ") : `in ${counted(stats.requests, "request")}`),
+      retries ? causes.map(([cause, n]) => `${n} ${cause}`).join(", ") : `in ${counted(stats.requests, "request")}`,
+      stats.hedged_requests > 0 && `; ${stats.hedged_requests.toLocaleString("en")} hedged`),
     tile(stats.failed_loads ? "alarm" : "", "Failed tasks", exact("failed_loads", stats.failed_loads, `${stats.failed_loads}`),
-      exact("successful_loads", stats.successful_loads, `${stats.successful_loads}`), ` of ${load.tasks} succeeded`),
+      exact("successful_loads", stats.successful_loads, `${stats.successful_loads}`), " succeeded"),
   ];
 }
 
@@ -114,10 +128,11 @@ function nodeRows(load) {
     const seconds = sum(spent.map(([, s]) => s));
     const main = spent.reduce((a, b) => (b[1] > a[1] ? b : a), ["", 0]);
     const memory = [["memory", node.placed_bytes, "placed"], ["reserved", node.bytes_kept - node.placed_bytes, "still to come"]];
-    return h(`tr.${kind === "failed" ? "blamed" : ""}`, null,
+    const row = h(`tr.${kind === "failed" ? "blamed" : ""}`, null,
       h("td.name", { title: node.node },
         h("i.swatch", { style: { background: bandColour(load, index) } }),
-        node.worker && h("b", null, /^\d+$/.test(node.worker) ? `worker ${node.worker}` : node.worker, " "), node.node),
+        node.worker && h("b", null, /^\d+$/.test(node.worker) ? `worker ${node.worker}` : node.worker, " "), node.node,
+        node.lost && h("small.alarm", null, node.lost)),
       h("td.name", null, node.ranks.join(", ")),
       gauge(bar([[kind, node.placed_bytes]], node.bytes_kept), percent(node.placed_bytes, node.bytes_kept)),
       gauge(bar([[kind, node.rate]], fastest), speed(node.rate)),
@@ -126,6 +141,8 @@ function nodeRows(load) {
         `${byteSize(node.bytes_kept)}${node.capacity ? ` of ${byteSize(node.capacity)}` : ""} ${node.device}`),
       count(node.retries, "caution"),
       count(node.failed, "alarm"));
+    NODE_COLUMNS.forEach((name, column) => (row.cells[column].dataset.label = name)); // for a narrow window
+    return row;
   });
 }
 
@@ -145,6 +162,7 @@ function origins(load) {
     legend(entries),
     h("p.note", null, size("bytes_transferred"), " read from storage, ", size("bytes_verified"), " verified; cache: ",
       chunks("cache_hits"), " hits, ", chunks("cache_misses"), " misses"),
+    ...load.savings.map(([name, text]) => h("p.note", null, h("b", null, `${name}: `), text)),
   ];
 }
 

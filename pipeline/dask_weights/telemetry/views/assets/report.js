@@ -3,4 +3,4 @@
 const carried = JSON.parse(document.getElementById("data").textContent);
 const showLoad = loadView(document.getElementById("load"), { report: true });
 showLoad(carried);
-addEventListener("resize", () => showLoad(carried));
+onNewLook(() => showLoad(carried));

@@ -1,0 +1,108 @@
+"""A model as the page shows it. The facts are the model registry's, as are those of `health`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dask_weights.telemetry.views.overview import layout_label, title
+from dask_weights.text import printable
+
+Info = Mapping[str, Any]
+
+MAX_LINES = 4  # of losses
+MAX_RUNS = 6  # of numbers in one line
+
+_STATES = {
+    "degraded": "is degraded",
+    "mixed": "has replicas on different versions, as a reload did not finish",
+    "unusable": "is unusable, as a reload failed",
+}
+_CHANGES = {"reload": "It is being reloaded", "repair": "It is being repaired", "scale": "It is being scaled"}
+
+
+def model_entry(info: Info) -> dict[str, Any]:
+    """A line in the list of models, with the memory of its fullest rank."""
+    ranks, losses, activity = info["ranks"], _losses(info), _activity(info)
+    bounded = [rank for rank in ranks if rank.get("capacity")]
+    fullest = max(bounded, key=lambda rank: rank["bytes_kept"] / rank["capacity"], default=None)
+    replicas, warning = replica_groups(info), None
+    source = next((it["source"] for it in info.get("replicas", ()) if not replicas), None)
+    if info["state"] in _STATES:
+        sentences = [f"{title(info)} {_STATES[info['state']]}", *losses, activity]
+        warning = " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
+    return {
+        "title": title(info),
+        "state": info["state"],
+        "layout": layout_label(info["layout"]),
+        "devices": sorted({rank["device"].partition(":")[0] for rank in ranks}),
+        "bytes_kept": sum(rank["bytes_kept"] for rank in ranks),
+        "lost": [rank["rank"] for rank in ranks if not rank["alive"]],
+        "fullest": fullest and {key: fullest[key] for key in ("rank", "bytes_kept", "capacity")},
+        "holds": {"source": printable(source), "name": _last_part(source)} if source else None,
+        "replicas": replicas,
+        "losses": losses,
+        "activity": activity,
+        "warning": warning,
+    }
+
+
+def replica_groups(info: Info) -> list[dict[str, str]]:
+    """Which replicas are in which state and hold what. Empty if they are all alike."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for number, replica in enumerate(info.get("replicas", ())):
+        groups.setdefault((replica["state"], replica["source"] or ""), []).append(number)
+    sources = {source for _, source in groups}
+    name = _last_part if len(set(map(_last_part, sources))) == len(sources) else printable
+    return [
+        {
+            "name": _numbered("Replica", numbers),
+            "state": state,
+            "source": printable(source),
+            "holds": f"{state}, {name(source)}" if source else state,
+        }
+        for (state, source), numbers in groups.items()
+        if len(groups) > 1
+    ]
+
+
+def _losses(info: Info) -> list[str]:
+    by_cause: dict[str, list[int]] = {}
+    for rank in info["ranks"]:
+        if not rank["alive"]:
+            by_cause.setdefault(rank.get("lost") or "is gone", []).append(rank["rank"])
+    lines = [
+        f"Lost {_numbered('rank', ranks)}, whose worker{'s each' * (len(ranks) > 1)} {printable(cause)}"
+        for cause, ranks in by_cause.items()
+    ]
+    rest = sorted(rank for ranks in list(by_cause.values())[MAX_LINES:] for rank in ranks)
+    return lines[:MAX_LINES] + [f"Lost {_numbered('rank', rest)} too"] * bool(rest)
+
+
+def _activity(info: Info) -> str | None:
+    if info.get("changing") in _CHANGES:
+        return _CHANGES[info["changing"]]
+    if not info.get("auto_repair"):
+        return "It stays so until it is repaired" if info["state"] in _STATES else None
+    if all(rank["alive"] for rank in info["ranks"]):
+        return "It repairs lost ranks by itself"
+    if error := info.get("repair_error"):
+        return f"It cannot repair itself yet: {printable(' '.join(error.split()))}"
+    return "It will repair itself once a worker is free"
+
+
+def _numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:MAX_RUNS])
+    more = sum(map(len, runs[MAX_RUNS:]))
+    return f"{noun}{'s' * (sum(map(len, runs)) > 1)} {listed}{f' and {more} more' * bool(more)}"
+
+
+def _last_part(source: str) -> str:
+    return printable(source.rstrip("/").rpartition("/")[2])
