@@ -21,7 +21,8 @@ class Timeline:
 
     def add(self, at: float, placed: int) -> None:
         points = self.points
-        if len(points) > 1 and points[-1][0] // self._step == at // self._step:
+        rising = len(points) > 1 and points[-2][1] <= points[-1][1] <= placed  # a move falls back to zero
+        if rising and points[-1][0] // self._step == at // self._step:
             points.pop()
         points.append((at, placed))
         while len(points) > MAX_POINTS:
