@@ -17,6 +17,7 @@ from .api.resident import (
     unload as unload,
 )
 from .api.verify import VerifyResult as VerifyResult, verify as verify
+from .api.versions import DiffResult as DiffResult, PruneResult as PruneResult, diff as diff, prune as prune
 from .checkpoint.folder import Folder as Folder
 from .checkpoint.formats import Format as Format
 from .checkpoint.index import CHUNK as CHUNK, Checkpoint as Checkpoint, StoredTensor as StoredTensor

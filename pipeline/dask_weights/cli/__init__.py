@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from dask_weights import __version__
-from dask_weights.cli import cache, checkpoints, clusters, loading, plugins, vllm
+from dask_weights.cli import cache, checkpoints, clusters, loading, plugins, versions, vllm
 
 
 @click.group("weights", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -25,6 +25,8 @@ for _command in (
     checkpoints.inspect,
     checkpoints.verify,
     checkpoints.export,
+    versions.diff,
+    versions.prune,
     clusters.ls,
     clusters.unload,
     clusters.stats,

@@ -37,7 +37,7 @@ destination_options = flags.mapping_flag(
 @output.reporting_errors
 def convert(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Write a checkpoint as a store, or resume an interrupted convert."""
-    result = _run(partial(dw.convert, source, destination), "convert", as_json, options)
+    result = run_with_progress(partial(dw.convert, source, destination), "convert", as_json, options)
     if not as_json:
         size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
         if options["compress"] or options["base"]:
@@ -62,7 +62,7 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
 @output.reporting_errors
 def export(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Write a checkpoint as safetensors that its own library opens."""
-    result = _run(partial(dw.export, source, destination), "export", as_json, options)
+    result = run_with_progress(partial(dw.export, source, destination), "export", as_json, options)
     if not as_json:
         size = f"{counted(result.tensors, 'tensor')}, {byte_size(result.nbytes)}"
         output.print_lines(
@@ -79,7 +79,7 @@ def export(source: str, destination: str, as_json: bool, **options: Any) -> None
 @output.reporting_errors
 def verify(source: str, as_json: bool, **options: Any) -> None:
     """Read a whole store and list what is damaged. Exits with 1 if anything is."""
-    result = _run(partial(dw.verify, source), "verify", as_json, options)
+    result = run_with_progress(partial(dw.verify, source), "verify", as_json, options)
     if not as_json:
         verdict = (
             counted(len(result.problems), "problem")
@@ -179,7 +179,7 @@ def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
     }
 
 
-def _run(work: Callable[..., Any], label: str, as_json: bool, options: dict[str, Any]) -> Any:
+def run_with_progress(work: Callable[..., Any], label: str, as_json: bool, options: dict[str, Any]) -> Any:
     with output.progress_bars(not as_json) as draw:
         result = work(progress=draw and partial(draw, label), **flags.given(options))
     if as_json:

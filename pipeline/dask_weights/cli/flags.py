@@ -80,10 +80,13 @@ dtype = click.option("--dtype", help="Cast floating tensors: bfloat16, float16, 
 tp_plan = mapping_flag("--tp-plan", help="Cuts for an unknown family, as transformers' tp_plan.")
 family = click.option("--family", help="The family, if the config names an unknown type or none.")
 
-storage = together(
+connection = together(
     mapping_flag("--storage-options", "--storage-option", help="Options for fsspec."),
     click.option("--retries", type=int, help="Retries for each request."),
     click.option("--timeout", metavar="SECONDS", help="Give up after this long without progress."),
+)
+storage = together(
+    connection,
     click.option(
         "--allow-missing-chunks",
         is_flag=True,

@@ -10,7 +10,8 @@ import json
 import uuid
 from contextlib import suppress
 
-from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
+from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST, PRUNING
+from dask_weights.checkpoint.store.reader import half_pruned
 from dask_weights.conversion.outputs import Output
 from dask_weights.errors import CheckpointError, ClusterError, ConfigError, StorageError
 from dask_weights.storage.compressed import compressor_version
@@ -67,6 +68,8 @@ def check_available(target: Output) -> bool:
         raise CheckpointError(
             f"{target.label} is a finished store, and those never change. Give a new version a new place."
         )
+    if PRUNING in names:
+        raise half_pruned(target.label)
     if names and CLAIM not in names:
         raise CheckpointError(
             f"{target.label} is not empty: it holds {names[0]!r}. Convert to a new or empty folder."

@@ -12,7 +12,7 @@ from dask_weights.checkpoint.folder import Folder
 from dask_weights.checkpoint.index import Checkpoint, StoredTensor
 from dask_weights.checkpoint.store.chain import Link, read_chain, trace
 from dask_weights.checkpoint.store.manifest import Manifest, decode, malformed
-from dask_weights.checkpoint.store.paths import CLAIM, EXPORT_CLAIM, MANIFEST, METADATA
+from dask_weights.checkpoint.store.paths import CLAIM, EXPORT_CLAIM, MANIFEST, METADATA, PRUNING
 from dask_weights.checkpoint.store.tiling import RAW, Tiling
 from dask_weights.errors import CheckpointError
 from dask_weights.storage.base import CompressedObject, Location, StoredObject
@@ -156,8 +156,16 @@ def _show_decoded(
         rows["length"] = tiling.chunk_bytes
 
 
+def half_pruned(label: str) -> CheckpointError:
+    return CheckpointError(
+        f"{label} is a store that `dask-weights prune` has begun to delete. Run that again to finish."
+    )
+
+
 def _refuse_unfinished(folder: Folder) -> None:
-    found = folder.existing([CLAIM, EXPORT_CLAIM])
+    found = folder.existing([CLAIM, EXPORT_CLAIM, PRUNING])
+    if PRUNING in found:
+        raise half_pruned(folder.location.label)
     if CLAIM in found:
         raise CheckpointError(
             f"{folder.location.label} is an unfinished store: it has no {MANIFEST}. Wait for its convert, "

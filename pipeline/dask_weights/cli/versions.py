@@ -1,0 +1,71 @@
+"""`diff` and `prune`."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+import click
+
+import dask_weights as dw
+from dask_weights.cli import flags, output
+from dask_weights.cli.checkpoints import run_with_progress
+from dask_weights.text import byte_size, counted
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--brief", is_flag=True, help="Do not count elements where digests show a change.")
+@flags.scheduler
+@flags.storage
+@flags.as_json
+@output.reporting_errors
+def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """List where two checkpoints differ. Exits with 1 if they do."""
+    result = run_with_progress(partial(dw.diff, a, b), "diff", as_json, options)
+    if not as_json:
+        if result.changes:
+            output.print_table(("tensor", "change"), [(each.name, _words(each)) for each in result.changes])
+        others = {"Config keys": result.config, "Side files": result.side_files}
+        output.print_lines(
+            f"{what} that differ: {', '.join(names)}." for what, names in others.items() if names
+        )
+        output.print_lines([f"{len(result.changes):,} of {counted(result.tensors, 'tensor')} changed."])
+    sys.exit(0 if result.same else 1)
+
+
+def _words(change: Any) -> str:
+    if change.before is not None:
+        return f"{change.change} {change.before} to {change.after}"
+    if change.changed_elements is None:
+        return change.change
+    count, total = change.changed_elements, change.elements
+    share = f"{100 * count / total:.3g}%"
+    return f"{count:,} of {total:,} values ({share}), by up to {change.largest_difference:.3g}"
+
+
+@click.command()
+@click.argument("folder")
+@click.option("--keep", type=click.IntRange(1), required=True, help="How many of the newest versions stay.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@flags.connection
+@flags.as_json
+@output.reporting_errors
+def prune(folder: str, as_json: bool, **options: Any) -> None:
+    """Delete old stores in a folder of versions, but none that a remaining one needs."""
+    result = dw.prune(folder, **flags.given(options))
+    if as_json:
+        return output.print_json(result.to_dict())
+    verb = "Would delete" if result.dry_run else "Deleted"
+    rows = [
+        *[(name, verb.lower()) for name in result.deleted],
+        *[(name, f"kept for {user}") for name, user in result.needed.items()],
+        *[(name, "kept") for name in result.kept],
+        *[(name, "unfinished, left alone") for name in result.unfinished],
+    ]
+    if rows:
+        output.print_table((), rows)
+    summary = f"{verb} {counted(len(result.deleted), 'store')}, {byte_size(result.freed_bytes)}."
+    output.print_lines([summary, *result.notes])

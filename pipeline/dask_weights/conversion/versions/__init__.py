@@ -1,0 +1,1 @@
+"""Comparing two versions of a model, and deleting old ones."""
