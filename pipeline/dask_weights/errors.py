@@ -1,5 +1,7 @@
 """Every error that the package raises on purpose. Each carries one message: what, why, and the fix."""
 
+import traceback
+
 
 class WeightsError(Exception):
     """The base of all our errors."""
@@ -59,3 +61,10 @@ class ModelStateError(WeightsError):
 
 class CancelledError(WeightsError):
     """The work was told to stop."""
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """For an error that may be kept for a while, as Dask does: its frames would keep views of the weights."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

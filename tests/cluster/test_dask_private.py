@@ -4,7 +4,6 @@ import asyncio
 import time
 from concurrent.futures import CancelledError
 
-import numpy as np
 import pytest
 from distributed import get_worker
 
@@ -82,13 +81,3 @@ def test_silence_grows_while_a_worker_is_frozen_and_ends_when_it_thaws(cluster):
     finally:
         cluster.process(node).resume()
     wait_until(lambda: cluster.client.run_on_scheduler(silence) < 0.5)
-
-
-def test_the_time_to_fetch_a_dependency_is_found_only_where_one_was_fetched(cluster):
-    def seconds(_):
-        return dask_private.dependency_transfer_seconds(get_worker())
-
-    here, there = cluster.workers
-    data = cluster.client.submit(np.ones, 1 << 20, workers=[here])
-    near, far = (cluster.client.submit(seconds, data, workers=[at], pure=False) for at in (here, there))
-    assert near.result() == 0 and far.result() > 0

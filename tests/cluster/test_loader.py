@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import CancelledError
 
 import dask
 import psutil
@@ -74,6 +75,34 @@ def test_the_graph_is_a_delayed_for_each_rank_that_does_nothing_until_computed(t
         model = loader.load()
         assert read == model.stats.bytes_transferred == model.plan.bytes_to_read
         assert_shards(model.run(dict), tiny[1], tp=2, pp=2)
+
+
+def test_a_task_that_takes_a_ref_runs_where_its_shard_is(tiny, client):
+    def rank_of(ref, *_):
+        return ref.shard().rank
+
+    with loader_of(tiny[0], client, tp=2, pp=2) as loader:
+        graph = loader.graph()
+        # Dask would take a task to the larger of its inputs.
+        bait = client.submit(bytes, 20 << 20, workers=[loader.nodes[0].address])
+        lazy = [dask.delayed(rank_of)(ref, bait) for ref in graph]
+        assert dask.compute(*lazy, scheduler=client) == (0, 1, 2, 3)
+        futures = client.compute(graph)
+        for refs in (futures, client.gather(futures), futures):
+            assert client.gather([client.submit(rank_of, ref, bait, pure=False) for ref in refs]) == [
+                0,
+                1,
+                2,
+                3,
+            ]
+
+        assert client.submit(lambda *refs: len(refs), *futures).result() == 4
+        elsewhere = client.submit(rank_of, futures[0], workers=[futures[1].result().node])
+        with pytest.raises(dw.ModelStateError, match="running elsewhere"):
+            elsewhere.result()
+        gone = futures[0].result()._replace(node="a worker that has left")
+        with pytest.raises(CancelledError, match="lost with worker a worker that has left"):
+            client.submit(rank_of, gone).result(30)
 
 
 def test_a_bad_source_is_refused_before_a_cluster_is_left_running(tmp_path):

@@ -1,14 +1,11 @@
 """Workers on one host pass blocks through shared memory, and a load survives it if they cannot."""
 
-import gc
-
 import dask
 import numpy as np
 import pytest
-from distributed.protocol import deserialize, deserialize_bytes, serialize, serialize_bytes
 
 import dask_weights as dw
-from dask_weights.cluster.worker.shm_blocks import ShmBlockError, contents, new_shm_block
+from dask_weights.cluster.worker.shm_blocks import new_buffer, open_buffer, reference_to
 from dask_weights.planning.placement import Placement, share_memory
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster
@@ -18,34 +15,23 @@ VALUES = np.random.default_rng(0).integers(0, 256, (5 << 20) + 3, np.uint8)
 
 
 def filled():
-    block = new_shm_block(len(VALUES), "load")
-    contents(block)[:] = VALUES
-    return block
+    buffer = new_buffer(len(VALUES), shared=True)
+    buffer[:] = VALUES
+    return buffer
 
 
-def sent(block):
-    return serialize(block, context={"recipient": {}})
-
-
-def test_a_receiver_keeps_the_bytes_and_passes_them_on_when_the_sender_has_let_go():
-    first = filled()
-    second = deserialize(*sent(first))
-    del first
-    gc.collect()
-    assert (contents(deserialize(*sent(second))) == VALUES).all()
+def test_a_receiver_keeps_the_bytes_when_the_sender_has_let_go():
+    sent = filled()
+    received = open_buffer(reference_to(sent))
+    del sent
+    assert (received == VALUES).all()
 
 
 def test_a_block_that_has_gone_is_not_mistaken_for_the_next_with_its_descriptor():
-    message = sent(filled())
+    reference = reference_to(filled())
     successor = filled()
-    assert successor.descriptor == message[0]["sub-header"]["at"][1]
-    with pytest.raises(ShmBlockError, match="that worker died"):
-        contents(deserialize(*message))
-
-
-def test_a_spilled_block_holds_its_bytes():
-    data, *rest = deserialize_bytes(serialize_bytes((filled(), b"digest", 1)))
-    assert isinstance(data, np.ndarray) and (data == VALUES).all() and rest == [b"digest", 1]
+    assert reference_to(successor)[:2] == reference[:2]
+    assert open_buffer(reference) is None
 
 
 @pytest.mark.parametrize(
@@ -57,10 +43,16 @@ def test_only_workers_of_one_host_and_process_space_are_near(places, expected):
     assert share_memory(placements) is expected
 
 
-def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, caplog):
-    def sent_to_peers(dask_worker):
-        log = dask_worker.transfer_outgoing_log
-        return sum(log.pop()["compressed"] for _ in range(len(log)))
+def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium):
+    def count_mapped(dask_worker):
+        from dask_weights.cluster.worker import peers, shm_blocks
+
+        def open_buffer(reference):
+            buffer = shm_blocks.open_buffer(reference)
+            dask_worker.mapped += 0 if buffer is None else len(buffer)
+            return buffer
+
+        peers.open_buffer, dask_worker.mapped = open_buffer, 0
 
     def refuse_to_open():
         from dask_weights.cluster.worker import shm_blocks
@@ -74,19 +66,16 @@ def test_blocks_stay_off_the_sockets_unless_that_is_turned_off_or_fails(medium, 
     size = sum(tensor.nbytes for tensor in tensors.values())
     with http_server(root) as server, private_cluster(3) as cluster:
 
-        def load():
+        def mapped_by_a_load():
+            cluster.client.run(count_mapped)
             with dw.load(f"{server.url}/model.zarr", dp=3, client=cluster.client) as model:
-                traffic = sum(cluster.client.run(sent_to_peers).values())
                 assert_shards(model.run(dict), tensors, kv_heads=4)
-                cluster.client.run(sent_to_peers)
-                return traffic, model.stats.bytes_from_peers
+                assert (model.stats.bytes_transferred, model.stats.bytes_from_peers) == (size, 2 * size)
+            return sum(cluster.client.run(lambda dask_worker: dask_worker.mapped).values())
 
-        traffic, from_peers = load()
-        assert traffic < size / 100 and from_peers >= 2 * size
+        assert mapped_by_a_load() == 2 * size
         with dask.config.set({"weights.fast-paths": False}):
-            assert min(load()) >= 2 * size
-        assert "reads what it lacks" not in caplog.text
-
+            assert mapped_by_a_load() == 0
         cluster.client.run(refuse_to_open)
-        assert load()[1] == 0 and "reads what it lacks" in caplog.text
+        assert mapped_by_a_load() == 0 and "Cannot open the shared memory" in cluster.log.read_text()
         assert cluster.await_clean() == {}

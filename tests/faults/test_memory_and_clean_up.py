@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -19,7 +18,6 @@ from distributed import Client
 
 import dask_weights as dw
 from dask_weights.cluster.names import WORKER_PLUGIN
-from dask_weights.cluster.worker.shm_blocks import new_shm_block
 from tests.support.checkpoints import assert_shards
 from tests.support.clusters import private_cluster, small_steps, wait_until
 
@@ -108,29 +106,6 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
             model.run(function)
             model.unload()
             assert list(cluster.client.run(look).values()) == [(True, collects)]
-
-
-@pytest.mark.parametrize("logged", [False, True])
-def test_a_block_that_a_failed_transfer_holds_goes_with_the_model(medium, logged):
-    def fail_to_send(load):
-        gc.disable()
-        block = new_shm_block(MiB, load)
-        try:
-            raise OSError(f"The peer left before {len(block.array)} bytes")
-        except OSError as error:
-            kept = error  # noqa: F841 (a cycle through this frame)
-            if logged:
-                logging.getLogger("distributed.worker").exception("failed during get data")
-
-    def tracebacks(dask_worker):
-        return any(record.exc_info for record in dask_worker._deque_handler.deque)
-
-    with private_cluster(1) as cluster:
-        with dw.load(medium[0] / "plain", client=cluster.client) as model:
-            cluster.client.run(fail_to_send, model.snapshot["load"])
-            assert any("shared files" in kind for kind in cluster.leftovers())
-        assert cluster.await_clean(10) == {}
-        assert list(cluster.client.run(tracebacks).values()) == [logged]  # Dask's records are as they were
 
 
 def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from distributed import Client, LocalCluster, WorkerPlugin
+from distributed import Client, LocalCluster
 
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards
@@ -156,27 +156,35 @@ def test_replicas_fetch_for_themselves_what_a_dead_peer_owed_them(medium, link):
             assert link.bytes_sent < 2.9 * size_of(medium[1])  # what the others had placed was kept
 
 
-def test_a_slow_replica_holds_its_peers_within_the_staging_budget(medium, link):
-    class Peak(WorkerPlugin):
-        name, nbytes = "peak", 0
+@pytest.mark.parametrize("layout", [{"dp": 3}, {"tp": 2}])
+def test_a_slow_rank_leaves_its_peers_within_the_staging_budget(medium, link, layout):
+    def watch_buffers(dask_worker):
+        import weakref
 
-        def setup(self, worker):
-            self.worker = worker
+        from dask_weights.cluster.worker import exchange, sharing, shm_blocks
 
-        def transition(self, *args, **kwargs):
-            self.nbytes = max(self.nbytes, self.worker.state.nbytes)
+        live, dask_worker.peak = weakref.WeakValueDictionary(), 0
+
+        def new_buffer(nbytes, shared):
+            buffer = shm_blocks.new_buffer(nbytes, shared)
+            live[id(buffer)] = buffer
+            sizes = [len(it) for reference in live.valuerefs() if (it := reference()) is not None]
+            dask_worker.peak = max(dask_worker.peak, sum(sizes))
+            return buffer
+
+        exchange.new_buffer = sharing.new_buffer = new_buffer
 
     def stall(nodes):
-        cluster.process(nodes[2]).suspend()
-        threading.Timer(2, cluster.process(nodes[2]).resume).start()
+        cluster.process(nodes[1]).suspend()
+        threading.Timer(1.5, cluster.process(nodes[1]).resume).start()
 
-    with private_cluster(3) as cluster, small_steps(staging_bytes="4MiB"):
-        cluster.client.register_plugin(Peak())
+    with private_cluster(3) as cluster, small_steps(staging_bytes="1MiB", block_bytes="256KiB"):
+        cluster.client.run(watch_buffers)
         options = {"client": cluster.client, "progress": midway(link, stall)}
-        with dw.load(f"{link.url}/model.zarr", dp=3, **options) as model:
-            peaks = cluster.client.run(lambda dask_worker: dask_worker.plugins["peak"].nbytes)
-            assert MiB // 2 < max(peaks.values()) <= 4 * MiB
-            assert_shards(model.run(dict), medium[1])
+        with dw.load(f"{link.url}/plain", **options, **layout) as model:
+            peaks = cluster.client.run(lambda dask_worker: dask_worker.peak)
+            assert MiB // 8 < max(peaks.values()) <= MiB
+            assert_shards(model.run(dict), medium[1], tp=layout.get("tp", 1), kv_heads=4)
             assert model.stats.bytes_transferred == size_of(medium[1])
 
 
@@ -193,7 +201,7 @@ def test_tasks_that_run_twice_neither_wipe_nor_reread_anything(medium, link):
 
             return wrapped
 
-        for name in ("load_slices", "place_shared", "seal_shard"):
+        for name in ("load_slices", "share_blocks", "seal_shard"):
             setattr(tasks, name, twice(getattr(tasks, name)))
 
     link.configure(link_rate=None)

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from distributed import WorkerPlugin
 
 import dask_weights as dw
 from tests.support.checkpoints import MEDIUM, assert_shards, llama
@@ -114,28 +113,18 @@ def test_a_rank_that_is_lost_during_a_reload_with_no_spare_leaves_it_unusable(me
         assert_shards(model.run(dict), medium[1], pp=2)
 
 
-def dying_after(blocks):
-    class Dying(WorkerPlugin):
-        left = blocks
-
-        def transition(self, key, start, finish, **kwargs):
-            self.left -= finish == "memory" and key[0].startswith("weights-place")
-            if not self.left:
-                import os
-
-                os._exit(1)
-
-    return Dying()
-
-
 def add_doomed_worker(cluster):
-    [address] = cluster.add_workers()
-    plugin = dying_after(3)
+    """It dies as it is about to place its fourth block."""
 
-    async def doom(dask_worker):
-        await dask_worker.plugin_add(plugin, name="dying")
+    def doom():
+        import os
 
-    cluster.client.run(doom, workers=[address])
+        from dask_weights.cluster.worker import sharing
+
+        turns, place = iter(range(3)), sharing.place_block
+        sharing.place_block = lambda *args: os._exit(1) if next(turns, None) is None else place(*args)
+
+    cluster.client.run(doom, workers=cluster.add_workers())
 
 
 def test_a_failed_scale_leaves_the_running_replicas_as_they_were(medium):

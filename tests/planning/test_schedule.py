@@ -1,9 +1,7 @@
-from collections import Counter
-
 import dask
 import numpy as np
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from dask_weights import plugins
 from dask_weights.checkpoint.open import open_checkpoint
@@ -36,9 +34,10 @@ def test_every_element_of_every_slice_is_scheduled_exactly_once(url, form, tp, p
     job = job_of(f"{url}/{form}", {"task-bytes": size, "block-bytes": size}, tp=tp, pp=pp, dp=dp, share=share)
     schedule, rank = job.schedule, tp * pp * dp - 1
     written = [np.zeros(piece.shape, np.int8) for piece in job.assignment.slices[rank]]
-    for numbers in schedule.alone(rank):
+    lead, blocks = rank % (tp * pp), [block.numbers for block in schedule.blocks]
+    for numbers in schedule.batches[lead] + blocks:
         for read in (schedule.reads[number] for number in numbers):
-            for _, position, box, offset in (target for target in read.targets if target.rank == rank):
+            for _, position, box, offset in (target for target in read.targets if target.rank == lead):
                 assert all(
                     low <= start < stop <= high
                     for (start, stop), (low, high) in zip(box, read.box, strict=True)
@@ -58,10 +57,37 @@ def test_tasks_grow_with_the_load_so_that_their_number_stays_bounded(medium):
     assert [len(own) for own in batches.values()] == [20, 20]
 
 
+@settings(max_examples=25)
+@given(
+    form=st.sampled_from(["plain", "model.zarr"]),
+    tp=st.sampled_from([1, 2, 8]),
+    pp=st.integers(1, 2),
+    dp=st.sampled_from([1, 2, 5, 32]),
+    dtype=st.sampled_from([None, "bfloat16", "float64"]),
+)
+def test_tasks_storage_traffic_and_sending_are_bounded_in_every_layout(medium, url, form, tp, pp, dp, dtype):
+    job = job_of(f"{url}/{form}", {"task-bytes": 10_000}, tp=tp, pp=pp, dp=dp, dtype=dtype)
+    schedule, ranks = job.schedule, range(tp * pp * dp)
+    routes = schedule.routes(ranks)
+    assert max(schedule.task_count(rank) for rank in ranks) + 2 <= 32
+    assert sum(map(schedule.bytes_to_read, ranks)) <= 1.05 * sum(t.nbytes for t in medium[1].values())
+    sent = dict.fromkeys(ranks, 0)
+    for rank, route in routes.items():
+        parts = {key: block.parts.get(rank % (tp * pp)) for key, block in enumerate(schedule.blocks)}
+        for key, owner in route.receives:
+            sent[owner] += parts.pop(key)
+        for key, _ in route.fetches:
+            del parts[key]
+        if rest := sum(filter(None, parts.values())):
+            sent[route.follows] += rest
+    assert sum(sent.values()) == sum(map(schedule.bytes_from_peers, ranks))
+    assert all(sent[rank] <= 2 * job.assignment.slices[rank].nbytes for rank in ranks)
+
+
 def test_fetching_is_spread_over_the_replicas(url):
     schedule = job_of(f"{url}/model.zarr", dp=4).schedule
-    assert len(Counter(block.owner for block in schedule.blocks)) == 4
-    assert max(schedule.bytes_to_read.values()) < 0.35 * sum(schedule.bytes_to_read.values())
+    read = [schedule.bytes_to_read(rank) for rank in range(4)]
+    assert 0.15 * sum(read) < min(read) <= max(read) < 0.35 * sum(read)
 
 
 @pytest.mark.parametrize(

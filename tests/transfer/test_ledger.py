@@ -1,11 +1,8 @@
 import threading
 
-import numpy as np
 import pytest
 
 import dask_weights as dw
-from dask_weights.progress import TaskContext
-from dask_weights.transfer.blocks import open_block, seal_block
 from dask_weights.transfer.ledger import Ledger
 
 SLICES = dw.Slices([dw.TensorSlice.of_box("w", "float32", (4, 5))])
@@ -39,11 +36,3 @@ def test_a_second_writer_waits_and_takes_over_what_the_first_failed_at():
         raise OSError
     thread.join()
     assert taken == [{0}]
-
-
-def test_a_block_damaged_between_peers_is_refused():
-    block = seal_block(np.arange(64, dtype=np.uint8), 0, TaskContext())
-    assert open_block(block, 1, TaskContext()).tolist() == list(range(64))
-    block[0][7] ^= 1
-    with pytest.raises(dw.IntegrityError, match="from rank 0 was damaged on its way to rank 1"):
-        open_block(block, 1, TaskContext())

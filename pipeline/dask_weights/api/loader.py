@@ -220,14 +220,10 @@ class DistributedWeightLoader:
         return self._models[-1]
 
     async def _graph(self) -> list[Any]:
-        from dask.delayed import Delayed
-
         if self._graphed is None:
             self._graphed = await self._new_controller(None)
             await self._graphed.latest.register(supervised=False)
-        graph = self._graphed.latest.graph(self._graphed.latest.ranks, together=True)
-        tasks = graph.high_level()
-        return [Delayed(key, tasks, layer=graph.layer) for key in graph.outputs.values()]
+        return self._graphed.latest.graph(self._graphed.latest.ranks, together=True).delayed()
 
     async def _close(self) -> None:
         await asyncio.gather(*[model.close() for model in self._models])

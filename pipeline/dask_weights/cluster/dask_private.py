@@ -90,6 +90,17 @@ def fail_on_scheduler(scheduler: Any, key: Any, message: str) -> None:
         scheduler.client_send(client.client_key, notice)
 
 
+def is_restricted(task: Any) -> bool:
+    """Whether somebody has said where a task on the scheduler may run."""
+    return bool(task.worker_restrictions or task.host_restrictions or task.resource_restrictions)
+
+
+def arguments_of(task: Any) -> tuple[Any, ...]:
+    """What a task on the scheduler is called with, apart from the results of other tasks."""
+    spec = task.run_spec
+    return (*getattr(spec, "args", ()), *getattr(spec, "kwargs", {}).values())
+
+
 def is_wanted(worker: Any, key: Any) -> bool:
     """Whether anybody still waits for a task that the worker is running."""
     task = worker.state.tasks.get(key)
@@ -104,10 +115,3 @@ def silence(scheduler: Any, ws: Any) -> float:
 
     slower = heartbeat_interval(len(scheduler.workers)) - heartbeat_interval(1)
     return float(max(0.0, time() - ws.last_seen - slower))
-
-
-def dependency_transfer_seconds(worker: Any) -> float:
-    """How long the worker spent fetching the running task's inputs from other workers."""
-    task = worker.state.tasks.get(worker.get_current_task())
-    spans = list(task.startstops) if task else []  # Dask books a transfer on the task that it was for
-    return max((span["stop"] - span["start"] for span in spans if span["action"] == "transfer"), default=0.0)

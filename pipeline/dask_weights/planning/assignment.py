@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
 
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.collector import collector_paused
@@ -21,6 +23,8 @@ from dask_weights.planning.strategy import AXES, Strategy
 
 MAX_RANKS = 65536
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -32,6 +36,15 @@ class Assignment:
     total_layers: int
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # notes that a load logs too
+
+    def like(self, rank: int) -> Slices:
+        """The slices of the first rank that keeps the same as `rank`. Only their `rank` differs."""
+        return self.slices[rank % self.layout.group_size]
+
+    def per_twins(self, function: Callable[[Slices], T]) -> Callable[[int], T]:
+        """`function` of a rank's slices, worked out once for all the ranks that keep the same."""
+        once = cache(lambda first: function(self.slices[first]))
+        return lambda rank: once(rank % self.layout.group_size)
 
 
 def choose_layout(

@@ -2,63 +2,99 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
+from dask_weights.boxes import volume
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.collector import collector_paused
 from dask_weights.config import Tuning
+from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import Slices
 from dask_weights.planning.changes import mark_unchanged
 from dask_weights.planning.reads import ReadCosts, ReadItem, reads_of
-from dask_weights.planning.sharing import merge_overlaps, ranks_of
+from dask_weights.planning.sharing import (
+    Route,
+    SharedBlock,
+    is_private,
+    merge_overlaps,
+    ranks_of,
+    route_blocks,
+)
 
 # Passing blocks around ties the ranks to each other's pace. That is not worth a few norms.
 LEAST_SAVING = 0.02
-LEAST_TASKS_PER_RANK = 8
+# For each rank. With the three tasks that allocate, share and seal, the most make 32.
+LEAST_BATCHES, MOST_BATCHES = 8, 29
 # Small blocks put thousands in flight. A step for each would cut the first reads into a few bytes apiece.
 MOST_RAMP_STEPS = 6
 # A request for a small tensor takes about as long as this many bytes do, so batches count it as such.
 READ_OVERHEAD_BYTES = 16 << 10
 
-
-class SharedBlock(NamedTuple):
-    """Reads that `owner` fetches for all of `ranks`, itself among them."""
-
-    owner: int
-    ranks: tuple[int, ...]
-    numbers: list[int]
+Twins = Mapping[int, Sequence[int]]  # ranks with the same slices, by the first of them: their lead
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """A load's reads and who does them. A read's number, its place in `reads`, names it in the ledgers."""
+    """A load's reads and who does them. A read's number, its place in `reads`, names it in the ledgers.
+
+    Twins have one set of reads, whose targets name their lead. So replicas add next to nothing to it.
+    """
 
     reads: Sequence[ReadItem]
-    batches: Mapping[int, list[list[int]]]  # by rank: the tasks that it does for itself
+    leads: Mapping[int, int]  # by rank
+    batches: Mapping[int, list[list[int]]]  # by lead: the tasks that each twin does for itself
+    batch_bytes: Mapping[int, int]  # by lead: what those take from storage
     blocks: Sequence[SharedBlock]
-    bytes_to_read: Mapping[int, int]  # by rank, from storage
-    bytes_from_peers: Mapping[int, int]
+    kept: Mapping[int, int]  # by lead: the bytes of its slices
     local: bool
     sharing: str  # the choice and its reason, for the summary; empty if there was none to make
 
-    def alone(self, rank: int) -> list[list[int]]:
-        """All of a rank's reads as tasks of its own: the way on when a peer is lost."""
-        return self.batches[rank] + [block.numbers for block in self.blocks if rank in block.ranks]
+    def routes(self, ranks: Collection[int], *, between_leads: bool = True) -> dict[int, Route]:
+        """How the blocks get to these ranks. A rank that has no part in any block has no route."""
+        if between_leads and set(ranks) == self.leads.keys():
+            return self._planned
+        return route_blocks(self.blocks, self._twins(ranks), self.kept, between_leads)
 
-    def task_counts(self) -> Counter[int]:
-        counts = Counter({rank: len(batches) for rank, batches in self.batches.items()})
-        for block in self.blocks:
-            counts.update(block.ranks)
+    def read_count(self, rank: int) -> int:
+        return self._read_counts[self.leads[rank]]
+
+    def bytes_to_read(self, rank: int) -> int:
+        own = self.batch_bytes[self.leads[rank]] if rank in self.leads else 0
+        return own + (self._planned[rank].bytes_to_read if rank in self._planned else 0)
+
+    def bytes_from_peers(self, rank: int) -> int:
+        return self._planned[rank].bytes_from_peers if rank in self._planned else 0
+
+    def task_count(self, rank: int) -> int:
+        return len(self.batches[self.leads[rank]]) + (rank in self._planned) if rank in self.leads else 0
+
+    @cached_property
+    def _planned(self) -> dict[int, Route]:
+        return route_blocks(self.blocks, self._twins(self.leads), self.kept, True)
+
+    @cached_property
+    def _read_counts(self) -> dict[int, int]:
+        counts = dict.fromkeys(self.batches, 0)
+        for read in self.reads:
+            for lead in ranks_of(read):
+                counts[lead] += 1
         return counts
+
+    def _twins(self, ranks: Iterable[int]) -> Twins:
+        twins = defaultdict(list)
+        for rank in sorted(ranks):
+            twins[self.leads[rank]].append(rank)
+        return twins
 
 
 @collector_paused()
 def schedule_reads(
     checkpoint: Checkpoint,
     slices: Mapping[int, Slices],
+    twins: Twins,
     costs: ReadCosts,
     tuning: Tuning,
     *,
@@ -66,55 +102,82 @@ def schedule_reads(
     share: bool | None = False,
     previous: Checkpoint | None = None,
 ) -> Schedule:
-    """Schedule the ranks in `slices`. `previous` is the version that they already hold, if any."""
-    wanted = [read for rank, own in slices.items() for read in reads_of(checkpoint, rank, own, costs)]
+    """Schedule the ranks in `twins`, with `slices` by lead. `previous` is the version that they hold."""
+    leads = {rank: lead for lead, ranks in twins.items() for rank in ranks}
+    wanted = [read for lead, own in slices.items() for read in reads_of(checkpoint, lead, own, costs)]
     if previous is not None:
         wanted = mark_unchanged(wanted, previous)
-    wanted, sharing = _choose_sharing(wanted, share, local) if len(slices) > 1 else (wanted, "")
+    merged, sharing = _choose_sharing(wanted, twins, share, local) if len(leads) > 1 else (None, "")
 
-    by_ranks: dict[tuple[int, ...], list[ReadItem]] = defaultdict(list)
-    for read in wanted:
-        by_ranks[(read.targets[0].rank,) if len(read.targets) == 1 else ranks_of(read)].append(read)
+    private: dict[int, list[ReadItem]] = {lead: [] for lead in twins}
+    common: dict[tuple[int, ...], list[ReadItem]] = defaultdict(list)
+    for read in merged or wanted:
+        first, *others = ranks = ranks_of(read)
+        shared = others or (merged and len(twins[first]) > 1 and not is_private(read))
+        (common[ranks] if shared else private[first]).append(read)
 
     reads: list[ReadItem] = []
-    batches: dict[int, list[list[int]]] = {}
-    to_read, from_peers = dict.fromkeys(slices, 0), dict.fromkeys(slices, 0)
-    most_tasks = max(LEAST_TASKS_PER_RANK, tuning.max_tasks // max(1, len(slices)))
-    for rank in slices:
-        own = by_ranks.pop((rank,), [])
-        to_read[rank] = _stored_bytes(own)
-        batches[rank] = _number(reads, _even_batches(own, tuning.task_bytes, most_tasks))
-
+    most = min(MOST_BATCHES, max(LEAST_BATCHES, tuning.max_tasks // max(1, len(leads))))
+    batches = {
+        lead: _number(reads, _even_batches(own, tuning.task_bytes, most)) for lead, own in private.items()
+    }
     blocks: list[tuple[float, SharedBlock]] = []
-    for ranks, common in by_ranks.items():
-        # Small models get smaller blocks, so that every rank has a turn at fetching.
-        limit = min(tuning.block_bytes, max(1 << 20, sum(read.size for read in common) // (4 * len(ranks))))
-        filled = _bounded_batches(common, limit, min(tuning.blocks_in_flight, MOST_RAMP_STEPS))
+    for alike in common.values():
+        limit = _block_bytes(alike, slices, twins, tuning)
+        filled = _bounded_batches(alike, limit, min(tuning.blocks_in_flight, MOST_RAMP_STEPS))
         for turn, (batch, numbers) in enumerate(zip(filled, _number(reads, filled), strict=True)):
-            owner = ranks[len(blocks) % len(ranks)]
-            to_read[owner] += _stored_bytes(batch)
-            size = sum(read.size for read in batch)
-            for rank in ranks:
-                from_peers[rank] += size if rank != owner else 0
-            blocks.append((turn / len(filled), SharedBlock(owner, ranks, numbers)))
+            block = SharedBlock(numbers, _parts(batch, slices), _stored_bytes(batch))
+            blocks.append((turn / len(filled), block))
     # Groups take turns, so that a rank in several of them does not keep one waiting.
     blocks.sort(key=lambda entry: entry[0])
-    return Schedule(reads, batches, [block for _, block in blocks], to_read, from_peers, local, sharing)
+    batch_bytes = {lead: _stored_bytes(own) for lead, own in private.items()}
+    kept = {lead: own.nbytes for lead, own in slices.items()}
+    return Schedule(reads, leads, batches, batch_bytes, [block for _, block in blocks], kept, local, sharing)
 
 
-def _choose_sharing(reads: list[ReadItem], share: bool | None, local: bool) -> tuple[list[ReadItem], str]:
+def _choose_sharing(
+    reads: list[ReadItem], twins: Twins, share: bool | None, local: bool
+) -> tuple[list[ReadItem] | None, str]:
+    """Reads that do not overlap if sharing is on, and the reason."""
     if share is False:
-        return reads, "off, as asked"
+        return None, "off, as asked"
     if share is None and local:
-        return reads, "off: local files, which the page cache shares"
+        return None, "off: local files, which the page cache shares"
     merged = merge_overlaps(reads)
-    alone, once = _stored_bytes(reads), _stored_bytes(merged)
+    alone = sum([read.stored_size * len(twins[read.targets[0].rank]) for read in reads if not read.kept])
+    once = _stored_bytes(merged)
     if once >= alone:
-        return reads, "off: no two ranks need the same bytes"
+        return None, "off: no two ranks need the same bytes"
     saving = 1 - once / alone
     if share is None and saving < LEAST_SAVING:
-        return reads, f"off: it would save only {saving:.1%} of the reading"
+        return None, f"off: it would save only {saving:.1%} of the reading"
     return merged, f"on{', as asked' if share else ''}: it saves {saving:.0%} of the reading"
+
+
+def _block_bytes(reads: list[ReadItem], slices: Mapping[int, Slices], twins: Twins, tuning: Tuning) -> int:
+    """How many stored bytes make a block of these reads, which all serve the same leads."""
+    leads = ranks_of(reads[0])
+    # Small models get smaller blocks, so that every rank has a turn at fetching.
+    fair = max(1 << 20, sum([read.size for read in reads]) // (4 * sum(len(twins[it]) for it in leads)))
+    # One turn must not have a rank send more than it keeps.
+    limit = min(tuning.block_bytes, fair, min(slices[lead].nbytes for lead in leads) // len(leads))
+    # Blocks travel after any cast, which may widen them.
+    kinds = {(_kept_dtype(read, slices), read.tensor.dtype) for read in reads}
+    return max(1, limit // max(1, *[ITEMSIZE[kept] // ITEMSIZE[stored] for kept, stored in kinds]))
+
+
+def _parts(reads: list[ReadItem], slices: Mapping[int, Slices]) -> dict[int, int]:
+    parts: dict[int, int] = {}
+    for read in reads:
+        itemsize = ITEMSIZE[_kept_dtype(read, slices)]
+        for lead, _, box, _ in read.targets:
+            parts[lead] = parts.get(lead, 0) + volume(box) * itemsize
+    return parts
+
+
+def _kept_dtype(read: ReadItem, slices: Mapping[int, Slices]) -> str:
+    lead, position, _, _ = read.targets[0]
+    return slices[lead][position].dtype  # type: ignore[no-any-return]
 
 
 def _stored_bytes(reads: Iterable[ReadItem]) -> int:
@@ -149,8 +212,8 @@ def _bounded_batches(reads: list[ReadItem], limit: int, ramp: int) -> list[list[
     batches: list[list[ReadItem]] = []
     room = 0
     for whole in reads:
-        for read in whole.split(limit if len(batches) >= ramp else limit // ramp):
-            if read.size > room:
+        for read in whole.split(limit if len(batches) >= ramp else max(1, limit // ramp)):
+            if read.size > room or not batches:
                 batches.append([])
                 room = limit * min(len(batches), ramp) // ramp
             batches[-1].append(read)

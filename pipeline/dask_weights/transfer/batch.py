@@ -24,12 +24,10 @@ class Batch(NamedTuple):
 def pack(
     checkpoint: Checkpoint,
     items: Iterable[tuple[int, ReadItem]],
-    rank: int,
+    rank: int | None,
     layers: Mapping[str, int | None],
-    *,
-    located: bool = True,
 ) -> bytes:
-    """`rank`'s side of the numbered items. Without `located`, not where the bytes are stored.
+    """`rank`'s side of the numbered items, or that of every rank.
 
     Of a chunked tensor only the item's box travels, as a tensor of its own.
     """
@@ -37,8 +35,8 @@ def pack(
     for number, item in items:
         tensor, box, table, patches = item.tensor, item.box, None, None
         shape = tensor.shape
-        targets: list[tuple] = [tuple(target) for target in item.targets if target.rank == rank]
-        if located and tensor.chunks is not None:
+        targets: list[tuple] = [tuple(target) for target in item.targets if rank in (None, target.rank)]
+        if tensor.chunks is not None:
             table = tensor.chunks[selection(cells(box, tensor.chunk_shape))].tobytes()
             tables.append(table)
             if tensor.patches is not None:
@@ -46,9 +44,9 @@ def pack(
                 patches = own.tobytes()
                 used.update(patch_objects(own))
             if (shape := extent(box)) != tensor.shape:
-                targets = [(rank, at, relative(wanted, box), offset) for _, at, wanted, offset in targets]
+                targets = [(who, at, relative(wanted, box), offset) for who, at, wanted, offset in targets]
                 box = whole(shape)
-        elif located:
+        else:
             used.add(tensor.object)
         stored = (tensor.name, tensor.dtype, shape, tensor.object, tensor.offset, tensor.chunk_shape)
         how = (item.grid, item.strided, item.kept, number, layer_label(layers.get(tensor.name)), item.behind)
@@ -57,7 +55,8 @@ def pack(
     return pickle.dumps((rows, {number: checkpoint.objects[number] for number in used}), protocol=5)
 
 
-def unpack(packed: bytes) -> Batch:
+def unpack(packed: bytes, rank: int | None = None) -> Batch:
+    """With `rank`, the targets are that rank's, though they were packed for a twin."""
     rows, objects = pickle.loads(packed)
     items = []
     for stored, table, patches, has_digests, codec, box, targets, how in rows:
@@ -65,28 +64,22 @@ def unpack(packed: bytes) -> Batch:
         tensor = StoredTensor(*stored, chunks=chunks, has_digests=has_digests, codec=codec)  # type: ignore[misc]
         if chunks is not None and patches is not None:
             tensor.patches = np.frombuffer(patches, CHUNK).reshape(*chunks.shape, -1)
+        targets = targets if rank is None else [(rank, *target[1:]) for target in targets]
         items.append(ReadItem(tensor, box, tuple(map(Target._make, targets)), *how))
     return Batch(items, objects)
 
 
 def pack_slices(slices: Slices) -> bytes:
+    """Without their rank, so that they serve its twins too."""
     rows = [
-        (
-            s.name,
-            s.rank,
-            s.dtype,
-            s.stored_shape,
-            s.shape,
-            [tuple(part) for part in s.parts],
-            s.add_after_reduce,
-        )
+        (s.name, s.dtype, s.stored_shape, s.shape, [tuple(part) for part in s.parts], s.add_after_reduce)
         for s in slices
     ]
     return pickle.dumps(rows, protocol=5)
 
 
-def unpack_slices(packed: bytes) -> Slices:
+def unpack_slices(packed: bytes, rank: int) -> Slices:
     return Slices(
         TensorSlice(name, rank, dtype, stored_shape, shape, tuple(map(Part._make, parts)), add_after_reduce)
-        for name, rank, dtype, stored_shape, shape, parts, add_after_reduce in pickle.loads(packed)
+        for name, dtype, stored_shape, shape, parts, add_after_reduce in pickle.loads(packed)
     )

@@ -1,111 +1,224 @@
-"""Bytes on their way from one rank to others, with a digest that each receiver checks."""
+"""Bytes on their way from one rank to another, as they are kept, with a digest that the receiver checks."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+import math
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_weights.boxes import extent, relative, whole
-from dask_weights.checkpoint.index import StoredTensor, digest
-from dask_weights.dtypes import OPAQUE
-from dask_weights.errors import IntegrityError
+from dask_weights.boxes import Box, extent, selection, tiles, volume, with_dim
+from dask_weights.checkpoint.index import block_shape, digest
+from dask_weights.dtypes import ITEMSIZE, OPAQUE
+from dask_weights.memory.base import Arena
 from dask_weights.memory.borrowed import Borrowed
+from dask_weights.memory.casting import copy_values
 from dask_weights.memory.destination import Destination
+from dask_weights.memory.geometry import c_strides
 from dask_weights.models.slices import Slices, TensorSlice
 from dask_weights.planning.reads import ReadItem, Target
-from dask_weights.progress import SECONDS, TaskContext
-from dask_weights.transfer.batch import Batch
-from dask_weights.transfer.pieces import tabulated
-from dask_weights.transfer.placing import PieceWriter
-from dask_weights.transfer.readers import Observer, read_batch
-from dask_weights.transfer.requests import steps
+from dask_weights.progress import LAYER_BYTES, PLACED_BYTES, SECONDS, TaskContext, layer_label
+from dask_weights.transfer.batch import unpack
+from dask_weights.transfer.ledger import Work
+from dask_weights.transfer.readers import read_batch
 from dask_weights.transfer.source import Source
 
-# A plain tuple, which Dask sends without copying the bytes: they, their digest, the sender's rank.
-Block = tuple[Any, bytes, int]
+# A read's number, the position of a slice, and a box of that slice. Plain tuples, which are quick to pickle.
+Region = tuple[int, int, Box]
 
 _ALIGNMENT = 16
+_LEAST_SPAN_BYTES = 4 << 20  # of one copy from a GPU, if it takes the gaps between a box's rows along
 
 
-def seal_block(data: np.ndarray, rank: int, context: TaskContext) -> Block:
-    return data, _timed_digest(data, context), rank
+class Contents(NamedTuple):
+    """What a block is to the ranks that keep it."""
+
+    regions: Sequence[Region]
+    reads: bytes = b""  # packed, if it came from storage
+    lead: int = 0
+
+    def items(self) -> list[ReadItem]:
+        """The reads, with the targets that made the regions."""
+        items = unpack(self.reads).items if self.reads else ()
+        own = [tuple([target for target in item.targets if target.rank == self.lead]) for item in items]
+        return [item._replace(targets=targets) for item, targets in zip(items, own, strict=True) if targets]
 
 
-def open_block(block: Block, rank: int, context: TaskContext) -> np.ndarray:
-    data, expected, sender = block
-    if sender != rank and _timed_digest(data, context) != expected:
-        raise IntegrityError(f"A block from rank {sender} was damaged on its way to rank {rank}.")
-    return data
+class PeerBlock(NamedTuple):
+    """The values of some regions, one after the other."""
+
+    contents: bytes  # pickled
+    data: np.ndarray
+    digest: bytes  # of both
+
+    @classmethod
+    def of(cls, contents: Contents, data: np.ndarray, data_digest: bytes) -> PeerBlock:
+        packed = pickle.dumps(contents, protocol=5)
+        return cls(packed, data, digest(packed + data_digest))
+
+    def is_sound(self, context: TaskContext) -> bool:
+        return digest(self.contents + _timed_digest(self.data, context)) == self.digest
+
+    def unpacked(self) -> Contents:
+        return pickle.loads(self.contents)  # type: ignore[no-any-return]
 
 
-def block_size(batch: Batch) -> int:
-    return sum(map(_padded_size, batch.items))
+def regions_of(items: Sequence[ReadItem], rank: int) -> list[Region]:
+    return [
+        (item.number, position, _at(offset, box))
+        for item in items
+        for who, position, box, offset in item.targets
+        if who == rank
+    ]
 
 
-def fetch_block(
+def whole_shard(slices: Slices, limit: int) -> dict[int, Contents]:
+    """Blocks of at most `limit` bytes that fill a shard. Keys and numbers are negative, unlike a load's."""
+    blocks: list[list[Region]] = []
+    number = room = 0
+    for position, piece in enumerate(slices):
+        itemsize = ITEMSIZE[piece.dtype]
+        for part in [_at(offset, box) for box, offset in piece.parts if volume(box)]:
+            for box in tiles(part, block_shape(extent(part), itemsize, limit)):
+                if (size := volume(box) * itemsize) > room:
+                    blocks.append([])
+                    room = limit
+                number, room = number - 1, room - size
+                blocks[-1].append((number, position, box))
+    return {-1 - key: Contents(regions) for key, regions in enumerate(blocks)}
+
+
+def work_in(regions: Sequence[Region]) -> Work:
+    work = defaultdict(list)
+    for number, position, box in regions:
+        work[number].append((position, volume(box)))
+    return work
+
+
+def kept_bytes(regions: Sequence[Region], slices: Slices) -> int:
+    return sum([volume(box) * ITEMSIZE[slices[position].dtype] for _, position, box in regions])
+
+
+def fetch_parts(
     source: Source,
-    batch: Batch,
-    data: np.ndarray,
+    reads: bytes,
+    dtypes: Sequence[str],
     rank: int,
+    new_buffer: Callable[[int, Collection[int]], np.ndarray],
     context: TaskContext,
     request_bytes: int,
-    observer: Observer | None = None,
-) -> Block:
-    """Put the items' boxes in `data`, verified as any read is, one after the other and as stored."""
-    slices, arrays, items = [], [], []
-    for position, (item, start) in enumerate(_laid_out(batch.items)):
-        tensor = item.tensor
-        slices.append(TensorSlice.of_box(tensor.name, tensor.dtype, tensor.shape, item.box))
-        arrays.append(np.ndarray(extent(item.box), OPAQUE[tensor.dtype], data, start))
-        items.append(
-            item._replace(targets=(Target(rank, position, item.box, (0,) * len(item.box)),), layer=None)
-        )
+) -> dict[int, PeerBlock]:
+    """Do the reads, verified as any are and cast to `dtypes`, into a block for each lead that they serve.
+
+    Leads that want the same values share a buffer, which is `new_buffer(its size, those leads)`.
+    """
+    batch = unpack(reads)
+    wanted: dict[int, list[tuple[int, Box]]] = defaultdict(list)
+    for index, item in enumerate(batch.items):
+        for target in item.targets:
+            wanted[target.rank].append((index, target.box))
+    alike = defaultdict(list)
+    for who, boxes in wanted.items():
+        alike[tuple(boxes)].append(who)
+
+    slices: list[TensorSlice] = []
+    arrays: list[np.ndarray] = []
+    buffers = []
+    targets: list[list[Target]] = [[] for _ in batch.items]
+    for part, ranks in alike.items():
+        kinds = [(dtypes[index], box) for index, box in part]
+        buffers.append(new_buffer(_size(kinds), ranks))
+        arrays += _arrays_in(buffers[-1], kinds)
+        for index, box in part:
+            tensor = batch.items[index].tensor
+            targets[index].append(Target(rank, len(slices), box, (0,) * len(box)))
+            slices.append(TensorSlice.of_box(tensor.name, dtypes[index], tensor.shape, box))
+    items = [it._replace(targets=tuple(to), layer=None) for it, to in zip(batch.items, targets, strict=True)]
     destination = Borrowed(Slices(slices), arrays, source.tuning)
     try:
-        read_batch(source, batch._replace(items=items), destination, context, request_bytes, observer)
+        read_batch(source, batch._replace(items=items), destination, context, request_bytes)
     finally:
         destination.release()
-    return seal_block(data, rank, context)
+
+    blocks = {}
+    for data, ranks in zip(buffers, alike.values(), strict=True):
+        data_digest = _timed_digest(data, context)
+        for lead in ranks:
+            blocks[lead] = PeerBlock.of(
+                Contents(regions_of(batch.items, lead), reads, lead), data, data_digest
+            )
+    return blocks
+
+
+def copy_block(arena: Arena, contents: Contents, new_buffer: Callable[[int], np.ndarray]) -> PeerBlock:
+    """What an arena holds of a block, for a twin."""
+    regions = contents.regions
+    kinds = [(arena.slices[position].dtype, box) for _, position, box in regions]
+    data = new_buffer(_size(kinds))
+    for (_, position, box), values in zip(regions, _arrays_in(data, kinds), strict=True):
+        _copy_out(arena, position, box, values)
+    return PeerBlock.of(contents, data, digest(data.data))
 
 
 def place_block(
-    source: Source,
     data: np.ndarray,
-    items: Sequence[ReadItem],
+    regions: Sequence[Region],
     numbers: Collection[int],
     destination: Destination,
+    layers: Mapping[str, int | None],
     context: TaskContext,
 ) -> None:
-    """Place those of a block's items whose numbers are given."""
-    wanted = [_in_block(item, start) for item, start in _laid_out(items) if item.number in numbers]
-    with tabulated(wanted, destination, source.piece_bytes) as pieces, destination.writer(context) as writer:
-        if len(pieces):
-            placer, every = (
-                PieceWriter(pieces, destination, writer, context, source.policy.fast_paths),
-                range(len(pieces)),
-            )
-            for step in steps(pieces, every, source.piece_bytes, buffered=False):
-                placer.write(step, [data[pieces.reads[step.start, 1] :]])
-            placer.count(every)
+    """Place those of a block's regions whose numbers are given."""
+    kinds = [(destination.slices[position].dtype, box) for _, position, box in regions]
+    by_layer: dict[int | None, int] = defaultdict(int)
+    with destination.writer(context) as writer:
+        for (number, position, box), values in zip(regions, _arrays_in(data, kinds), strict=True):
+            if number in numbers:
+                writer.place(position, tuple([start for start, _ in box]), values)
+                by_layer[layers.get(destination.slices[position].name)] += values.nbytes
+    for layer, nbytes in by_layer.items():
+        context.add(LAYER_BYTES + layer_label(layer), nbytes)
+        context.add(PLACED_BYTES, nbytes)
 
 
-def _in_block(item: ReadItem, start: int) -> ReadItem:
-    """The item as a read of the block, where its box is a flat tensor."""
-    tensor = StoredTensor(item.tensor.name, item.tensor.dtype, extent(item.box), offset=start)
-    targets = tuple([target._replace(box=relative(target.box, item.box)) for target in item.targets])
-    return item._replace(tensor=tensor, box=whole(tensor.shape), targets=targets, grid=None)
+def _copy_out(arena: Arena, position: int, box: Box, values: np.ndarray) -> None:
+    piece = arena.slices[position]
+    strides = c_strides(piece.shape, piece.dtype)
+    if memory := arena.host_memory(position):
+        held = np.ndarray(piece.shape, values.dtype, memory.buffer, memory.start)
+        copy_values(values, held[selection(box)])
+        return
+    dims = list(zip(box, strides, strict=True))
+    first = arena.starts[position] + sum([start * step for (start, _), step in dims])
+    span = values.itemsize + sum([(stop - start - 1) * step for (start, stop), step in dims])
+    if span <= _LEAST_SPAN_BYTES:
+        run = arena.read_bytes(first, first + span)
+        copy_values(values, np.ndarray(values.shape, values.dtype, run, strides=strides))
+        return
+    dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
+    (start, stop), half = box[dim], values.shape[dim] // 2
+    for low, high in ((start, start + half), (start + half, stop)):
+        part = values[(slice(None),) * dim + (slice(low - start, high - start),)]
+        _copy_out(arena, position, with_dim(box, dim, low, high), part)
 
 
-def _laid_out(items: Sequence[ReadItem]) -> Iterator[tuple[ReadItem, int]]:
-    return zip(items, itertools.accumulate(map(_padded_size, items), initial=0), strict=False)
+def _arrays_in(data: np.ndarray, kinds: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
+    start = 0
+    for dtype, box in kinds:
+        yield np.ndarray(extent(box), OPAQUE[dtype], data, start)
+        start += _size([(dtype, box)])
 
 
-def _padded_size(item: ReadItem) -> int:
-    return item.size + -item.size % _ALIGNMENT
+def _size(kinds: Sequence[tuple[str, Box]]) -> int:
+    return sum([math.ceil(volume(box) * ITEMSIZE[dtype] / _ALIGNMENT) * _ALIGNMENT for dtype, box in kinds])
+
+
+def _at(offset: Sequence[int], box: Box) -> Box:
+    return tuple([(at, at + stop - start) for at, (start, stop) in zip(offset, box, strict=True)])
 
 
 def _timed_digest(data: np.ndarray, context: TaskContext) -> bytes:

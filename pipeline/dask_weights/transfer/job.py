@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,55 +44,57 @@ class LoadJob:
     ) -> LoadJob:
         """Load `ranks`, by default all. `previous` is the version that they hold already, if any."""
         source, costs = Source.of(checkpoint, loading, checkpoint.tensors.values())
-        slices = {
-            rank: assignment.slices[rank]
-            for rank in (range(len(assignment.slices)) if ranks is None else ranks)
-        }
-        schedule = schedule_reads(
-            checkpoint, slices, costs, loading.tuning, local=source.local, share=share, previous=previous
-        )
+        alike = defaultdict(list)
+        for rank in range(len(assignment.slices)) if ranks is None else sorted(ranks):
+            alike[rank % assignment.layout.group_size].append(rank)
+        twins = {ranks[0]: ranks for ranks in alike.values()}
+        slices = {lead: assignment.like(lead) for lead in twins}
+        options: dict[str, Any] = {"local": source.local, "share": share, "previous": previous}
+        schedule = schedule_reads(checkpoint, slices, twins, costs, loading.tuning, **options)
         return cls(checkpoint, loading, assignment, source, schedule)
 
     @property
     def verified(self) -> bool:
         return self.loading.verify and self.checkpoint.has_digests
 
-    def packed(self, rank: int, numbers: Iterable[int], located: bool = True) -> bytes:
+    def packed(self, lead: int | None, numbers: Iterable[int]) -> bytes:
         reads = [(number, self.schedule.reads[number]) for number in numbers]
-        return pack(self.checkpoint, reads, rank, self.assignment.layers, located=located)
+        return pack(self.checkpoint, reads, lead, self.assignment.layers)
+
+    def kept_dtypes(self, numbers: Iterable[int]) -> list[str]:
+        firsts = [self.schedule.reads[number].targets[0] for number in numbers]
+        return [self.assignment.like(first.rank)[first.position].dtype for first in firsts]
 
     def need(self, rank: int) -> Need:
-        tuning, kept = self.loading.tuning, self.assignment.slices[rank].nbytes
+        tuning, kept = self.loading.tuning, self.assignment.like(rank).nbytes
         if self.schedule.blocks:
             return Need(kept, min(tuning.staging_bytes, self.checkpoint.nbytes))
         each = max(2 * CHUNK_BYTES, self.source.piece_bytes)
         return Need(kept, min(tuning.staging_bytes, kept, each * self.source.readers))
 
     def plan(self, placements: Sequence[Placement], notes: Sequence[str] = ()) -> LoadDistributionPlan:
-        assignment, schedule, tasks = self.assignment, self.schedule, self.schedule.task_counts()
+        assignment, schedule = self.assignment, self.schedule
+
+        @assignment.per_twins
+        def layers(slices: Slices) -> tuple[int, ...]:
+            found = {assignment.layers.get(piece.name) for piece in slices}
+            return tuple(sorted(layer for layer in found if layer is not None))
+
         ranks = [
             RankPlan(
                 rank,
                 placement.node,
-                len(slices),
-                slices.nbytes,
-                schedule.bytes_to_read.get(rank, 0),
-                schedule.bytes_from_peers.get(rank, 0),
-                tuple(
-                    sorted(
-                        {
-                            layer
-                            for piece in slices
-                            if (layer := assignment.layers.get(piece.name)) is not None
-                        }
-                    )
-                ),
+                len(assignment.like(rank)),
+                assignment.like(rank).nbytes,
+                schedule.bytes_to_read(rank),
+                schedule.bytes_from_peers(rank),
+                layers(rank),
                 placement.device,
                 placement.gpu.uuid if placement.gpu else None,
                 placement.capacity,
-                tasks[rank],
+                schedule.task_count(rank),
             )
-            for rank, (placement, slices) in enumerate(zip(placements, assignment.slices, strict=True))
+            for rank, placement in enumerate(placements)
         ]
         return LoadDistributionPlan(
             [
@@ -114,14 +116,16 @@ class LoadJob:
 
     def description(self, placements: Mapping[int, Placement]) -> dict[str, Any]:
         """What telemetry needs to know about the loading of these ranks."""
-        assignment, tasks = self.assignment, self.schedule.task_counts()
+        assignment, schedule = self.assignment, self.schedule
+        sizes = assignment.per_twins(lambda slices: _describe_slices(slices, assignment.layers))
         return describe_source(self.checkpoint, self.loading) | {
             "strategy": assignment.strategy,
             "layout": assignment.layout.sizes,
             "total_layers": assignment.total_layers,
             "ranks": [
-                describe_rank(rank, placement, assignment.slices[rank], assignment.layers)
-                | {"bytes_to_read": self.schedule.bytes_to_read.get(rank, 0), "tasks": tasks[rank]}
+                _describe_place(rank, placement)
+                | sizes(rank)
+                | {"bytes_to_read": schedule.bytes_to_read(rank), "tasks": schedule.task_count(rank)}
                 for rank, placement in placements.items()
             ],
         }
@@ -165,9 +169,10 @@ def describe_source(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dic
 def describe_rank(
     rank: int, placement: Placement, slices: Slices, layers: Mapping[str, int | None]
 ) -> dict[str, Any]:
-    by_layer: Counter[int | None] = Counter()
-    for piece in slices:
-        by_layer[layers.get(piece.name)] += piece.nbytes
+    return _describe_place(rank, placement) | _describe_slices(slices, layers)
+
+
+def _describe_place(rank: int, placement: Placement) -> dict[str, Any]:
     return {
         "rank": rank,
         "node": placement.node,
@@ -175,6 +180,14 @@ def describe_rank(
         "host": placement.host,
         "device": placement.device,
         "capacity": placement.capacity,
+    }
+
+
+def _describe_slices(slices: Slices, layers: Mapping[str, int | None]) -> dict[str, Any]:
+    by_layer: Counter[int | None] = Counter()
+    for piece in slices:
+        by_layer[layers.get(piece.name)] += piece.nbytes
+    return {
         "bytes_kept": slices.nbytes,
         "partitions": sum(piece.is_cut for piece in slices),
         "layers": {layer_label(layer): size for layer, size in by_layer.items()},

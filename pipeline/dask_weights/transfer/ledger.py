@@ -14,7 +14,6 @@ from dask_weights.planning.reads import ReadItem
 
 # Work is a number, and for it the elements that it writes, by slice position.
 Work = Mapping[int, Iterable[tuple[int, int]]]
-ARENA = -1  # the position that stands for a whole arena, in bytes, when one is cloned
 
 
 class Ledger:
@@ -43,12 +42,10 @@ class Ledger:
                 self._claimed -= mine
                 self._changed.notify_all()
 
-    def check(self, rank: int, slices: Slices, arena_bytes: int | None = None) -> None:
+    def check(self, rank: int, slices: Slices) -> None:
         """Raise unless every element that the slices take from the checkpoint was written, and once."""
         with self._changed:
             written = self._written.copy()
-        if written[ARENA] == arena_bytes:
-            return
         for position, piece in enumerate(slices):
             expected = sum([volume(part.box) for part in piece.parts])
             if written[position] != expected:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 import uuid
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -16,19 +19,18 @@ from dask_weights.cluster.client.scheduler_client import SchedulerClient
 from dask_weights.cluster.dask_private import finished
 from dask_weights.cluster.names import KEY_PREFIX
 from dask_weights.cluster.worker import tasks
+from dask_weights.cluster.worker.peers import Peer
 from dask_weights.cluster.worker.shard_state import ShardSpec
 from dask_weights.cluster.worker.shard_store import ShardRef
+from dask_weights.cluster.worker.sharing import Fetch, SharePlan
 from dask_weights.config import Tuning
-from dask_weights.memory.geometry import slice_starts
-from dask_weights.models.slices import Slices
 from dask_weights.planning.placement import Placement, share_memory
-from dask_weights.progress import layer_label
 from dask_weights.transfer.job import LoadJob
 
 Key = tuple[str, int, int]
 
-# Dask runs higher priorities first. Blocks are placed before more are fetched, and peers wait for those.
-_PRIORITY = {"reserve": 4, "seal": 4, "place": 3, "fetch": 2, "lend": 2, "load": 1}
+# Dask runs higher priorities first. Peers wait for a task that shares, and it gives its thread back at once.
+_PRIORITY = {"reserve": 3, "seal": 3, "share": 2, "load": 1}
 
 
 class Graph:
@@ -104,87 +106,101 @@ async def first_failure(futures: Collection[Any]) -> bool:
 
 
 class LoadGraph(Graph):
-    """Loads the ranks in `refs`. Add their work, then `seal`."""
+    """Loads the ranks in `refs`. Add their work, then `seal`.
+
+    Blocks do not pass through Dask: all that a rank does with its peers is one task, whatever its size.
+    """
 
     def __init__(self, refs: Mapping[int, ShardRef], specs: Mapping[int, ShardSpec], tuning: Tuning) -> None:
         super().__init__()
-        self._refs, self._specs = refs, specs
-        self._opened = {
-            rank: self.pin("reserve", tasks.allocate_shard, ref, specs[rank]) for rank, ref in refs.items()
-        }
-        self._filled: dict[int, list[Key]] = defaultdict(list)
-        self._placed: dict[int, list[Key]] = defaultdict(list)
-        self._window = tuning.blocks_in_flight
+        self._refs, self._specs, self._tuning = refs, specs, tuning
+        self._work: dict[int, list[Key]] = {rank: [] for rank in refs}
+        self._shares: list[Key] = []
 
-    def read(self, job: LoadJob, placements: Sequence[Placement], together: bool) -> LoadGraph:
-        """Read from storage: as the schedule says if `together`, or else each rank all that it needs."""
-        schedule = job.schedule
-        for rank, ref in self._refs.items():
-            request_bytes = job.source.request_bytes(job.assignment.slices[rank].nbytes)
-            for numbers in schedule.batches[rank] if together else schedule.alone(rank):
-                args: tuple[Any, ...] = job.packed(rank, numbers), request_bytes
-                # Two, as the first may take a worker's only thread before the task that the rest wait for.
-                if len(self._filled[rank]) >= 2:
-                    key = self.pin("load", tasks.load_slices, ref, *args, after=[self._opened[rank]])
-                else:
-                    key = self.pin("load", tasks.allocate_and_load, ref, self._specs[rank], *args)
-                self._filled[rank].append(key)
+    def read(
+        self,
+        job: LoadJob,
+        placements: Sequence[Placement],
+        together: bool,
+        *,
+        ranks: Collection[int] | None = None,
+        alone: bool = False,
+    ) -> LoadGraph:
+        """Read from storage. Twins share unless `alone`, and ranks with different slices if `together`."""
+        schedule, ranks = job.schedule, self._refs if ranks is None else ranks
+        packed = cache(lambda lead, key: job.packed(lead, schedule.blocks[key].numbers))
+        batches = cache(lambda lead: [job.packed(lead, numbers) for numbers in schedule.batches[lead]])
+        for rank in ranks:
+            request_bytes = job.source.request_bytes(job.assignment.like(rank).nbytes)
+            self._load(rank, batches(schedule.leads[rank]), request_bytes)
+
         # Blocks follow each other without a pause, so one request for each reader keeps them all busy.
-        request_bytes = job.source.request_bytes(self._window * job.loading.tuning.block_bytes, turns=1)
-        for owner, ranks, numbers in schedule.blocks if together else ():
-            after = [self._opened[owner], *self._room_at(ranks)]
-            near = job.loading.tuning.fast_paths and share_memory(placements[rank] for rank in ranks)
-            args = job.packed(owner, numbers), request_bytes, near
-            block = self.pin("fetch", tasks.fetch_shared, self._refs[owner], *args, after=after)
-            others = [rank for rank in ranks if rank != owner]
-            for rank in others:
-                self._place(tasks.place_shared, rank, block, job.packed(rank, numbers, located=False))
-            # The owner places its part as it fetches. Waiting on the block itself would keep it in memory.
-            self._placed[owner].append(self._placed[others[0]][-1])
+        request_bytes = job.source.request_bytes(self._tuning.blocks_in_flight * self._tuning.block_bytes, 1)
+        if alone:
+            lone = cache(lambda lead: schedule.routes([lead]).get(lead))
+            routes = {rank: route for rank in ranks if (route := lone(schedule.leads[rank]))}
+        else:
+            routes = schedule.routes(ranks, between_leads=together)
+        for rank, route in routes.items():
+            lead, fetches = schedule.leads[rank], []
+            for key, takers in route.fetches:
+                dtypes = job.kept_dtypes(schedule.blocks[key].numbers) if takers else ()
+                by_lead = {schedule.leads[taker]: taker for taker in takers}
+                fetches.append(Fetch(key, packed(None if takers else lead, key), by_lead, dtypes))
+            peers = {other: self._peer(rank, self._refs[other], placements) for other in route.peers}
+            work = route.blocks, lead, fetches, route.receives, request_bytes
+            self._share(rank, SharePlan(peers, route.follows, *work))
         return self
 
-    def clone(self, job: LoadJob, donors: Sequence[ShardRef], ranks: Sequence[int]) -> LoadGraph:
-        """Fill `ranks` from `donors`, which all hold the same slices and take turns."""
-        slices, step = job.assignment.slices[ranks[0]], job.loading.tuning.block_bytes
-        starts, size = slice_starts(slices)
-        layers = _layer_bytes(slices, starts, job.assignment.layers, step)
-        for turn, start in enumerate(range(0, size, step)):
-            stop = min(start + step, size)
-            after = self._room_at(ranks)
-            block = self.pin("lend", tasks.lend_bytes, donors[turn % len(donors)], start, stop, after=after)
-            for rank in ranks:
-                self._place(tasks.copy_bytes, rank, block, start, DataNode(None, dict(layers[start])))
+    def clone(
+        self, placements: Sequence[Placement], donors: Sequence[ShardRef], ranks: Sequence[int]
+    ) -> LoadGraph:
+        """Fill `ranks` from `donors`, which all hold the same slices. Each donor heads a chain."""
+        for place, rank in enumerate(ranks):
+            if place < len(donors):
+                peer = self._peer(rank, donors[place], placements)._replace(whole=self._tuning.block_bytes)
+            else:
+                peer = self._peer(rank, self._refs[ranks[place - len(donors)]], placements)
+            self._share(rank, SharePlan({peer.ref.rank: peer}, peer.ref.rank))
         return self
 
     def seal(self) -> LoadGraph:
         for rank, ref in self._refs.items():
-            after = [self._opened[rank], *self._filled[rank], *self._placed[rank]]
-            self.outputs[rank] = self.pin("seal", tasks.seal_shard, ref, after=after)
+            work = self._work[rank] or [self.pin("reserve", tasks.allocate_shard, ref, self._specs[rank])]
+            self.outputs[rank] = self.pin("seal", tasks.seal_shard, ref, after=work)
         return self
 
-    def _place(self, function: Callable[..., None], rank: int, block: Key, *args: Any) -> None:
-        self._placed[rank].append(
-            self.pin("place", function, self._refs[rank], *args, after=[block, self._opened[rank]])
-        )
+    def delayed(self) -> list[Delayed]:
+        """One for each rank. Whichever is computed brings along the tasks that its own will wait for."""
+        if self._shares:
+            joined = self.pin("join", tasks.nothing, next(iter(self._refs.values())), after=self._shares)
+            for rank, work in self._work.items():
+                work.append(joined)
+                del self._tasks[self.outputs[rank]]
+            self.seal()
+        graph = self.high_level()
+        return [Delayed(key, graph, layer=self.layer) for key in self.outputs.values()]
 
-    def _room_at(self, ranks: Iterable[int]) -> list[Key]:
-        """A block waits until each receiver has placed the one a window before, which bounds memory."""
-        lists = [self._placed[rank] for rank in ranks]
-        return sorted({placed[-self._window] for placed in lists if len(placed) >= self._window})
+    def _load(self, rank: int, batches: Sequence[bytes], request_bytes: int) -> None:
+        ref, spec, work = self._refs[rank], self._specs[rank], self._work[rank]
+        # Two allocate, as the first may take a worker's only thread before the task that the rest wait for.
+        for packed in batches[:2]:
+            work.append(self.pin("load", tasks.allocate_and_load, ref, spec, packed, request_bytes))
+        if batches:
+            work.append(opened := self.pin("reserve", tasks.allocate_shard, ref, spec))
+        for packed in batches[2:]:
+            work.append(self.pin("load", tasks.load_slices, ref, packed, request_bytes, after=[opened]))
+
+    def _share(self, rank: int, plan: SharePlan) -> None:
+        key = self.pin("share", tasks.share_blocks, self._refs[rank], self._specs[rank], pickle.dumps(plan))
+        self._work[rank].append(key)
+        self._shares.append(key)
+
+    def _peer(self, rank: int, other: ShardRef, placements: Sequence[Placement]) -> Peer:
+        near = self._tuning.fast_paths and share_memory([placements[rank], placements[other.rank]])
+        return Peer(other, near)
 
 
 def _priority(key: Key) -> int:
     """Within a kind, in the order of the checkpoint."""
     return (_PRIORITY.get(key[0].split("-")[1], 0) << 24) - key[2]
-
-
-def _layer_bytes(
-    slices: Slices, starts: Sequence[int], layers: Mapping[str, int | None], step: int
-) -> dict[int, Counter[str]]:
-    """The bytes of each layer in each `step` bytes of an arena."""
-    found: dict[int, Counter[str]] = defaultdict(Counter)
-    for piece, begin in zip(slices, starts, strict=True):
-        end = begin + piece.nbytes
-        for start in range(begin - begin % step, end, step):
-            found[start][layer_label(layers.get(piece.name))] += min(start + step, end) - max(start, begin)
-    return found

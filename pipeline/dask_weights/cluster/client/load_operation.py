@@ -17,8 +17,8 @@ from dask_weights.cluster.client.graph import LoadGraph, first_failure
 from dask_weights.cluster.client.model_state import ModelState, RegistryClient
 from dask_weights.cluster.client.spares import SpareSearch
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status
+from dask_weights.cluster.worker.peers import PeerError
 from dask_weights.cluster.worker.shard_state import ShardSpec
-from dask_weights.cluster.worker.shm_blocks import ShmBlockError
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
 from dask_weights.storage.secrets import redact
@@ -57,6 +57,10 @@ class LoadOperation(Operation):
         self._futures: dict[int, Any] = {}  # by rank, of the latest attempt
         self._sealed: set[int] = set()
         self._first_graph: asyncio.Future[LoadGraph] | None = None
+        self._alone = False  # the workers cannot reach each other
+        assignment = state.job.assignment
+        self._slices = assignment.per_twins(pack_slices)
+        self._layers = assignment.per_twins(lambda own: {s.name: assignment.layers.get(s.name) for s in own})
 
     async def begin(self) -> None:
         self._first_graph = background(asyncio.to_thread(self.graph, self.ranks, together=True))
@@ -115,6 +119,7 @@ class LoadOperation(Operation):
             await self.registry.scheduler.change("move", load=self.load, rank=rank, **fields)
         self._release()
         self._sealed -= placements.keys()
+        self._alone = False
         return True
 
     def waiting_for(self, status: Status) -> str:
@@ -142,17 +147,17 @@ class LoadOperation(Operation):
         self.snapshot = answer["snapshot"] or self.snapshot
 
     def graph(self, ranks: Collection[int], together: bool) -> LoadGraph:
-        """Only a first attempt at all of the ranks is `together`: later, each fetches what it lacks."""
+        """Only a first attempt at all of the ranks is `together`: later, only twins share."""
         job = self.state.job
         refs = {rank: self.state.ref(rank, self.load) for rank in ranks}
         graph = LoadGraph(refs, {rank: self._spec(rank) for rank in ranks}, job.loading.tuning)
         if not self.donors:
-            return graph.read(job, self.state.placements, together).seal()
+            return graph.read(job, self.state.placements, together, alone=self._alone).seal()
         alike = defaultdict(list)
         for rank in ranks:
             alike[self.donors[rank]].append(rank)
         for donors, takers in alike.items():
-            graph.clone(job, [self.state.ref(donor) for donor in donors], takers)
+            graph.clone(self.state.placements, [self.state.ref(donor) for donor in donors], takers)
         return graph.seal()
 
     async def _submit(self) -> None:
@@ -177,8 +182,9 @@ class LoadOperation(Operation):
         """Returns only where trying again will do."""
         futures = self._futures
         errors = {rank: await f.exception() for rank, f in futures.items() if f.status == "error"}
-        if errors and all(isinstance(error, ShmBlockError) for error in errors.values()):
+        if errors and not self.donors and all(isinstance(error, PeerError) for error in errors.values()):
             logger.warning("%s Each rank now reads what it lacks itself.", next(iter(errors.values())))
+            self._alone = True
             return
         if errors:
             rank, error = min(errors.items(), key=lambda entry: isinstance(entry[1], CancelledError))
@@ -190,10 +196,9 @@ class LoadOperation(Operation):
 
     def _spec(self, rank: int) -> ShardSpec:
         job, placement = self.state.job, self.state.placements[rank]
-        slices, layers = job.assignment.slices[rank], job.assignment.layers
         planned = self._planned[rank] | {"node": placement.node}
         return ShardSpec(
-            slices=pack_slices(slices),
+            slices=self._slices(rank),
             device=placement.device,
             gpu=placement.gpu.ordinal if placement.gpu else 0,
             shared=self.registry.name is not None,
@@ -201,8 +206,8 @@ class LoadOperation(Operation):
             source=replace(job.source, neighbours=self._ranks_by_host[placement.host] or 1),
             layout=job.assignment.layout,
             config=job.checkpoint.config,
-            layers={piece.name: layers.get(piece.name) for piece in slices},
+            layers=self._layers(rank),
             description=self.description | {"ranks": [planned], "summary": ""},
             base=self.base,
-            reads=None if self.donors else sum(map(len, job.schedule.alone(rank))),
+            reads=None if self.donors else job.schedule.read_count(rank),
         )

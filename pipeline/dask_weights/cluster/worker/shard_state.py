@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from dask_weights.boxes import volume
-from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import Arena
@@ -59,7 +58,6 @@ class ShardState:
         self._stopped = -1  # the generation that takes no more writers
         self._shard: Shard | None = None
         self._reads_done = 0
-        self.load = ""  # the one that wrote the generation
 
     @property
     def busy(self) -> bool:
@@ -93,8 +91,7 @@ class ShardState:
             except ShardHeldError:  # no client waited for the readers, so none will let them in again
                 self.publish()
                 raise
-            close_blocks(self.load)
-            self.load, self._reads_done = spec.description["load"], 0
+            self._reads_done = 0
             self.keeps_base = self.sealed and self.generation == spec.base
             self.generation, self.sealed, self._shard = generation, False, None
             self.spec, self.ledger, self.record = spec, Ledger(), LoadRecord(spec.description)
@@ -134,7 +131,7 @@ class ShardState:
             if self._released or generation != self.generation:
                 raise CancelledError(f"The load of rank {self.rank} was stopped.")
             if not self.sealed:
-                self.ledger.check(self.rank, self.arena.slices, self.arena.nbytes)
+                self.ledger.check(self.rank, self.arena.slices)
                 self.arena.finish()
                 self.record.end()
                 self.sealed = True
@@ -164,11 +161,21 @@ class ShardState:
 
     @contextmanager
     def reading(self, generation: int, layout: Layout | None = None) -> Iterator[Shard]:
+        with ExitStack() as stack:
+            with self._changed:
+                shard = self.shard(generation, layout)
+                stack.enter_context(self.lending(generation))
+            yield shard
+
+    @contextmanager
+    def lending(self, generation: int) -> Iterator[None]:
+        """Keep the generation's memory as it is. A peer copies what is in place, before the seal too."""
         with self._changed:
-            shard = self.shard(generation, layout)
+            if self._released or generation != self.generation:
+                raise ModelStateError(f"Rank {self.rank} was released or reloaded.")
             self._readers += 1
         try:
-            yield shard
+            yield
         except BaseException:
             self.saw_error = True
             raise

@@ -15,8 +15,8 @@ from distributed.diagnostics.plugin import WorkerPlugin
 
 from dask_weights.cluster.dask_private import worker_threshold
 from dask_weights.cluster.names import PLUGIN_ADDED_TOPIC, WORKER_PLUGIN
+from dask_weights.cluster.worker.exchange import Lender
 from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
-from dask_weights.cluster.worker.shm_blocks import close_blocks
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.shard import Shard
@@ -52,6 +52,7 @@ class ShardStore(WorkerPlugin):
 
     def __init__(self) -> None:
         self.slots: dict[str, ShardState] = {}
+        self.lender = Lender(self.slots)
         self._lock = threading.Lock()  # the event loop takes it, so it is held for moments only
         self._allocating = threading.Lock()
         # A release may overtake the task that allocates, which must then not bring the slot back.
@@ -62,6 +63,8 @@ class ShardStore(WorkerPlugin):
         self.worker = worker
         worker.handlers["weights_release"] = self.release_and_wait
         worker.handlers["weights_handle"] = self.handle
+        worker.handlers["weights_list_blocks"] = self.lender.list_blocks
+        worker.handlers["weights_send_block"] = self.lender.send_block
         worker.stream_handlers["weights-release"] = self.release_unheard
         worker.stream_handlers["weights-stop"] = self.stop
         worker.stream_handlers["weights-publish"] = self.publish
@@ -98,7 +101,7 @@ class ShardStore(WorkerPlugin):
                 in_host = spec.need.staging + (spec.need.shard if spec.device == "cpu" else 0)
                 if worker_threshold(self.worker):
                     check_room({rank: in_host}, self.describe(gpus=False))
-                slices, tuning = unpack_slices(spec.slices), spec.source.tuning
+                slices, tuning = unpack_slices(spec.slices, rank), spec.source.tuning
                 state = ShardState(
                     allocate(slices, spec.device, tuning, gpu=spec.gpu, shared=spec.shared), rank
                 )
@@ -142,6 +145,7 @@ class ShardStore(WorkerPlugin):
         with self._lock:
             self._released.extend(slots)
             states = [state for slot in slots if (state := self.slots.pop(slot, None))]
+        self.lender.forget(slots)
         for state in states:
             if state.arena.device == "cpu":
                 state.release()
@@ -174,8 +178,6 @@ async def _writers_gone(states: Sequence[ShardState], seconds: float) -> None:
 
 async def _sweep(states: Sequence[ShardState]) -> None:
     """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
-    for state in states:
-        close_blocks(state.load)
     if any(state.saw_error or not state.arena.freed.is_set() for state in states):
         await asyncio.to_thread(gc.collect)
 

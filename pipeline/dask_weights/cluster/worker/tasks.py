@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import time
-import traceback
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from distributed import get_worker
+from distributed import secede
 
-from dask_weights.cluster.dask_private import dependency_transfer_seconds
 from dask_weights.cluster.names import SEALED_TOPIC
 from dask_weights.cluster.worker.reporter import TaskReporter
 from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
 from dask_weights.cluster.worker.shard_store import ShardRef, state_of, store_of
-from dask_weights.cluster.worker.shm_blocks import contents, new_shm_block
-from dask_weights.progress import (
-    LAYER_BYTES,
-    PEER_BYTES,
-    PLACED_BYTES,
-    SECONDS,
-    TaskContext,
-    layer_label,
-)
+from dask_weights.cluster.worker.sharing import Sharing
+from dask_weights.errors import drop_frames
+from dask_weights.progress import LAYER_BYTES, PLACED_BYTES, TaskContext, layer_label
 from dask_weights.transfer.batch import unpack
-from dask_weights.transfer.blocks import Block, block_size, fetch_block, open_block, place_block, seal_block
-from dask_weights.transfer.ledger import ARENA, work_of
+from dask_weights.transfer.ledger import work_of
 from dask_weights.transfer.patches.in_place import remember_parts, update_held
 from dask_weights.transfer.readers import read_batch
 
@@ -45,7 +35,7 @@ def allocate_and_load(ref: ShardRef, spec: ShardSpec, *args: Any) -> None:
 def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: object) -> None:
     """Fetch, verify, cast and place a batch of the rank's own reads."""
     with _writing(ref) as (state, reporter):
-        batch = unpack(packed)
+        batch = unpack(packed, ref.rank)
         with state.claim(work_of(batch.items)) as numbers:
             reporter.idle = not numbers
             items = [item for item in batch.items if item.number in numbers]
@@ -58,49 +48,12 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
             remember_parts(source, items, arena, context, reporter)
 
 
-def fetch_shared(ref: ShardRef, packed: bytes, request_bytes: int, near: bool, *_after: object) -> Block:
-    """Fetch reads that several ranks need, and place this rank's part. `near` ranks share its memory."""
+def share_blocks(ref: ShardRef, spec: ShardSpec, plan: bytes) -> None:
+    """All that the rank does with its peers. It waits for them, so it holds none of the worker's threads."""
+    secede()
+    allocate_shard(ref, spec)
     with _writing(ref) as (state, reporter):
-        batch, source, context = unpack(packed), state.spec.source, reporter.context
-        carrier = (
-            new_shm_block(block_size(batch), ref.load) if near else np.zeros(block_size(batch), np.uint8)
-        )
-        data, digest, _ = fetch_block(
-            source, batch, contents(carrier), ref.rank, context, request_bytes, reporter
-        )
-        with state.claim(work_of(batch.items)) as numbers:
-            place_block(state.spec.source, data, batch.items, numbers, state.arena, context)
-        return carrier, digest, ref.rank
-
-
-def place_shared(ref: ShardRef, packed: bytes, block: Block, *_after: object) -> None:
-    with _writing(ref) as (state, reporter):
-        items, data = unpack(packed).items, _received(ref, block, reporter.context)
-        with state.claim(work_of(items)) as numbers:
-            reporter.idle = not numbers
-            place_block(state.spec.source, data, items, numbers, state.arena, reporter.context)
-
-
-def lend_bytes(ref: ShardRef, start: int, stop: int, *_after: object) -> Block:
-    """Copy part of a sealed arena for a new replica."""
-    state = state_of(ref)
-    with state.reading(ref.generation):
-        return seal_block(state.arena.read_bytes(start, stop), ref.rank, TaskContext())
-
-
-def copy_bytes(ref: ShardRef, start: int, layers: dict[str, int], block: Block, *_after: object) -> None:
-    """Put a peer's `lend_bytes` in the same place here. `layers` are the bytes of each that it holds."""
-    with _writing(ref) as (state, reporter):
-        data = _received(ref, block, reporter.context)
-        with state.claim({start: [(ARENA, len(data))]}) as numbers:
-            reporter.idle = not numbers
-            if numbers:
-                began = time.perf_counter()
-                state.arena.write_bytes(start, data)
-                phase = "upload" if state.arena.device == "cuda" else "place"
-                reporter.context.add(SECONDS + phase, time.perf_counter() - began)
-                for layer, nbytes in layers.items():
-                    _count_layer(reporter.context, layer, nbytes)
+        Sharing(ref, state, pickle.loads(plan), reporter).run()
 
 
 def seal_shard(ref: ShardRef, *_after: object) -> ShardRef:
@@ -117,12 +70,8 @@ def seal_shard(ref: ShardRef, *_after: object) -> ShardRef:
     return ref
 
 
-def _received(ref: ShardRef, block: Block, context: TaskContext) -> Any:
-    data = open_block((contents(block[0]), *block[1:]), ref.rank, context)
-    if block[2] != ref.rank:
-        context.add(PEER_BYTES, len(data))
-        context.add(SECONDS + "peer", dependency_transfer_seconds(get_worker()))
-    return data
+def nothing(*_after: object) -> None:
+    """For a task that stands for those before it."""
 
 
 def _count_layer(context: TaskContext, layer: str, nbytes: int) -> None:
@@ -139,15 +88,8 @@ def _writing(ref: ShardRef) -> Iterator[tuple[ShardState, TaskReporter]]:
             yield state, reporter
         except BaseException as error:
             reporter.end(error)
-            _drop_frames(error)
+            drop_frames(error)
             raise
         reporter.end(None)
     if state.filled:  # a round trip sooner than the graph's own task would
         seal_shard(ref)
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    """Dask keeps a task's error for a while, and its frames would keep views of the arena."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__

@@ -1,0 +1,133 @@
+"""Asking other workers for blocks. `exchange.py` has their side."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+from distributed.core import send_recv
+
+from dask_weights.cluster.worker.shard_store import ShardRef
+from dask_weights.cluster.worker.shm_blocks import open_buffer
+from dask_weights.errors import ClusterError, IntegrityError
+from dask_weights.progress import RETRY, SECONDS, TaskContext
+from dask_weights.transfer.blocks import PeerBlock
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REDIAL_SECONDS = 0.2
+_AGAIN_SECONDS = 0.01  # after an empty answer, for which the peer has mostly waited itself
+_MOST_DAMAGED = 3  # times that one block may arrive so
+
+
+class PeerError(ClusterError):
+    """A worker cannot reach another. A supervised load goes on without it, if it can."""
+
+
+class Peer(NamedTuple):
+    ref: ShardRef
+    near: bool  # whether it can share memory with the rank that asks
+    whole: int | None = None  # for a running replica: the size of the blocks in which all of it is wanted
+
+    @property
+    def shard(self) -> dict[str, Any]:
+        return {"slot": self.ref.slot, "generation": self.ref.generation, "whole": self.whole}
+
+
+class PeerClient:
+    """One task's requests, on the worker's event loop."""
+
+    def __init__(self, worker: Any, ref: ShardRef, patience: float, context: TaskContext) -> None:
+        self._pool, self._ref, self._context = worker.rpc, ref, context
+        # Longer than it takes to notice a dead or frozen worker, and short of the load's own deadline.
+        self._seconds = 0.75 * patience
+        self._shm_works = True
+
+    async def keys(self, peer: Peer, start: int) -> list[int]:
+        """Of the blocks that it has placed, from the `start`th on. It waits for at least one."""
+        return list((await self._ask(peer, op="weights_list_blocks", start=start, **peer.shard))["keys"])
+
+    async def take(
+        self, peer: Peer, key: int, offered: bool, place: Callable[[PeerBlock], Awaitable[bool]]
+    ) -> None:
+        """A block that it `offered`, or has in its arena. `place` says whether the block was sound."""
+
+        async def conversation(comm: Any) -> bool | None:
+            began, near = perf_counter(), peer.near and self._shm_works
+            answer = await send_recv(comm, wanted=True, near=near, **self._request(peer, key, offered))
+            if not answer:
+                return None
+            data = open_buffer(answer["at"]) if "at" in answer else answer["data"]
+            self._context.add(SECONDS + "peer", max(0.0, perf_counter() - began - answer["waited"]))
+            if data is None:
+                self._give_up_shm(peer)
+            sound = (
+                None if data is None else await place(PeerBlock(answer["contents"], data, answer["digest"]))
+            )
+            await comm.write({"placed": bool(sound)})
+            return sound
+
+        for _ in range(_MOST_DAMAGED):
+            while (sound := await self._talk(peer, conversation)) is None:
+                await asyncio.sleep(_AGAIN_SECONDS)
+            if sound:
+                return
+            self._context.add(RETRY + "digest")
+        raise IntegrityError(
+            f"A block from rank {peer.ref.rank} was damaged on its way to rank {self._ref.rank}, "
+            f"{_MOST_DAMAGED} times over. Check the memory of {peer.ref.node} and {self._ref.node}, and the "
+            "network between them."
+        )
+
+    async def decline(self, peer: Peer, key: int) -> None:
+        """Tell it not to hold a block for this rank, which has it already."""
+        await self._ask(peer, wanted=False, near=False, **self._request(peer, key, offered=True))
+
+    async def _ask(self, peer: Peer, **request: Any) -> Any:
+        while not (answer := await self._talk(peer, lambda comm: send_recv(comm, **request))):
+            await asyncio.sleep(_AGAIN_SECONDS)
+        return answer
+
+    def _request(self, peer: Peer, key: int, offered: bool) -> dict[str, Any]:
+        taker = self._ref.slot if offered else None
+        return {"op": "weights_send_block", "key": key, "taker": taker, **peer.shard}
+
+    def _give_up_shm(self, peer: Peer) -> None:
+        if self._shm_works:
+            logger.warning(
+                "Cannot open the shared memory of worker %s, so its blocks come through a socket. "
+                "Its entry in /proc may not be readable.",
+                peer.ref.node,
+            )
+        self._shm_works = False
+
+    async def _talk(self, peer: Peer, conversation: Callable[[Any], Awaitable[T]]) -> T:
+        """It dials again and again: whether a worker is lost is for the load's supervisor to say."""
+        node = peer.ref.node
+        try:
+            async with asyncio.timeout(self._seconds):
+                while True:
+                    try:
+                        return await self._once(node, conversation)
+                    except OSError:
+                        await asyncio.sleep(_REDIAL_SECONDS)
+        except TimeoutError:
+            raise PeerError(
+                f"Rank {self._ref.rank} on {self._ref.node} had no answer from rank {peer.ref.rank} on "
+                f"{node} for {self._seconds:g} s. Check that the workers can reach each other."
+            ) from None
+
+    async def _once(self, node: str, conversation: Callable[[Any], Awaitable[T]]) -> T:
+        comm = await self._pool.connect(node)
+        try:
+            return await conversation(comm)
+        except BaseException:
+            comm.abort()
+            raise
+        finally:
+            self._pool.reuse(node, comm)
