@@ -136,7 +136,8 @@ def _object_fault(
     tiling, file = item.entry.tiling, storage.stat(item.path)
     obj, lengths = file, [tiling.chunk_bytes] * rows.size
     if isinstance(planned, CompressedObject):
-        obj, lengths = planned._replace(version=file.version), np.frombuffer(planned.lengths, "<u4").tolist()
+        lengths = np.frombuffer(planned.lengths, "<u4").tolist()
+        obj = CompressedObject.of(file, planned.chunk_bytes, lengths)
     end = sum(lengths)
     if file.size != (size := end + trailer_bytes(tiling, cell)):
         return f"has {file.size or 0:,} bytes, not {size:,}"

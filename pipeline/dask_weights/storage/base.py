@@ -80,6 +80,10 @@ class CompressedObject(_CompressedFields, StoredObject):  # type: ignore[misc]
 
     __slots__ = ()
 
+    @classmethod
+    def of(cls, file: StoredObject, chunk_bytes: int, lengths: Any) -> CompressedObject:
+        return cls(file.path, file.size, file.version, chunk_bytes, np.asarray(lengths, "<u4").tobytes())
+
     @property
     def stored(self) -> StoredObject:
         """The same file, with the bytes that it really has."""

@@ -122,9 +122,7 @@ def _packs_of(link: Link) -> tuple[np.ndarray, list[StoredObject]]:
             inside = whole & (rows["object"] == number)
             offsets, first, positions = np.unique(rows["offset"][inside], True, True)
             lengths, shown = rows["length"][inside][first], objects[number]
-            objects[number] = CompressedObject(
-                *shown[:3], tiling.chunk_bytes, lengths.astype("<u4").tobytes()
-            )
+            objects[number] = CompressedObject.of(shown, tiling.chunk_bytes, lengths)
             # Equal tensors share a pack.
             if (offsets != lengths.cumsum() - lengths).any() or shown[3:] not in ((), objects[number][3:]):
                 raise malformed(link.where, f"the compressed chunks of {name!r} do not follow each other")
@@ -149,9 +147,7 @@ def _show_decoded(
                 f"The manifest of {location.label} is malformed: the compressed chunks of tensor "
                 f"{tensor.name!r} do not follow each other. Convert the checkpoint again."
             )
-        objects[number] = CompressedObject(
-            *objects[number], tiling.chunk_bytes, lengths.astype("<u4").tobytes()
-        )
+        objects[number] = CompressedObject.of(objects[number], tiling.chunk_bytes, lengths)
         rows["offset"] = np.arange(rows.size).reshape(rows.shape) * tiling.chunk_bytes
         rows["length"] = tiling.chunk_bytes
 

@@ -24,7 +24,7 @@ MOST_FOLDERS = 20_000
 _CLAIM_BYTES = 1 << 20
 
 
-class Entry(NamedTuple):
+class Subfolder(NamedTuple):
     """A folder below the one that is pruned."""
 
     path: str
@@ -36,9 +36,9 @@ class Entry(NamedTuple):
     nbytes: int = 0
 
 
-def list_entries(target: Output) -> list[Entry]:
+def list_entries(target: Output) -> list[Subfolder]:
     """At any depth, since a store in a folder of its own may need one at the top."""
-    entries: list[Entry] = []
+    entries: list[Subfolder] = []
     paths = _folders("", target.names())
     while paths:
         limits.check_count(len(entries) + len(paths), MOST_FOLDERS, "folders", target.label)
@@ -49,7 +49,7 @@ def list_entries(target: Output) -> list[Entry]:
     return entries
 
 
-def needed_by(entries: Sequence[Entry], leaving: Collection[str]) -> dict[str, str]:
+def needed_by(entries: Sequence[Subfolder], leaving: Collection[str]) -> dict[str, str]:
     """Those of the `leaving` paths that another entry needs, each with such an entry's path."""
     candidates = {entry.place: entry for entry in entries if entry.path in leaving}
     staying, needed = [entry for entry in entries if entry.path not in leaving], {}
@@ -69,7 +69,7 @@ def _folders(prefix: str, names: Sequence[str]) -> list[str]:
     return [prefix + name[:-1] for name in names if name.endswith("/") and name[:-1] not in ("", ".", "..")]
 
 
-def _entry(target: Output, path: str) -> Entry:
+def _entry(target: Output, path: str) -> Subfolder:
     try:
         names = target.storage.listdir(path)
     except NotFoundError:
@@ -77,7 +77,7 @@ def _entry(target: Output, path: str) -> Entry:
     if names is None:
         raise StorageError(f"Cannot list {target.label}/{path}, which may hold a store. Allow listing.")
     location = resolved(target.location, path)
-    entry = Entry(path, OTHER, _place(location), is_link(target, path), names)
+    entry = Subfolder(path, OTHER, _place(location), is_link(target, path), names)
     try:
         if (
             MANIFEST in names

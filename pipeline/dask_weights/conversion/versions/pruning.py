@@ -25,12 +25,13 @@ from dask_weights.conversion.versions.listing import (
     HALF_DELETED,
     THREADS,
     UNFINISHED,
-    Entry,
+    Subfolder,
     is_link,
     list_entries,
     needed_by,
 )
 from dask_weights.errors import ConfigError, NotFoundError, StorageError
+from dask_weights.storage.sources import filesystem
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -87,12 +88,12 @@ def _check_folder(target: Output) -> None:
         raise ConfigError(f"{target.label} is itself a store. Name the folder that holds the versions.")
 
 
-def _age(entry: Entry) -> tuple[list[str], list[int], str]:
+def _age(entry: Subfolder) -> tuple[list[str], list[int], str]:
     """Its series, and its place there. A copy has new times, and a manifest has none, so names decide."""
     return _NUMBER.split(entry.path), list(map(int, _NUMBER.findall(entry.path))), entry.path
 
 
-def _old_versions(versions: Sequence[Entry], keep: int) -> tuple[int, set[str]]:
+def _old_versions(versions: Sequence[Subfolder], keep: int) -> tuple[int, set[str]]:
     """How many series there are, and all but the newest of each. `versions` are in order."""
     series = defaultdict(list)
     for entry in versions:
@@ -111,7 +112,7 @@ def _mark(target: Output, path: str) -> None:
 
 
 def _delete(target: Output, path: str) -> bool:
-    """Whether the folder is now empty. Only files that the manifest lists are deleted."""
+    """Whether no file is left. Only files that the manifest lists are deleted."""
     data = target.get(f"{path}/{PRUNING}", limits.MANIFEST_BYTES)
     if data is None:
         raise StorageError(f"Another prune is at work on {target.label}/{path}. Run one at a time.")
@@ -133,10 +134,9 @@ def _delete(target: Output, path: str) -> bool:
     target.remove(f"{path}/{PRUNING}")
     with suppress(StorageError):
         target.remove_folder(path)
-    try:
-        return not target.storage.listdir(path)
-    except NotFoundError:
-        return True
+    fs, root = filesystem(target.location)
+    fs.invalidate_cache()
+    return not fs.find(posixpath.join(root, path))  # not a listing, in which some servers show empty folders
 
 
 def _files_of(manifest: Manifest) -> list[list[str]]:
