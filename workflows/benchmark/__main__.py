@@ -40,7 +40,8 @@ CASES = {
         *(remote.s3_plain, footprint.memory, speed.one_thread),
         *(network.slow_server, network.failing_requests, network.stragglers, network.bytes_read),
         *(compression.compressed_size, compression.compressed_link),
-        *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning, gpu.gpu),
+        *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning),
+        *(gpu.gpu, gpu.gpu_peers, gpu.gpu_paths),
         *(pretrained.first_token, pretrained.first_token_s3, pretrained.pretrained_footprint),
         *(pretrained.lazy_tensors, frameworks.attach),
         *(vllm.vllm_cold, vllm.vllm_s3, vllm.vllm_costs),
@@ -67,13 +68,15 @@ def parse(arguments):
     add("--peers", type=_names([*PEERS, "none"]), default=PEERS, help=f"some of {','.join(PEERS)}, or none")
     options = parser.parse_args(arguments)
 
-    options.cases = options.cases or [name for name in CASES if name != "gpu" or options.device == "cuda"]
+    for_gpus = [name for name in CASES if name.startswith("gpu")]
+    allowed = [name for name in CASES if name not in for_gpus or options.device == "cuda"]
+    options.cases = options.cases or allowed
     if options.repeats < 1 or options.size < 1:
         parser.error("--repeats and --size must be positive.")
     if options.device == "cuda" and not visible_gpus():
         parser.error("--device cuda needs an NVIDIA GPU and CuPy, and no GPU is visible.")
-    if "gpu" in options.cases and options.device != "cuda":
-        parser.error("The gpu case needs a GPU and --device cuda.")
+    if refused := [name for name in options.cases if name not in allowed]:
+        parser.error(f"The {refused[0]} case needs a GPU and --device cuda.")
     if not shutil.which(options.peers_python):
         parser.error(f"--peers-python {options.peers_python} is not an executable.")
     options.work_dir = options.work_dir.resolve()

@@ -26,6 +26,11 @@ def tasks_that_read_nothing():
         yield
 
 
+def casts_on_the_host():
+    """For loads onto a GPU in this process."""
+    return patch("dask_weights.memory.cuda.writer.LEAST_GPU_CAST", 1 << 62)
+
+
 # These import late, because an earlier release has other modules.
 def opened(folder):
     from dask_weights.checkpoint.open import open_checkpoint

@@ -10,11 +10,11 @@ INK, FAINT = "#1c2430", "#68727f"
 
 
 def draw(results, path):
-    from matplotlib.figure import Figure
-
     cases = [results[name] for name in PLOTTED if name in results and best_entrants(results[name])]
     if not cases:
         return
+    from matplotlib.figure import Figure
+
     rows = [cases[start : start + 2] for start in range(0, len(cases), 2)]
     bars = [max(len(best_entrants(case)) for case in row) for row in rows]
     figure = Figure(figsize=(12, 1 + sum(0.7 + 0.25 * count for count in bars)), layout="constrained")

@@ -13,8 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import trustme
-
 from workflows.testbed.servers import HOST, S3Server, free_ports, guard, s3_server
 
 _NGINX = """
@@ -50,6 +48,8 @@ class Certificates:
 
     @classmethod
     def write(cls, folder):
+        import trustme
+
         made, authority = cls(Path(folder, "authority.pem"), Path(folder, "server.pem")), trustme.CA()
         authority.cert_pem.write_to_path(made.authority)
         authority.issue_cert(HOST, "localhost").private_key_and_cert_chain_pem.write_to_path(made.server)

@@ -1,34 +1,93 @@
 """A load onto a GPU, against the peers and against what the host and the bus can carry."""
 
+import functools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
+import numpy as np
+
+import dask_weights as dw
 from workflows.benchmark.bench import OURS
 from workflows.benchmark.cases.speed import against_peers, local_race
 from workflows.benchmark.checkpoints import FILE
 from workflows.benchmark.crew import threads_each
+from workflows.benchmark.digests import compare, digest
+from workflows.benchmark.internals import casts_on_the_host
 from workflows.benchmark.outcome import Figure, Outcome
 from workflows.benchmark.page_cache import make_warm
-from workflows.benchmark.race import fastest
+from workflows.benchmark.race import Entrant, race, ratio
 
 _STEP = 8 << 20
 
 
 def gpu(bench):
-    """Store, page cache warm, whole model onto a GPU"""
-    entrants, nbytes = local_race(bench, 1, {OURS: bench.model.store}), bench.model.llama.nbytes
-    make_warm(bench.model.safetensors)
-    upload = max(pinned_upload_rate(nbytes) for _ in range(3))
-    read = max(host_read_rate(bench.model.safetensors / FILE) for _ in range(3))
-    ours = fastest(entrants, name=OURS)
+    """Store, page cache warm, whole model onto a GPU, against the bus and the host"""
+    model, warm = bench.model, functools.partial(make_warm, bench.model.store)
+    entrants = [bench.ours(bench.cluster(1), model.store, "dw.load", warm), _here("dw.load_rank", model)]
+    race(entrants, bench.repeats)
+    make_warm(model.safetensors)
+    upload = max(pinned_upload_rate(model.llama.nbytes) for _ in range(3))
+    read = max(host_read_rate(model.safetensors / FILE) for _ in range(3))
     figures = [
         Figure("pinned upload rate", upload / 1e9, "GB/s"),
         Figure("host read rate", read / 1e9, "GB/s"),
-        Figure("of the lower of the two", ours and 100 * nbytes / ours.median / min(upload, read), "%", 85),
-        against_peers(entrants, 1),
+    ]
+    for ours in entrants:
+        rate = ours.median and model.llama.nbytes / ours.median
+        figures += [
+            Figure(ours.name, rate and rate / 1e9, "GB/s"),
+            Figure(f"{ours.name}, of the lower of the two", rate and 100 * rate / min(upload, read), "%", 85),
+        ]
+    return Outcome(figures, entrants)
+
+
+def gpu_peers(bench):
+    """Store, page cache warm, whole model onto a GPU, against the peers"""
+    entrants = local_race(bench, 1, {OURS: bench.model.store})
+    return Outcome([against_peers(entrants, 1)], entrants)
+
+
+def gpu_paths(bench):
+    """Casts and a compressed store onto a GPU, at a quarter of the size"""
+    model, compressed = bench.model_of(bench.options.size // 4), bench.scratch() / "compressed.zarr"
+    dw.convert(model.safetensors, compressed, compress=True)
+    entrants = [
+        _here("plain", model),
+        _here("compressed", model, compressed),
+        _here("cast to float32 on the GPU", model, dtype="float32"),
+        _here("cast to float32 on the host", model, dtype="float32", within=casts_on_the_host),
+    ]
+    plain, decoded, on_gpu, on_host = race(entrants, bench.few_repeats)
+    figures = [
+        Figure("compressed: time over the plain store's", ratio(decoded, plain)),
+        Figure("speed of casting on the GPU over casting on the host", ratio(on_host, on_gpu), at_least=1),
     ]
     return Outcome(figures, entrants)
+
+
+def _here(name, model, source=None, dtype=None, within=nullcontext):
+    """`dw.load_rank` in this process as an entrant."""
+    source = source or model.store
+
+    def stored(array):
+        """bfloat16 is the upper half of a float32, and a right cast leaves the lower half zero."""
+        values = array.get()
+        if dtype and not values.view(np.uint16)[..., ::2].any():
+            return values.view(np.uint16)[..., 1::2]
+        return values
+
+    def run():
+        make_warm(source)
+        with within():
+            began = time.perf_counter()
+            shard = dw.load_rank(source, device="cuda", dtype=dtype)
+            seconds = time.perf_counter() - began
+        compare([{name: digest(stored(array)) for name, array in shard.items()}], model.expected())
+        return seconds
+
+    return Entrant(name, "ours", run)
 
 
 def pinned_upload_rate(nbytes):

@@ -50,14 +50,15 @@ class Queue:
 
     @property
     def issued(self):
-        return self.done + len(self.work)
+        with machine.lock:
+            return self.done + len(self.work)
 
     def run(self, until):
         with machine.lock:
             machine.check("synchronize")
             while self.done < until:
-                self.done += 1
                 self.work.popleft()()
+                self.done += 1  # only now, as `Event.done` looks without the lock
 
 
 class Machine:

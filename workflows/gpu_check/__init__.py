@@ -1,0 +1,1 @@
+"""One command that gathers the evidence from a machine with a GPU."""
