@@ -129,6 +129,24 @@ def test_a_failed_load_names_the_rank_at_fault_and_not_the_one_furthest_behind(c
     assert overview(load.record.snapshot())["slowest"] == rank
 
 
+def test_ranks_that_wait_for_their_turn_are_neither_stalled_nor_slow():
+    described = description(kind="reload")
+    later = [planned | {"copied": True} for planned in described["ranks"][2:]]
+    described["ranks"][2:] = [planned | {"turn": None} for planned in later]
+    load = Scripted(described)
+    view = overview(load.run(8, [4, 4, 0, 0]))
+    assert view["diagnosis"]["sentence"].endswith("s3://models/llama. 2 more ranks will follow.")
+    assert (view["diagnosis"]["blamed"], view["slowest"], view["seconds_left"]) == ((), 0, None)
+    load.run(2, [4, 4, 0, 0])
+    load.record.step([{"rank": 2}, {"rank": 3}])
+    view = overview(load.run(1, [0, 0, 10, 10]))
+    assert (view["diagnosis"]["blamed"], view["rate"], view["seconds_left"]) == ((), 20 * MIB, 3)
+    assert view["node_rates"][0] == [0] * 20 + [10 * MIB] * 2
+    assert "No rank has finished a read from other workers" in diagnose(load.run(6, [0] * 4))
+    load.run(3, [0, 0, 10, 10])
+    assert diagnose(load.end()).startswith("No rank stood out")
+
+
 def test_an_even_load_blames_the_phase_and_no_node():
     load = Scripted(description())
     assert diagnose(load.record.snapshot()) == "Waiting for the first bytes from s3://models/llama."

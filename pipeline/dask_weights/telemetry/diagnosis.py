@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from dask_weights import progress
-from dask_weights.telemetry.pace import Pace, paces
+from dask_weights.telemetry.pace import Pace, one_step, paces
 from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.telemetry.statistics import phase_seconds
 from dask_weights.text import byte_size, counted, duration, printable
@@ -50,6 +50,8 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         return Diagnosis(printable(_operation(snapshot) + "."))
     if lost := [pace for pace in ranked if pace.lost]:
         return Diagnosis(printable(_lost(snapshot, lost) + "."), "failed", _numbers(lost))
+    waiting = sum(pace.rank["turn"] is None for pace in ranked)
+    ranked = one_step(snapshot, ranked)
     stalled = [pace for pace in ranked if pace.stalled]
     # Ranks that share reads all stall with the one whose worker has stopped.
     if quiet := [pace for pace in stalled if pace.rank["worker_silence"] >= QUIET]:
@@ -66,6 +68,8 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         text = _straggling(snapshot, slow, ranked[len(slow) :])
     else:
         text = _even(snapshot, ranked)
+    if waiting and snapshot["state"] == "loading":
+        text += f". {counted(waiting, 'more rank')} will follow"
     return Diagnosis(printable(text + "."), "slow" if slow else "fine", _numbers(slow))
 
 
@@ -93,6 +97,8 @@ def _lost(snapshot: Snapshot, lost: list[Pace]) -> str:
     rank, live = lost[0].rank, snapshot["state"] == "loading"
     text = f"Rank {rank['rank']} {'is' if live else 'was'} lost: {node_label(rank)} {rank['lost']}"
     outcome = "is waiting for a spare or restarted worker" if live else "ended with the other ranks"
+    if live and snapshot["kind"] == "reload":
+        outcome = "needs a spare worker for it, unless another replica is whole"
     return f"{text}{_company(lost, 'were lost')}. The {_noun(snapshot)} {outcome}"
 
 
@@ -139,7 +145,7 @@ def _stalled(snapshot: Snapshot, stalled: list[Pace], total: int) -> str:
     worst = stalled[0]
     if len(stalled) == total > 1:
         quiet = duration(min(pace.silence for pace in stalled))
-        source = _origin(snapshot, "source")
+        source = _supplier(snapshot, stalled)
         return f"No rank has finished a read from {source} for {quiet}{_retries(snapshot['counts'])}"
     text = f"Rank {_who(worst)} has finished no read for {duration(worst.silence)}"
     if worst.rank["began"] is None:
@@ -174,7 +180,7 @@ def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
     counts, live = snapshot["counts"], snapshot["state"] == "loading"
     phases = phase_seconds(counts)
     if live and not snapshot["placed_bytes"]:
-        return f"Waiting for the first bytes from {_origin(snapshot, 'source')}{_retries(counts)}"
+        return f"Waiting for the first bytes from {_supplier(snapshot, ranked)}{_retries(counts)}"
     if not phases:
         unchanged = counts.get(progress.REUSED_BYTES, 0)
         return (
@@ -242,6 +248,11 @@ def _reading(snapshot: Snapshot, counts: dict[str, float]) -> str:
             text += f"{which} gives a reader {byte_size(rates[worst])}/s"
             text += f" against {byte_size(rates[best])}/s from {'the source' if best == 'source' else best}"
     return text
+
+
+def _supplier(snapshot: Snapshot, some: list[Pace]) -> str:
+    """Storage is not to blame for ranks that are copied from their peers."""
+    return "other workers" if all(pace.rank["copied"] for pace in some) else _origin(snapshot, "source")
 
 
 def _origin(snapshot: Snapshot, name: str) -> str:

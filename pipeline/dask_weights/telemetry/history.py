@@ -31,6 +31,8 @@ class History:
         if load not in self.loads:
             ranks = partial(self._ranks_of, description.get("model") or "")
             self.loads[load] = LoadRecord(description, self._worker_name, model_ranks=ranks)
+        else:
+            self.loads[load].step(description["ranks"])
         return self.loads[load]
 
     def refused(self, description: Mapping[str, Any], error: str) -> Snapshot:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_weights import progress
@@ -37,6 +37,15 @@ class Pace:
         return not self.done and bool(self.rank["lost"])
 
 
+def one_step(snapshot: Snapshot, ranked: list[Pace]) -> list[Pace]:
+    """Ranks to compare, timed from their turn: those of the latest step, or in the end of the longest."""
+    started = [pace for pace in ranked if pace.rank["turn"] is not None]
+    started = [replace(pace, finish=pace.finish - pace.rank["turn"]) for pace in started]
+    live = snapshot["state"] == "loading"
+    chosen = max(started, key=lambda pace: pace.rank["turn"] if live else pace.finish, default=None)
+    return [pace for pace in started if chosen and pace.rank["turn"] == chosen.rank["turn"]]
+
+
 def paces(snapshot: Snapshot) -> list[Pace]:
     """One for each rank, the one that finishes last first."""
     now, live = snapshot["seconds"], snapshot["state"] == "loading"
@@ -52,6 +61,11 @@ def seconds_left(snapshot: Snapshot, ranked: list[Pace]) -> float | None:
     return left if ranked[0].watched >= SETTLED or left <= FORESIGHT * ranked[0].watched else None
 
 
+def start_of(rank: dict[str, Any]) -> float:
+    """When it started, or started again after a move."""
+    return float(max([rank["turn"] or 0.0, *rank["moved_at"]]))
+
+
 def burst_seconds(counts: dict[str, float]) -> float:
     """Readers that start together end together. A mean over less than this would show that rhythm."""
     reads = max(1, counts.get(progress.REQUESTS, 0), counts.get(progress.SOURCE_BYTES, 0) / _PIECE_BYTES)
@@ -62,7 +76,9 @@ def _pace(rank: dict[str, Any], now: float, live: bool, ended_well: bool) -> Pac
     placed, left = rank["placed_bytes"], rank["bytes_kept"] - rank["placed_bytes"]
     if rank["lost"] and (left or not ended_well):
         return Pace(rank, False, 0.0, math.inf, 0.0)
-    since = max(rank["moved_at"], default=0.0)
+    if rank["turn"] is None:
+        return Pace(rank, False, 0.0, math.inf, 0.0)
+    since = start_of(rank)
     watched = now - since
     if ended_well or not left:
         finish = rank["timeline"][-1][0]

@@ -48,6 +48,8 @@ _RANK_DEFAULTS: dict[str, Any] = {
     "partitions": 0,
     "tasks": 0,
     "layers": {},
+    "copied": False,  # from another rank's memory
+    "turn": 0.0,  # when it was told to start; None while it waits for a later step, as in a rolling reload
 }
 
 
@@ -200,6 +202,15 @@ class LoadRecord:
         """For a rank that plans for itself, and tells its node and its sizes when it starts."""
         self._ranks[planned["rank"]].planned |= planned
         self._sums = None
+
+    def step(self, ranks: Iterable[Mapping[str, Any]]) -> None:
+        """The turn of these ranks has come, and only now is it known what they will read."""
+        now = self.seconds
+        for planned in ranks:
+            if (rank := self._ranks.get(planned["rank"])) and rank.planned["turn"] is None:
+                self.replan({**planned, "turn": now})
+                rank.heard = now
+                rank.timeline.add(now, 0)
 
     def settle(self, rank: int) -> None:
         """Such a rank is done. Its sizes were estimates, and what it has placed is all that there is."""

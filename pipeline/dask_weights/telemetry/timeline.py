@@ -44,17 +44,19 @@ def placed_at(points: Points, at: float) -> float:
 def steady_rates(points: Points, seconds: float, bins: int, window: float, going_on: bool) -> list[float]:
     """`rates`, averaged over `window` seconds, as bytes are counted only when their read ends.
 
-    Nothing is spread past the last point. If the work is `going_on`, its latest rate stands until now.
+    Nothing is spread before the start or past the last point.
+    If the work is `going_on`, its latest rate stands until now.
     """
     found, width = rates(points, seconds, bins), seconds / bins
-    total = sum(found)
-    if not total:
+    if not any(found):
         return found
-    active = max(1, min(bins, math.ceil(points[-1][0] / width)))
-    size, sums = max(1, min(active, round(window / width))), [0.0, *accumulate(found)]
-    starts = [min(max(0, index - size // 2), active - size) for index in range(active)]
+    idle = max(0, next(index for index, point in enumerate(points) if point[1]) - 1)
+    first = min(bins - 1, int(points[idle][0] / width))
+    end = max(first + 1, min(bins, math.ceil(points[-1][0] / width)))
+    size, sums = max(1, min(end - first, round(window / width))), [0.0, *accumulate(found)]
+    starts = [min(max(first, index - size // 2), end - size) for index in range(first, end)]
     means = [(sums[start + size] - sums[start]) / size for start in starts]
-    return means + [means[-1] * going_on] * (bins - active)
+    return [0.0] * first + means + [means[-1] * going_on] * (bins - end)
 
 
 def rates(points: Points, seconds: float, bins: int) -> list[float]:

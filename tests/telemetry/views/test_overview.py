@@ -99,7 +99,9 @@ def test_a_large_models_losses_and_replicas_take_few_lines():
     info = model_info(description(ranks=64), "degraded") | {"auto_repair": True, "repair_error": "No\nspare."}
     for rank in info["ranks"][:8] + info["ranks"][10::2]:
         rank |= {"alive": False, "lost": "died or left the cluster"}
-    info["replicas"] = [{"state": "ready", "source": f"s3://{'ab'[n > 2]}/model"} for n in range(8)]
+    info["replicas"] = [
+        {"state": "ready", "source": f"s3://{'ab'[n > 2]}/model", "version": int(n > 2)} for n in range(8)
+    ]
     entry = model_entry(info)
     assert entry["warning"] == (
         "llama is degraded. Lost ranks 0-7, 10, 12, 14, 16, 18 and 22 more, whose workers each died or left "

@@ -175,8 +175,8 @@ def test_selected_text_waits_a_little_and_then_catches_up(page, site, telemetry)
 def test_all_that_is_shown_is_true_legible_and_in_the_window(page, site, telemetry, tmp_path):
     load = troubled_load()
     replicas = [
-        {"state": "ready", "source": "s3://run/step-2"},
-        {"state": "degraded", "source": "s3://run/step-1"},
+        {"state": "ready", "source": "s3://run/step-2", "version": 2},
+        {"state": "degraded", "source": "s3://run/step-1", "version": 1},
     ]
     models = {state: model_info(load.described, state) for state in ("ready", "loading", "mixed", "unusable")}
     models["degraded"] = load.model | {"state": "degraded", "replicas": replicas, "auto_repair": True}

@@ -49,19 +49,21 @@ def model_entry(info: Info) -> dict[str, Any]:
 
 def replica_groups(info: Info) -> list[dict[str, str]]:
     """Which replicas are in which state and hold what. Empty if they are all alike."""
-    groups: dict[tuple[str, str], list[int]] = {}
+    groups: dict[tuple[str, str, Any], list[int]] = {}
     for number, replica in enumerate(info.get("replicas", ())):
-        groups.setdefault((replica["state"], replica["source"] or ""), []).append(number)
-    sources = {source for _, source in groups}
+        groups.setdefault((replica["state"], replica["source"] or "", replica["version"]), []).append(number)
+    sources = {source for _, source, _ in groups}
+    # A folder that was written over gives two versions of one name.
+    twice = len({key[1:] for key in groups if key[1]}) > len(sources - {""})
     name = _last_part if len(set(map(_last_part, sources))) == len(sources) else printable
     return [
         {
             "name": _numbered("Replica", numbers),
             "state": state,
             "source": printable(source),
-            "holds": f"{state}, {name(source)}" if source else state,
+            "holds": f"{state}, {name(source)}{f' (version {version})' * twice}" if source else state,
         }
-        for (state, source), numbers in groups.items()
+        for (state, source, version), numbers in groups.items()
         if len(groups) > 1
     ]
 
@@ -84,11 +86,13 @@ def _activity(info: Info) -> str | None:
         return _CHANGES[info["changing"]]
     if not info.get("auto_repair"):
         return "It stays so until it is repaired" if info["state"] in _STATES else None
-    if all(rank["alive"] for rank in info["ranks"]):
+    if info["state"] == "mixed":
+        return "It stays so until it is reloaded or repaired"
+    if info["state"] not in _STATES:
         return "It repairs lost ranks by itself"
     if error := info.get("repair_error"):
         return f"It cannot repair itself yet: {printable(' '.join(error.split()))}"
-    return "It will repair itself once a worker is free"
+    return "It will repair itself"
 
 
 def _numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dask_weights import progress
 from dask_weights.telemetry.diagnosis import examine, node_label
-from dask_weights.telemetry.pace import Pace, burst_seconds, paces, seconds_left
+from dask_weights.telemetry.pace import Pace, burst_seconds, one_step, paces, seconds_left, start_of
 from dask_weights.telemetry.record import Snapshot, is_load, labelled
 from dask_weights.telemetry.statistics import MEANINGS, distributed_stats, grouped_seconds, phase_seconds
 from dask_weights.telemetry.timeline import steady_rates
@@ -50,7 +50,9 @@ def overview(snapshot: Snapshot, timelines: bool = False) -> dict[str, Any]:
     left = seconds_left(snapshot, ranked)
     rate = sum(pace.rate for pace in ranked if not pace.done) if live else stats.throughput()
     order = {rank: place for place, rank in enumerate(diagnosis.blamed)}
-    ranked = sorted(ranked, key=lambda pace: order.get(pace.rank["rank"], len(order)))
+    compared = {pace.rank["rank"] for pace in one_step(snapshot, ranked)}
+    ranked = sorted(ranked, key=lambda pace: pace.rank["rank"] not in compared)
+    ranked.sort(key=lambda pace: order.get(pace.rank["rank"], len(order)))
     by_node: dict[str, list[Pace]] = {}  # slowest first
     for pace in ranked:
         by_node.setdefault(pace.rank["node"], []).append(pace)
@@ -125,7 +127,7 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
         counts = counts | {key: counts.get(key, 0) + n for key, n in rank["counts"].items()}
     busy = [pace for pace in group if not pace.done] if live else []
     placed, capacities = sum(rank["placed_bytes"] for rank in ranks), [rank["capacity"] for rank in ranks]
-    seconds = max(r["timeline"][-1][0] for r in ranks) - min(max(r["moved_at"], default=0) for r in ranks)
+    seconds = max(r["timeline"][-1][0] for r in ranks) - min(map(start_of, ranks))
     mean = placed / seconds if seconds > 0 else 0
     return {
         "node": printable(ranks[0]["node"]),
@@ -133,6 +135,7 @@ def _node(group: list[Pace], live: bool) -> dict[str, Any]:
         "ranks": sorted(rank["rank"] for rank in ranks),
         "device": printable(ranks[0]["device"]),
         "lost": next((printable(pace.rank["lost"]) for pace in group if pace.lost), None),
+        "waiting": live and all(rank["turn"] is None for rank in ranks),
         "placed_bytes": placed,
         "bytes_kept": sum(rank["bytes_kept"] for rank in ranks),
         "capacity": max(capacities) if all(capacities) else None,  # a node's ranks share one device
