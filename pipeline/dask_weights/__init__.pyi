@@ -16,6 +16,7 @@ from .api.resident import (
     telemetry_of as telemetry_of,
     unload as unload,
 )
+from .api.save import SaveResult as SaveResult, save as save
 from .api.verify import VerifyResult as VerifyResult, verify as verify
 from .api.versions import DiffResult as DiffResult, PruneResult as PruneResult, diff as diff, prune as prune
 from .checkpoint.folder import Folder as Folder

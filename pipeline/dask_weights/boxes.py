@@ -40,6 +40,20 @@ def with_dim(box: Box, dim: int, start: int, stop: int) -> Box:
     return (*box[:dim], (start, stop), *box[dim + 1 :])
 
 
+def without(box: Box, hole: Box) -> list[Box]:
+    """What is left of `box`, as boxes that do not overlap."""
+    common = intersect(box, hole)
+    if common is None:
+        return [box]
+    rest = []
+    for dim, (start, stop) in enumerate(common):
+        for low, high in ((box[dim][0], start), (stop, box[dim][1])):
+            if low < high:
+                rest.append(with_dim(box, dim, low, high))
+        box = with_dim(box, dim, start, stop)
+    return rest
+
+
 def selection(box: Box) -> tuple:
     """The box as an array index that gives a view, even of a scalar."""
     return (*[slice(start, stop) for start, stop in box], ...)

@@ -92,7 +92,7 @@ def _match(
 
     sources, missing = {}, []
     for names in aliases.values():
-        relatives = [other for tie in ties if not tie.isdisjoint(names) for other in sorted(tie)]
+        relatives = [other for tie in ties if set(tie) & set(names) for other in sorted(tie)]
         donor = next((name for name in names + relatives if name in found), None)
         if donor is None:
             missing += names
@@ -182,21 +182,21 @@ def _views(
             for placed in boxes
             if volume(placed.box)
         )
-        yield sliced(source, shape, parts), _view(target.array, bounds, dims)
+        yield sliced(source, shape, parts), stored_view(target.array, bounds, dims)
 
 
 def _span(ranges: Sequence[tuple[int, int]]) -> tuple[int, int]:
     return min(start for start, _ in ranges), max(stop for _, stop in ranges)
 
 
-def _view(array: Any, bounds: Sequence[tuple[int, int]], dims: Sequence[int | None]) -> Any:
+def stored_view(array: Any, bounds: Sequence[tuple[int, int]], dims: Sequence[int | None]) -> Any:
     """That region of `array`, with its dims in their stored order."""
     if list(dims) == list(range(len(dims))) and list(bounds) == [(0, size) for size in array.shape]:
         return array
-    # Only a module's tensors are ever rearranged, so this is torch.
     region = array[tuple(a if dim is None else slice(a, b) for (a, b), dim in zip(bounds, dims, strict=True))]
     kept = [dim for dim in dims if dim is not None]
-    return region.permute([kept.index(dim) for dim in range(len(kept))])
+    # Only a module's tensors are ever transposed, so that is torch.
+    return region if kept == sorted(kept) else region.permute([kept.index(dim) for dim in sorted(kept)])
 
 
 def _describe_missing(

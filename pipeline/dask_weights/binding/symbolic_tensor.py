@@ -103,6 +103,16 @@ class SymbolicTensor:
         )
         return SymbolicTensor(_insert(self.shape, dim, 1), tuple(boxes))
 
+    def squeeze(self, dim: int) -> SymbolicTensor:
+        dim = range(self.ndim)[dim]
+        if self.shape[dim] != 1:
+            return self
+        boxes = (
+            placed._replace(place=_drop(placed.place, dim), dims=_drop(placed.dims, dim))
+            for placed in self.boxes
+        )
+        return SymbolicTensor(_drop(self.shape, dim), tuple(boxes))
+
     @staticmethod
     def cat(tensors: Sequence[SymbolicTensor], dim: int = 0) -> SymbolicTensor:
         dim = range(tensors[0].ndim)[dim]
@@ -124,7 +134,7 @@ class SymbolicTensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ not in ("cat", "stack", "chunk", "split", "transpose", "unsqueeze"):
+        if function.__name__ not in ("cat", "stack", "chunk", "split", "transpose", "squeeze", "unsqueeze"):
             return NotImplemented
         kwargs = dict(kwargs or {})
         if "split_size_or_sections" in kwargs:
@@ -134,6 +144,10 @@ class SymbolicTensor:
 
 def _put(items: tuple, position: int, item: Any) -> tuple:
     return (*items[:position], item, *items[position + 1 :])
+
+
+def _drop(items: tuple, position: int) -> tuple:
+    return (*items[:position], *items[position + 1 :])
 
 
 def _insert(items: tuple, position: int, item: Any) -> tuple:

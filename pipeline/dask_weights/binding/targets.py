@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_weights.binding.dtensors import Runs, is_dtensor, length, local_runs
+from dask_weights.binding.dtensors import Runs, is_dtensor, local_runs
 from dask_weights.binding.torch_private import is_wrapper, uncompiled, uncompiled_name
 from dask_weights.boxes import Shape
 from dask_weights.errors import ConfigError
@@ -73,23 +73,24 @@ def collect(into: Any) -> dict[str, CallerTensor]:
     return {name: by_object[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _module_tensors(module: Any) -> dict[str, Any]:
+def module_state(module: Any) -> dict[str, Any]:
     """Parameters and persistent buffers, under the names that the module would save them by."""
     state = module.state_dict(keep_vars=True)
+    return {uncompiled_name(name): state[name] for name in state if name.rpartition(".")[2] != "_extra_state"}
+
+
+def _module_tensors(module: Any) -> dict[str, Any]:
+    state = module_state(module)
     own = set(map(id, module.parameters()))
     if not own.issuperset(map(id, state.values())):
         own.update(map(id, module.buffers()))
-    tensors = {}
     for name, tensor in state.items():
-        if name.rpartition(".")[2] == "_extra_state":
-            continue
         if id(tensor) not in own:
             raise ConfigError(
                 f"Cannot fill {name}: the module's state_dict() makes it up rather than holding it, as "
                 "FSDP1 and quantised layers do. Use load_state_dict(dict(dw.iter_weights(source))) instead."
             )
-        tensors[uncompiled_name(name)] = tensor
-    return tensors
+    return state
 
 
 def _target(name: str, tensor: Any) -> CallerTensor:
@@ -124,12 +125,7 @@ def _torch_target(name: str, tensor: Any) -> CallerTensor:
             "Copy into it from dw.iter_weights(source) instead."
         )
     _refuse_broadcast(name, local.shape, local.stride())
-    runs = local_runs(name, tensor) if distributed else None
-    if runs is not None and tuple(map(length, runs)) != tuple(local.shape):
-        raise ConfigError(
-            f"Cannot fill {name}: its placements {tensor.placements} give this rank shape "
-            f"{list(map(length, runs))}, but its local tensor has shape {list(local.shape)}."
-        )
+    runs = local_runs(f"Cannot fill {name}", tensor, local.shape) if distributed else None
     dtype = str(local.dtype).removeprefix("torch.")
     return CallerTensor(local.detach(), tuple(tensor.shape), dtype, runs, distributed)
 

@@ -1,11 +1,12 @@
-"""From the names on disk to a transformers model's parameters, by transformers' own conversion mapping.
+"""Between the names on disk and a transformers model's parameters, by transformers' own conversion mapping.
 
-This is the one module of `into=` that uses parts of transformers which it does not promise to keep.
+This is the one module of `into=` and `save` that uses parts of transformers which it does not promise to keep.
 """
 
 from __future__ import annotations
 
 import copy
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -20,11 +21,14 @@ def is_transformers_model(module: Any) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def declared_ties(model: Any) -> list[set[str]]:
-    """Groups of names that the model means to be one tensor; `to_empty` and sharding often part them."""
-    groups: dict[str, set[str]] = {}
+def declared_ties(model: Any) -> list[list[str]]:
+    """Groups of names that the model means to be one tensor; `to_empty` and sharding often part them.
+
+    The first of each is the one that transformers stores.
+    """
+    groups: dict[str, list[str]] = {}
     for follower, leader in (getattr(model, "all_tied_weights_keys", None) or {}).items():
-        groups.setdefault(leader, {leader}).add(follower)
+        groups.setdefault(leader, [leader]).append(follower)
     return list(groups.values())
 
 
@@ -64,6 +68,38 @@ def rename(
             if name in own:
                 _claim(made, name, symbolic)
     return made
+
+
+def as_saved(model: Any, own: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
+    """The tensors that `save_pretrained` would write, each as boxes of the model's `own`."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return dict(own)
+    try:
+        saved = revert_weight_conversion(without_fsdp(model), dict(own))  # type: ignore[arg-type]
+        if not all(isinstance(value, SymbolicTensor) for value in saved.values()):
+            raise TypeError("the result is computed")
+    except (TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
+        raise PlanError(
+            f"Cannot save this {model.config.model_type} model under the names on disk: transformers does "
+            f"more than join, split and transpose to get them ({error}). Use its save_pretrained, and "
+            "convert that folder."
+        ) from error
+    return saved  # type: ignore[return-value]
+
+
+def saved_settings(model: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The config and the other files that `save_pretrained` would write. The model is left as it is."""
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(without_fsdp(model)).__name__]
+    if floating := next((each.dtype for each in model.parameters() if each.is_floating_point()), None):
+        config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(floating).removeprefix("torch.")
+    if not model.can_generate() or model.generation_config is None:
+        return config, {}
+    generation = copy.copy(model.generation_config)
+    generation.compile_config = None
+    return config, {"generation_config.json": generation.to_json_string().encode()}
 
 
 def _convert(model: Any, key: str, converter: Any, shape: tuple[int, ...]) -> dict[str, SymbolicTensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from dask_weights.boxes import Box, Shape, intersect, volume, whole, with_dim
+from dask_weights.boxes import Box, Shape, volume, whole, without
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.models.slices import TensorSlice
 
@@ -53,18 +53,5 @@ def uncovered(piece: TensorSlice) -> list[Box]:
     gaps = [whole(piece.shape)]
     for box, offset in piece.parts:
         covered = tuple((at, at + stop - start) for at, (start, stop) in zip(offset, box, strict=True))
-        gaps = [rest for gap in gaps for rest in _without(gap, covered)]
+        gaps = [rest for gap in gaps for rest in without(gap, covered)]
     return gaps
-
-
-def _without(box: Box, hole: Box) -> list[Box]:
-    common = intersect(box, hole)
-    if common is None:
-        return [box]
-    rest = []
-    for dim, (start, stop) in enumerate(common):
-        for low, high in ((box[dim][0], start), (stop, box[dim][1])):
-            if low < high:
-                rest.append(with_dim(box, dim, low, high))
-        box = with_dim(box, dim, start, stop)
-    return rest

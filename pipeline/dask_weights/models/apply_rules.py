@@ -22,7 +22,7 @@ from dask_weights.models.quantization.schemes import (
     quantization_config,
 )
 from dask_weights.models.quantization.stacked import Expert, serves_all_experts, takes_leaf
-from dask_weights.models.rules import Rule, RuleSource, Settings, uncut, whole_floats
+from dask_weights.models.rules import Rule, RuleSource, Settings, TooSmallError, uncut, whole_floats
 
 Module = Mapping[str, StoredTensor]  # the tensors under one rule's name, by what follows it
 
@@ -48,6 +48,7 @@ class Cutter:
         self._method = None if self._quantization is None else method_of(self._quantization)
         self._scheme = next((scheme for scheme in schemes if self._method in scheme.methods), None)
         self._known: dict[object, dict[str, Treatment]] = {}
+        self.too_small: list[str] = []
 
     def treat(
         self, rules: Mapping[str, Match[Rule]], tensors: Mapping[str, StoredTensor]
@@ -87,11 +88,11 @@ class Cutter:
         return self._known[key]
 
     def _treat(self, rule: Rule, leaf: str, module: Module) -> Treatment:
-        experts = 0
-        if rule.stacked and serves_all_experts(leaf, module[leaf]):
+        experts, tensor = 0, module[leaf]
+        if rule.stacked and serves_all_experts(leaf, tensor):
             return Treatment()
         try:
-            experts = self._experts(rule, module[leaf])
+            experts = self._experts(rule, tensor)
             if rule.kind == "uncut":
                 raise PlanError(rule.reason)
             if rule.kind == "whole":
@@ -102,6 +103,8 @@ class Cutter:
             cut, add_after_reduce = self._cut(expert.rule, leaf, expert.tensors)
             return Treatment(cut and expert.in_stack(leaf, cut), add_after_reduce, None, experts)
         except PlanError as error:
+            if isinstance(error, TooSmallError):
+                self.too_small.append(f"{tensor.name} is too small: {error}.")
             return Treatment(None, False, str(error), experts, understood=rule.experts is None or experts > 0)
 
     def _experts(self, rule: Rule, tensor: StoredTensor) -> int:
@@ -109,7 +112,8 @@ class Cutter:
             return 0
         count = self._settings.size(rule.experts, "number of experts")
         if rule.stacked and tensor.shape[:1] != (count,):
-            raise PlanError(f"its shape is {list(tensor.shape)}, but the config gives {count} experts")
+            kind = TooSmallError if tensor.shape[:1] < (count,) else PlanError
+            raise kind(f"its shape is {list(tensor.shape)}, but the config gives {count} experts")
         return count
 
     def _cut(self, rule: Rule, leaf: str, module: Module) -> tuple[Cut | None, bool]:

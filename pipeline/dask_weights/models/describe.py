@@ -33,6 +33,7 @@ class Description:
     notes: tuple[str, ...] = ()
     unplaced: tuple[str, ...] = ()  # tensors that every stage holds, as no rule says which one uses them
     unordered: str | None = None  # why the layers cannot be put in order
+    lacks: tuple[str, ...] = ()  # signs that the tensors are only a part of the model that the config gives
 
     @cached_property
     def valid_tp(self) -> list[int]:
@@ -131,7 +132,8 @@ def _describe(
         fix = ". There is no config.json to count its heads: put one beside the weights"
         roles |= {name: replace(r, refusal=r.refusal + fix) for name, r in roles.items() if r.refusal}
     found = family.name if family else None
-    return Description(found, roles, numbers.total, tuple(notes), tuple(unnamed), unordered)
+    lacks = (*numbers.too_few, *cutter.too_small) if family and config else ()
+    return Description(found, roles, numbers.total, tuple(notes), tuple(unnamed), unordered, lacks)
 
 
 def family_rules(

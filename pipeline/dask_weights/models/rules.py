@@ -15,6 +15,10 @@ from dask_weights.models.cuts import Block, Cut
 from dask_weights.models.patterns import is_number
 
 
+class TooSmallError(PlanError):
+    """A tensor is smaller than its config says, as a slice of it would be."""
+
+
 class Settings:
     """A model's config over its family's defaults, read by attribute. A null counts as absent."""
 
@@ -160,7 +164,7 @@ class Rule:
         cut = Cut(dim, self._blocks(settings, features // groups), groups)
         if cut.features != features:
             told = " + ".join(f"{b.units * groups} {b.what} of {b.size // b.units}" for b in cut.blocks)
-            raise PlanError(
+            raise (TooSmallError if features < cut.features else PlanError)(
                 f"its dim {dim} has {features} features, but the config gives {cut.features} ({told})"
             )
         return cut

@@ -79,7 +79,7 @@ class _Membership:
             c10d._abort_process_group()
         for group in list(c10d._world.pg_map):
             if c10d.get_backend(group) == "gloo":
-                _sever_gloo(group)
+                sever_gloo(group)
 
     def close(self) -> None:
         global _member
@@ -286,7 +286,7 @@ def _check_collectives(member: _Membership, rank: int, device: Any) -> None:
             )
 
 
-def _sever_gloo(group: Any) -> None:
+def sever_gloo(group: Any) -> None:
     # gloo has no abort, but when a receive times out it closes all of the group's connections.
     import torch
 

@@ -1,0 +1,142 @@
+"""`save`: a live model as a store, from one process or from all the ranks that hold it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from dask_weights.api.convert import ConvertResult
+from dask_weights.batch import ByteProgress
+from dask_weights.config import switch
+from dask_weights.conversion.options import loading_options, writing_options
+from dask_weights.conversion.saving.coordinator import LABEL, Coordinator, SaveRequest
+from dask_weights.conversion.saving.exchange import Exchange, Kept
+from dask_weights.conversion.saving.local_state import LocalState
+from dask_weights.conversion.saving.ranks import Ranks
+from dask_weights.errors import ConfigError, WeightsError
+from dask_weights.storage.secrets import label_of
+from dask_weights.storage.sources import scheme_of
+
+
+@dataclass(frozen=True, repr=False)
+class _Sequel:
+    """What the next save takes over from this one."""
+
+    url: str
+    dtype: str | None
+    compress: bool
+    kept: Kept
+
+
+class SaveResult(ConvertResult):
+    """The same on every rank. As `base=` of the next save, it brings the bytes that this rank kept."""
+
+    _sequel: _Sequel | None = None  # no field, so it stays out of `repr`, `to_dict` and comparisons
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of this rank's host memory."""
+        return sum(values.nbytes for values in self._sequel.kept.values()) if self._sequel else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The kept bytes stay in this process, as does a URL that may hold a secret."""
+        return {name: value for name, value in vars(self).items() if name != "_sequel"}
+
+
+def save(
+    state: Any,
+    destination: str | os.PathLike[str],
+    *,
+    config: Any = None,
+    side_files: Any = None,
+    dtype: Any = None,
+    compress: bool | None = None,
+    like: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | ConvertResult | None = None,
+    keep: bool | None = None,
+    strict: bool = True,
+    tp_plan: Mapping[str, str] | None = None,
+    family: str | None = None,
+    group: Any = None,
+    collective: bool = True,
+    progress: ByteProgress | None = None,
+    destination_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> SaveResult:
+    """Write `state` as a store at `destination`. Its tensors must not change until this returns.
+
+    `state` is a `torch.nn.Module`, a mapping of names to NumPy, CuPy, torch or Dask arrays or DTensors, a
+    list of those (a rank's pipeline stages), or a `Shard`. Once `torch.distributed` is initialised, every
+    rank of `group` (by default all) calls this with what it holds, unless `collective` is false.
+
+    With `base`, a store or an earlier result, only the changed elements are written. `keep` keeps this
+    rank's share of the stored bytes in host memory, so that a save with this result as `base` need not read
+    them back. Such a save takes over `dtype` and `compress`, and keeps its own bytes unless told not to.
+
+    `side_files` is a tokenizer, or a mapping of file names to contents. Unless `strict` is false, tensors
+    that are less than their config's model are refused. The other arguments are those of `convert`.
+    """
+    began = time.perf_counter()
+    sequel = base._sequel if isinstance(base, SaveResult) else None
+    dtype = sequel.dtype if sequel and dtype is None else dtype
+    compress = switch("compress", compress, if_none=bool(sequel and sequel.compress))
+    keep = switch("keep", keep, if_none=isinstance(base, ConvertResult))
+    loading = loading_options("save", LABEL, {**options, "dtype": dtype})
+    writing = writing_options(loading, destination, destination_options)
+    url = str(writing.source) if scheme_of(str(writing.source)) else os.path.abspath(writing.source)
+    if base is not None and like is not None:
+        raise ConfigError("Pass base= or like=, not both: a base lends all that like= does.")
+    earlier = like if base is None else base
+    request = SaveRequest(
+        loading,
+        writing,
+        sequel.url if sequel else earlier.destination if isinstance(earlier, ConvertResult) else earlier,
+        base is not None,
+        base.fingerprint if isinstance(base, ConvertResult) else None,
+        config,
+        side_files,
+        compress,
+        tp_plan,
+        family,
+        switch("strict", strict),
+    )
+    ranks = Ranks(group, switch("collective", collective), loading.patience)
+    fields, kept = _take_part(
+        ranks, state, request, label_of(url), sequel.kept if sequel else {}, keep, progress
+    )
+    result = SaveResult(**fields, seconds=time.perf_counter() - began)
+    object.__setattr__(result, "_sequel", _Sequel(url, loading.dtype, compress, kept))
+    return result
+
+
+def _take_part(
+    ranks: Ranks,
+    state: Any,
+    request: SaveRequest,
+    label: str,
+    base: Kept,
+    keep: bool,
+    progress: ByteProgress | None,
+) -> tuple[dict[str, Any], Kept]:
+    """Every rank goes through these steps. The coordinator's methods run on rank 0 alone."""
+    coordinator, local = Coordinator(request), LocalState(ranks.rank)
+    earlier = ranks.consult(lambda: label, coordinator.open)
+    names = ranks.consult(lambda: local.take(state, earlier), lambda found: coordinator.merge(local, found))
+    try:
+        orders = ranks.consult(lambda: local.digests(names), coordinator.begin)
+        local.use(orders.used)
+        exchange = Exchange(ranks, local, orders.checkpoint, orders.job, base, keep)
+        written = exchange.run(orders.rounds, orders.nbytes, progress)
+        base.clear()
+        return ranks.consult(lambda: written, coordinator.finish), exchange.kept
+    except BaseException:
+        if ranks.can_confer:
+            with suppress(WeightsError):
+                ranks.consult(lambda: None, coordinator.abandon)
+        else:
+            ranks.sever()
+        raise

@@ -1,0 +1,165 @@
+"""What one rank holds of a model, as boxes of the tensors that will be stored."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from dask_weights.binding.bind import stored_view
+from dask_weights.binding.dtensors import is_dtensor, local_runs
+from dask_weights.binding.stored_names import stored_names
+from dask_weights.binding.symbolic_tensor import SymbolicTensor
+from dask_weights.binding.targets import as_module, is_torch, module_state
+from dask_weights.binding.transformers_private import declared_ties, is_transformers_model, saved_settings
+from dask_weights.boxes import Box, Shape, extent, intersect, relative, selection, tiles, whole
+from dask_weights.checkpoint import limits
+from dask_weights.checkpoint.index import block_shape
+from dask_weights.conversion.mappings import await_devices, checked_array, described, host_values, identity
+from dask_weights.conversion.sources import PIECE_BYTES
+from dask_weights.dtypes import DTYPES, ITEMSIZE, as_bytes
+from dask_weights.errors import ConfigError
+from dask_weights.memory.shard import Shard
+
+_WHERE = "The model to save"
+
+
+class HeldTensor(NamedTuple):
+    """One of the caller's tensors, as rank 0 is told of it."""
+
+    dtype: str
+    shape: Shape
+    boxes: tuple[tuple[str, Box], ...]  # of stored tensors
+    # What is cut or copied as one, such as a DTensor's mesh. Different sources must prove to be equal.
+    source: Hashable
+    is_buffer: bool
+
+
+class Inventory(NamedTuple):
+    """All that rank 0 is told of one rank's state."""
+
+    tensors: dict[str, HeldTensor]
+    shapes: dict[str, Shape]  # of the stored tensors
+    absent: list[str]  # on the meta device here
+    aliases: list[list[str]]  # names of the same memory
+    ties: list[list[str]]  # names that the model declares to be one tensor
+    shard: tuple[int, int] | None  # which shard it is, of how many that make a model
+
+
+class LocalState:
+    def __init__(self, rank: int) -> None:
+        self.config: Mapping[str, Any] | None = None
+        self.side_files: dict[str, bytes] = {}
+        self.inventory = Inventory({}, {}, [], [], [], None)
+        self._rank = rank
+        self._arrays: dict[str, Any] = {}
+        self._views: dict[str, list[tuple[Box, Any]]] = {}  # by the caller's name, as `HeldTensor.boxes`
+        self._pieces: dict[str, list[tuple[Box, Any, str]]] = defaultdict(list)  # by stored name
+
+    def take(self, state: Any, earlier: Mapping[str, Shape]) -> Inventory:
+        """`earlier` has the names and shapes of a checkpoint whose naming is to be followed."""
+        for part in state if isinstance(state, list | tuple) else [state]:
+            if isinstance(part, Shard) and part is state:
+                self._add_shard(part)
+            elif (module := as_module(part)) is not None:
+                self._add(module_state(module), module, earlier)
+            elif isinstance(part, Mapping) and not isinstance(part, Shard):
+                self._add(part, None, earlier)
+            else:
+                raise ConfigError(
+                    f"Cannot save a {type(part).__name__}. Pass a torch.nn.Module, a mapping of names to "
+                    "tensors, or a list of those that holds this rank's pipeline stages."
+                )
+        limits.check_count(len(self._arrays), limits.TENSORS, "tensors", _WHERE)
+        names = defaultdict(list)
+        for name, array in self._arrays.items():
+            if 0 not in array.shape:
+                names[identity(array)].append(name)
+        self.inventory.aliases.extend(group for group in names.values() if len(group) > 1)
+        await_devices(self._arrays.values())
+        return self.inventory
+
+    def digests(self, names: Collection[str]) -> dict[str, bytes]:
+        """Of this rank's values of the caller's tensors."""
+        found = {}
+        for name in names:
+            array, dtype, state = self._arrays[name], self.inventory.tensors[name].dtype, xxhash.xxh3_128()
+            for box in tiles(whole(array.shape), block_shape(array.shape, ITEMSIZE[dtype], PIECE_BYTES)):
+                state.update(as_bytes(np.ascontiguousarray(host_values(array[selection(box)], dtype, dtype))))
+            found[name] = state.digest()
+        return found
+
+    def use(self, names: Collection[str]) -> None:
+        """From now on, `read` takes its values from these of the caller's tensors."""
+        for name in names:
+            tensor = self.inventory.tensors[name]
+            for (stored, _), (box, view) in zip(tensor.boxes, self._views[name], strict=True):
+                self._pieces[stored].append((box, view, tensor.dtype))
+
+    def read(self, name: str, box: Box, dtype: str, out: np.ndarray | None = None) -> np.ndarray:
+        """A box of a stored tensor that this rank holds all of: in `out`, or else a view if it can be."""
+        for held, view, held_dtype in self._pieces[name]:
+            if (common := intersect(held, box)) is None:
+                continue
+            if common == box:
+                return host_values(view[selection(relative(box, held))], held_dtype, dtype, out)
+            out = np.empty(extent(box), DTYPES[dtype]) if out is None else out
+            part = view[selection(relative(common, held))]
+            host_values(part, held_dtype, dtype, out[selection(relative(common, box))])
+        assert out is not None
+        return out
+
+    def _add_shard(self, shard: Shard) -> None:
+        self.config = shard.config or None
+        count = shard.layout.group_size
+        self.inventory = self.inventory._replace(shard=(shard.rank % count, count))
+        for name in shard:
+            piece = shard.slices[name]
+            self.inventory.shapes[name] = piece.stored_shape
+            held = HeldTensor(piece.dtype, piece.stored_shape, (), "shards", False)
+            self._hold(name, shard[name], SymbolicTensor.of_slice(piece), held)
+
+    def _add(self, state: Mapping[Any, Any], module: Any, earlier: Mapping[str, Shape]) -> None:
+        tensors = {}
+        for key, value in state.items():
+            name = limits.checked_name(key, _WHERE)
+            if is_torch(value) and value.is_meta:
+                self.inventory.absent.append(name)
+            else:
+                tensors[name] = value if is_dtensor(value) else checked_array(name, value)
+        if is_transformers_model(module):
+            self.config, self.side_files = saved_settings(module)
+            self.inventory.ties.extend(declared_ties(module))
+        buffers = set() if module is None else set(map(id, module.buffers()))
+        made, shapes = stored_names(module, tensors, earlier)
+        self.inventory.shapes.update(shapes)
+        for name, tensor in tensors.items():
+            array, symbolic, source = tensor, made[name], self._rank
+            if is_dtensor(tensor):
+                array = checked_array(name, tensor.detach().to_local())
+                source = tuple(sorted(tensor.device_mesh.mesh.flatten().tolist()))  # type: ignore[assignment]
+                if (runs := local_runs(f"Cannot save {name}", tensor, array.shape)) is None:
+                    self.inventory.absent.append(name)
+                    continue
+                for dim, spans in enumerate(runs):
+                    symbolic = symbolic.take(dim, spans)
+            found = described(name, tensor)
+            held = HeldTensor(found.dtype, found.shape, (), source, id(state[name]) in buffers)
+            self._hold(name, array, symbolic, held)
+
+    def _hold(self, name: str, array: Any, symbolic: SymbolicTensor, held: HeldTensor) -> None:
+        if name in self._arrays and identity(array) != identity(self._arrays[name]):
+            raise ConfigError(
+                f"Two of this rank's stages have a tensor named {name!r}. Give each tensor the name that it "
+                "has in the whole model."
+            )
+        views = []
+        for placed in symbolic.boxes:
+            view, shape = stored_view(array, placed.place, placed.dims), extent(placed.box)
+            views.append((placed.box, view if tuple(view.shape) == shape else view.reshape(shape)))
+        self._arrays[name], self._views[name] = array, views
+        boxes = tuple((placed.name, placed.box) for placed in symbolic.boxes)
+        self.inventory.tensors[name] = held._replace(boxes=boxes)
