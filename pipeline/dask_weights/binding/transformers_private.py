@@ -1,6 +1,6 @@
 """Between the names on disk and a transformers model's parameters, by transformers' own conversion mapping.
 
-This is the one module of `into=` and `save` that uses parts of transformers which it does not promise to keep.
+Of `into=` and `save`, only this module uses parts of transformers which it does not promise to keep.
 """
 
 from __future__ import annotations

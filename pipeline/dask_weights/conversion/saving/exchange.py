@@ -80,7 +80,7 @@ class Exchange:
         shown = [0]
 
         def until(ready: Callable[[], bool]) -> None:
-            # Ranks confer a few times a second, so a slow one is not taken for dead and an error spreads fast.
+            # Ranks confer a few times a second, so a slow one is not taken for dead and errors spread fast.
             def report() -> tuple[bool, int]:
                 if progress is not None:
                     progress(shown[0], total)

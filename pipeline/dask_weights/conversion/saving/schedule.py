@@ -40,7 +40,7 @@ class Round(NamedTuple):
 
 
 def schedule(items: Sequence[Item], covers: Mapping[str, Cover], size: int) -> list[list[Round]]:
-    """Each rank's rounds. Equal layouts give equal owners, so a rank meets its objects again in the next save."""
+    """Each rank's rounds. Equal layouts give equal owners, so a rank can keep its objects as a base."""
     owned: list[list[Assembly]] = [[] for _ in range(size)]
     writing, sending = [0] * size, [0] * size
     # The large ones first, so that the small ones can even out the ranks' shares.

@@ -1,0 +1,98 @@
+"""Serve a model from two replicas, and follow a trainer's steps without ever stopping.
+
+python -m workflows.follow_training s3://weights/run --tp 3 [--scheduler ADDRESS]
+
+`train_and_publish.py` makes the steps. After each, every replica is compared with the trainer's checksums.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import dask_weights as dw
+from workflows.parallel_forward import generate
+
+REPLICAS = 2
+
+
+def published(url, patience):
+    """A step opens only once all of it is there."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            dw.open(url).close()
+            return url
+        except (dw.NotFoundError, dw.CheckpointError):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+def check(model, url):
+    """Put each replica's slices together again, and compare the bits with the trainer's."""
+    expected = json.loads((dw.side_files(url) / "checksums.json").read_text())
+    for replica in range(REPLICAS):
+        weights = {}
+        for slices, arrays in model.replica(replica).run(lambda shard: (shard.slices, dict(shard))):
+            for piece in slices:
+                whole = weights.setdefault(piece.name, np.zeros(piece.stored_shape, np.uint16))
+                for box, offset in piece.parts:
+                    held = [
+                        slice(at, at + stop - start) for at, (start, stop) in zip(offset, box, strict=True)
+                    ]
+                    whole[*[slice(*span) for span in box]] = arrays[piece.name][*held].view(np.uint16)
+        found = {name: hashlib.sha256(bits).hexdigest() for name, bits in weights.items()}
+        if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
+            sys.exit(f"Replica {replica} differs from the trainer in {wrong[0]}, at {url}.")
+
+
+def answer(model, answers, done):
+    """Stands for the users: one request after another, to whichever replica is free."""
+    while not done.is_set():
+        answers.append(model.replica().run(generate, [1, 2, 3], 1, process_group=True)[0])
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", help="where the trainer publishes")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--tp", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=600, help="seconds to wait for a step")
+    parser.add_argument("--scheduler", help="a local cluster by default")
+    args = parser.parse_args(arguments)
+
+    first = published(f"{args.folder}/step-0", args.patience)
+    options = {"tp": args.tp, "dp": REPLICAS, "device": "cpu", "scheduler": args.scheduler}
+    with dw.load(first, name="follower", **options) as model, ThreadPoolExecutor(1) as users:
+        answers, done = [], threading.Event()
+        try:
+            print(f"step 0: fetched {model.stats.bytes_transferred:,} bytes")
+            check(model, first)
+            serving = users.submit(answer, model, answers, done)
+            for number in range(1, args.steps + 1):
+                url = published(f"{args.folder}/step-{number}", args.patience)
+                model.reload(url, rolling=True)
+                fetched = model.stats.bytes_transferred
+                check(model, url)
+                print(
+                    f"step {number}: fetched {fetched:,} bytes; equal to the trainer's; {len(answers)} answers"
+                )
+            done.set()
+            serving.result()
+        finally:
+            done.set()
+            model.unload()
+    return answers
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except dw.WeightsError as error:
+        sys.exit(str(error))
