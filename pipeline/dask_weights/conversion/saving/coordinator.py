@@ -17,18 +17,19 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.side_files import CONFIG
+from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion import claims
 from dask_weights.conversion.objects import items_of
 from dask_weights.conversion.options import options_for
-from dask_weights.conversion.outputs import locate_output
+from dask_weights.conversion.outputs import Output, locate_output
 from dask_weights.conversion.saving.exchange import SavedSource
 from dask_weights.conversion.saving.local_state import Inventory, LocalState
 from dask_weights.conversion.saving.schedule import Round, schedule
 from dask_weights.conversion.saving.whole_model import EVERY_RANK, WholeModel
 from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_store
 from dask_weights.conversion.stores import StoreJob, begin_store, finish_store
-from dask_weights.errors import ConfigError, PlanError, SourceChangedError, WeightsError
+from dask_weights.errors import ConfigError, NotFoundError, PlanError, SourceChangedError, WeightsError
 from dask_weights.storage.base import Location
 
 logger = logging.getLogger(__name__)
@@ -146,8 +147,21 @@ class Coordinator:
         """No rank writes any more, so the folder can be emptied for another try."""
         if self._job is not None:
             with suppress(WeightsError):
-                claims.give_up(self._target, self._job.claim)
+                # The folder was empty when it was claimed, and no other writer has this claim.
+                claims.check_held(self._target, self._job.claim)
+                if MANIFEST not in (names := self._target.names()):
+                    _remove(self._target, "", [*(name for name in names if name != CLAIM), CLAIM])
         return reports
+
+
+def _remove(target: Output, folder: str, names: Sequence[str]) -> None:
+    for path in [folder + name for name in names]:
+        if path.endswith("/"):
+            with suppress(NotFoundError):
+                _remove(target, path, target.storage.listdir(path[:-1]) or ())
+            target.remove_folder(path[:-1])
+        else:
+            target.remove(path)
 
 
 def _part_of(checkpoint: Checkpoint, rounds: Sequence[Round]) -> Checkpoint:
