@@ -67,8 +67,8 @@ def main(arguments=None):
         files = {"checksums.json": checksums(model)}
         step = dw.save(model, f"{args.folder}/step-{number}", side_files=files, **options)
         if dist.get_rank() == 0:
-            share = step.written_bytes / step.nbytes
-            print(f"step {number}: wrote {step.written_bytes:,} bytes ({share:.2%}) in {step.seconds:.2f} s")
+            share = step.stored_bytes / step.nbytes
+            print(f"step {number}: wrote {step.stored_bytes:,} bytes ({share:.2%}) in {step.seconds:.2f} s")
         return step
 
     step = publish(0, like=args.source, dtype="bfloat16", keep=True)

@@ -6,6 +6,7 @@ A store is compared, file by file, with the one that `convert` made of transform
 import errno
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -113,7 +114,7 @@ def pipeline_stages(root, out, line, grid):
 
 
 def loaded_shards(root, out, line, grid):
-    for name, layout in {"tp": {"tp": 4, "pad_vocab_to": 8}, "both": {"tp": 2, "pp": 2}}.items():
+    for name, layout in {"tp": {"tp": 4, "strategy_options": {"pad_vocab_to": 8}}, "both": {"tp": 2, "pp": 2}}.items():
         dw.save(dw.load_rank(root / "llama", **layout), out / name)
         same_weights(out / name, root / "llama")
 
@@ -132,7 +133,7 @@ def patches_across_layouts(root, out, line, grid):
     results = [dw.save(changed(by_rows), out / "kept", base=first)]
     results += [dw.save(changed(by_columns), out / "read", base=out / "0")]
     for result in results:
-        assert 0 < result.written_bytes < 0.05 * result.nbytes
+        assert 0 < result.stored_bytes < 0.05 * result.nbytes
         expected = whole["w"].masked_fill(whole["w"] > 0.995, -1)
         assert_same(loaded(result.destination), {"w": expected.numpy()})
 
@@ -204,12 +205,13 @@ def training(root, out, line, grid):
 
 
 def ranks_die(root, out, line, grid):
-    """First a writer, and then the one that plans. Their status is 0, or torchrun would kill the others."""
+    """First a writer, and then the one that plans."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # with which torchrun would end the others at once
     rank, three = dist.get_rank(), dist.new_group([0, 1, 2])
     for victim, group in [(3, None), (0, three)]:
         if rank == victim:
             report("ranks_die", "passed")
-            patch.object(exchange, "write_items", side_effect=lambda *_: os._exit(0)).start()
+            patch.object(exchange, "write_items", side_effect=lambda *_: signal.raise_signal(signal.SIGKILL)).start()
         with pytest.raises(dw.NodeLostError, match=f"rank {victim} died"):
             dw.save({f"w{rank}": torch.ones(3)}, out / str(victim), group=group)
         with pytest.raises(dw.CheckpointError, match="unfinished"):

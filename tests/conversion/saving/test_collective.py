@@ -57,7 +57,7 @@ def launch(tmp_path_factory):
         env=os.environ | variables | s3.environment(),
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=200,
     )
     return root, run, result
 

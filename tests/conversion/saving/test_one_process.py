@@ -60,9 +60,9 @@ def test_a_module_comes_out_as_transformers_saves_it(tmp_path, family):
 
 def test_masters_are_published_rounded_and_compressed(tied, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tied)
-    result = dw.save(model, tmp_path, dtype="bfloat16", compress=True)
+    dw.save(model, tmp_path, dtype="bfloat16", compress=True)
     assert_same(loaded(tmp_path), {name: v.astype(ml_dtypes.bfloat16) for name, v in loaded(tied).items()})
-    assert result.stored_bytes < result.nbytes
+    assert b"blosc" in (tmp_path / "model.norm.weight/zarr.json").read_bytes()
     assert (opened(tmp_path).config["dtype"], model.config.dtype) == ("bfloat16", torch.float32)
 
 
@@ -162,7 +162,7 @@ def test_a_rank_without_a_process_group_does_not_save_alone_unasked(tmp_path, mo
 
 def test_a_failed_save_can_be_tried_again_and_a_finished_one_is_never_touched(tmp_path):
     failing = dask.array.ones(4).map_blocks(lambda block: 1 / 0, meta=BASE[0])
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(dw.StorageError, match="ZeroDivisionError"):
         dw.save({"w": BASE, "x": failing}, tmp_path)
     assert not list(tmp_path.iterdir())
     dw.save({"w": BASE}, tmp_path)
@@ -188,7 +188,7 @@ def test_a_kept_base_is_not_read_back_and_is_handed_on(tmp_path):
         for name, base in {"spent": first, "url": tmp_path / "0"}.items()
     ]
     for result in (second, *again):
-        assert 0 < result.written_bytes < 0.02 * result.nbytes
+        assert 0 < result.stored_bytes < 0.02 * result.nbytes
         assert_same(loaded(result.destination), {"w": masters.astype(ml_dtypes.bfloat16)})
 
 

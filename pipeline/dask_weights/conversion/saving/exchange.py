@@ -104,6 +104,7 @@ class Exchange:
                     self._running[pool.submit(self._write, step.writes, gathered)] = step.writes
                 del gathered
             until(lambda: not self._running)
+            until(lambda: True)  # to show the end
         finally:
             self._context.stop.set()
             pool.shutdown(cancel_futures=True)
