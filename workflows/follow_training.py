@@ -21,12 +21,12 @@ from workflows.parallel_forward import generate
 REPLICAS = 2
 
 
-def published(url, patience):
+def published(url, patience, storage):
     """A step opens only once all of it is there."""
     deadline = time.monotonic() + patience
     while True:
         try:
-            dw.open(url).close()
+            dw.open(url, storage_options=storage).close()
             return url
         except (dw.NotFoundError, dw.CheckpointError):
             if time.monotonic() > deadline:
@@ -34,20 +34,22 @@ def published(url, patience):
             time.sleep(0.2)
 
 
-def check(model, url):
-    """Put each replica's slices together again, and compare the bits with the trainer's."""
-    expected = json.loads((dw.side_files(url) / "checksums.json").read_text())
+def checksums(replica):
+    """Of each bfloat16 weight, put together again from the replica's slices."""
+    weights = {}
+    for slices, arrays in replica.run(lambda shard: (shard.slices, dict(shard))):
+        for piece in slices:
+            whole = weights.setdefault(piece.name, np.zeros(piece.stored_shape, np.uint16))
+            for box, offset in piece.parts:
+                held = [slice(at, at + stop - start) for at, (start, stop) in zip(offset, box, strict=True)]
+                whole[*[slice(*span) for span in box]] = arrays[piece.name][*held].view(np.uint16)
+    return {name: hashlib.sha256(bits).hexdigest() for name, bits in weights.items()}
+
+
+def check(model, url, storage):
+    expected = json.loads((dw.side_files(url, storage_options=storage) / "checksums.json").read_text())
     for replica in range(REPLICAS):
-        weights = {}
-        for slices, arrays in model.replica(replica).run(lambda shard: (shard.slices, dict(shard))):
-            for piece in slices:
-                whole = weights.setdefault(piece.name, np.zeros(piece.stored_shape, np.uint16))
-                for box, offset in piece.parts:
-                    held = [
-                        slice(at, at + stop - start) for at, (start, stop) in zip(offset, box, strict=True)
-                    ]
-                    whole[*[slice(*span) for span in box]] = arrays[piece.name][*held].view(np.uint16)
-        found = {name: hashlib.sha256(bits).hexdigest() for name, bits in weights.items()}
+        found = checksums(model.replica(replica))
         if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
             sys.exit(f"Replica {replica} differs from the trainer in {wrong[0]}, at {url}.")
 
@@ -65,21 +67,26 @@ def main(arguments=None):
     parser.add_argument("--tp", type=int, default=3)
     parser.add_argument("--patience", type=float, default=600, help="seconds to wait for a step")
     parser.add_argument("--scheduler", help="a local cluster by default")
+    parser.add_argument("--storage-options", type=json.loads, help="as JSON; else the environment has them")
     args = parser.parse_args(arguments)
 
-    first = published(f"{args.folder}/step-0", args.patience)
+    storage = args.storage_options
+    first = published(f"{args.folder}/step-0", args.patience, storage)
     options = {"tp": args.tp, "dp": REPLICAS, "device": "cpu", "scheduler": args.scheduler}
-    with dw.load(first, name="follower", **options) as model, ThreadPoolExecutor(1) as users:
+    with (
+        dw.load(first, name="follower", storage_options=storage, **options) as model,
+        ThreadPoolExecutor(1) as users,
+    ):
         answers, done = [], threading.Event()
         try:
             print(f"step 0: fetched {model.stats.bytes_transferred:,} bytes")
-            check(model, first)
+            check(model, first, storage)
             serving = users.submit(answer, model, answers, done)
             for number in range(1, args.steps + 1):
-                url = published(f"{args.folder}/step-{number}", args.patience)
+                url = published(f"{args.folder}/step-{number}", args.patience, storage)
                 model.reload(url, rolling=True)
                 fetched = model.stats.bytes_transferred
-                check(model, url)
+                check(model, url, storage)
                 print(
                     f"step {number}: fetched {fetched:,} bytes; equal to the trainer's; {len(answers)} answers"
                 )

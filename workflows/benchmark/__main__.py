@@ -23,6 +23,7 @@ from workflows.benchmark.cases import (
     network,
     planning,
     pretrained,
+    publishing,
     remote,
     scaling,
     speed,
@@ -46,6 +47,7 @@ CASES = {
         *(pretrained.lazy_tensors, frameworks.attach),
         *(vllm.vllm_cold, vllm.vllm_s3, vllm.vllm_costs),
         *(fleet.read_once, fleet.shared_link, fleet.warm_cache, fleet.reload, fleet.scale_out),
+        *(publishing.real_step, publishing.step_over_link, publishing.full_save, publishing.save_memory),
     ]
 }
 

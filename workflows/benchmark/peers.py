@@ -147,7 +147,7 @@ def dcp(job, form="dcp"):
     """From a checkpoint that DCP saved in this very layout, or from safetensors."""
     import torch.distributed.checkpoint as checkpoint
 
-    allocate, reader = _dtensors(job), dcp_reader(job.source, form)
+    allocate, reader = empty_dtensors(job), dcp_reader(job.source, form)
 
     def load():
         state = allocate()
@@ -161,7 +161,7 @@ def dcp_save(job, destination):
     import torch.distributed.checkpoint as checkpoint
 
     def save():
-        state = _dtensors(job)()
+        state = empty_dtensors(job)()
         checkpoint.load(state, storage_reader=dcp_reader(job.source, "safetensors"))
         checkpoint.save(state, checkpoint_id=destination)
         return {}
@@ -170,7 +170,7 @@ def dcp_save(job, destination):
     return save
 
 
-def _dtensors(job):
+def empty_dtensors(job):
     import torch
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Replicate, Shard, empty

@@ -33,6 +33,7 @@ DEFAULTS = {
     "latency": 0.0,  # seconds added to each request
     "connection_rate": None,  # bytes a second on each connection
     "link_rate": None,  # bytes a second on all connections together
+    "upload_rate": None,  # the same for the bodies of requests
     "failure_rate": 0.0,  # the share of requests that get one of `faults`, drawn with `seed`
     "faults": RECOVERABLE,
     "seed": 0,

@@ -25,19 +25,22 @@ class Pace:
         self.lock, self.free_at = threading.Lock(), 0.0
 
     def delay(self, nbytes, rate):
-        if not rate:
-            return 0
+        now = time.monotonic()
+        return self.end(now, nbytes, rate) - now
+
+    def end(self, began, nbytes, rate):
+        if not rate or not nbytes:
+            return began
         with self.lock:
-            now = time.monotonic()
-            self.free_at = max(self.free_at, now - 0.01) + nbytes / rate
-            return self.free_at - now
+            self.free_at = max(self.free_at, began - 0.01) + nbytes / rate
+            return self.free_at
 
 
 class State:
     """What the controlling process sets and asks."""
 
     def __init__(self):
-        self.lock, self.link = threading.Lock(), Pace()
+        self.lock, self.link, self.uplink = threading.Lock(), Pace(), Pace()
         self.forget()
 
     def forget(self):
@@ -127,7 +130,9 @@ class Connection:
         method, path, protocol = first.split(" ")
         if "expect" in headers:
             write_head(self.client, "HTTP/1.1 100 Continue", [])
+        began = time.monotonic()
         body = read_body(self.client, headers)
+        uploaded = self.state.uplink.end(began, len(body), self.state.upload_rate)
         fault = self.state.choose(path, headers)
         self.entry = {"method": method, "path": path, "headers": headers, "fault": fault}
         self.entry |= {"status": None, "nbytes": 0, "connection": self.number}
@@ -153,6 +158,9 @@ class Connection:
         dropped = ("expect:", "range:") if fault == "ignore-range" else ("expect:",)
         lines = [line for line in lines if not line.lower().startswith(dropped)]
         write_head(self.upstream, f"{method} {path} {protocol}", lines, body)
+        # The answer waits and not the body, so that the server works meanwhile, as it would on a real link.
+        if (delay := uploaded - time.monotonic()) > 0:
+            time.sleep(delay)
         return self.answer(method, fault)
 
     def answer(self, method, fault):

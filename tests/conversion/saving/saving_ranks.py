@@ -114,7 +114,10 @@ def pipeline_stages(root, out, line, grid):
 
 
 def loaded_shards(root, out, line, grid):
-    for name, layout in {"tp": {"tp": 4, "strategy_options": {"pad_vocab_to": 8}}, "both": {"tp": 2, "pp": 2}}.items():
+    for name, layout in {
+        "tp": {"tp": 4, "strategy_options": {"pad_vocab_to": 8}},
+        "both": {"tp": 2, "pp": 2},
+    }.items():
         dw.save(dw.load_rank(root / "llama", **layout), out / name)
         same_weights(out / name, root / "llama")
 
@@ -211,7 +214,9 @@ def ranks_die(root, out, line, grid):
     for victim, group in [(3, None), (0, three)]:
         if rank == victim:
             report("ranks_die", "passed")
-            patch.object(exchange, "write_items", side_effect=lambda *_: signal.raise_signal(signal.SIGKILL)).start()
+            patch.object(
+                exchange, "write_items", side_effect=lambda *_: signal.raise_signal(signal.SIGKILL)
+            ).start()
         with pytest.raises(dw.NodeLostError, match=f"rank {victim} died"):
             dw.save({f"w{rank}": torch.ones(3)}, out / str(victim), group=group)
         with pytest.raises(dw.CheckpointError, match="unfinished"):
