@@ -88,7 +88,7 @@ def main(arguments=None):
                 fetched = model.stats.bytes_transferred
                 check(model, url, storage)
                 print(
-                    f"step {number}: fetched {fetched:,} bytes; equal to the trainer's; {len(answers)} answers"
+                    f"step {number}: fetched {fetched:,} bytes; as the trainer's; {len(answers)} answers"
                 )
             done.set()
             serving.result()

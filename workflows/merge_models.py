@@ -1,6 +1,6 @@
 """Merge two checkpoints of one architecture as Dask arrays, a few chunks at a time, into a store.
 
-python workflows/merge_models.py hf://HuggingFaceTB/SmolLM2-135M hf://HuggingFaceTB/SmolLM2-135M-Instruct merged.zarr
+python workflows/merge_models.py FIRST SECOND merged.zarr [--weight 0.25] [--scheduler ADDRESS]
 """
 
 import argparse

@@ -59,10 +59,9 @@ def real_step(bench):
             written, fetched = bench.s3.filesystem.du(url) / percent, proxy.bytes_sent / percent
             sums = json.loads(bench.s3.filesystem.cat_file(f"{url}/checksums.json"))
             compare([follow_training.checksums(model.replica(0))], [sums])
-            target = 2 if number == 1 else None  # later steps change more, as the masters' changes add up
             figures += [
-                Figure(f"step {number}: of the model written", written, "%", at_most=target),
-                Figure(f"step {number}: of the model fetched", fetched, "%", at_most=target),
+                Figure(f"step {number}: of the model written", written, "%", at_most=2),
+                Figure(f"step {number}: of the model fetched", fetched, "%", at_most=2),
             ]
     return Outcome(figures)
 
