@@ -129,6 +129,14 @@ def stand_ins(tmp_path, monkeypatch):
     return tmp_path
 
 
+def test_the_page_on_saving_runs(stand_ins):
+    model = AutoModelForCausalLM.from_pretrained(SMOL)
+    scope = {"model": model, "tokenizer": PreTrainedTokenizerFast.from_pretrained(SMOL)}
+    exec(blocks("docs/saving.md", "python"), scope | {"train_one_step": model.model.norm.weight.data.zero_})
+    assert not dw.from_pretrained("run/step-2").model.norm.weight.any()
+    assert (dw.side_files("run/step-2") / "tokenizer.json").exists()
+
+
 def recipe(name, language):
     return [code.replace("hf://", "") for code in listings(f"docs/recipes/{name}.md", language)]
 
