@@ -12,8 +12,9 @@ from typing import Any
 from dask_weights.api.convert import ConvertResult
 from dask_weights.batch import ByteProgress
 from dask_weights.config import switch
+from dask_weights.conversion.claims import SAVED
 from dask_weights.conversion.options import loading_options, writing_options
-from dask_weights.conversion.saving.coordinator import LABEL, Coordinator, SaveRequest
+from dask_weights.conversion.saving.coordinator import Coordinator, SaveRequest
 from dask_weights.conversion.saving.exchange import Exchange, Kept
 from dask_weights.conversion.saving.local_state import LocalState
 from dask_weights.conversion.saving.ranks import Ranks
@@ -85,7 +86,7 @@ def save(
     dtype = sequel.dtype if sequel and dtype is None else dtype
     compress = switch("compress", compress, if_none=bool(sequel and sequel.compress))
     keep = switch("keep", keep, if_none=isinstance(base, ConvertResult))
-    loading = loading_options("save", LABEL, {**options, "dtype": dtype})
+    loading = loading_options("save", SAVED, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
     url = str(writing.source) if scheme_of(str(writing.source)) else os.path.abspath(writing.source)
     if base is not None and like is not None:

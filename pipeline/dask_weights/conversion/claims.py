@@ -16,6 +16,7 @@ from dask_weights.conversion.outputs import Output
 from dask_weights.errors import CheckpointError, ClusterError, ConfigError, StorageError
 from dask_weights.storage.compressed import compressor_version
 
+SAVED = "a model in memory"  # the source of a save
 _LIMIT = 1 << 20
 _UNKNOWN = "unknown-"
 _DIFFERENCES = {
@@ -83,6 +84,11 @@ def take(target: Output, claim: bytes) -> bool:
     if not resumed:
         target.put(CLAIM, claim, exclusive=True)
     found = target.get(CLAIM, _LIMIT)
+    if found != claim and SAVED.encode() in (found or b""):
+        raise CheckpointError(
+            f"{target.label} holds an unfinished save, which cannot be resumed. Write to another place, or "
+            "delete it if that save is no longer running."
+        )
     if found != claim:
         raise CheckpointError(
             f"{target.label} is claimed by an unfinished convert with {_difference(found, claim)}. "
@@ -94,8 +100,8 @@ def take(target: Output, claim: bytes) -> bool:
 def check_held(target: Output, claim: bytes) -> None:
     if target.get(CLAIM, _LIMIT) != claim:
         raise StorageError(
-            f"This convert's claim is not in {target.label}. Either the folder was deleted or replaced, or "
-            "it is not the same folder on every worker: convert to a bucket or a shared filesystem."
+            f"This writer's claim is not in {target.label}. Either the folder was deleted or replaced, or "
+            "it is not the same folder on every worker or rank: write to a bucket or a shared filesystem."
         )
 
 

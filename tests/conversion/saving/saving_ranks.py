@@ -221,6 +221,8 @@ def ranks_die(root, out, line, grid):
             dw.save({f"w{rank}": torch.ones(3)}, out / str(victim), group=group)
         with pytest.raises(dw.CheckpointError, match="unfinished"):
             dw.open(out / str(victim))
+        with pytest.raises(dw.CheckpointError, match="holds an unfinished save"):
+            dw.save({"w": torch.ones(1)}, out / str(victim), collective=False)
 
 
 def report(check, outcome):

@@ -164,8 +164,8 @@ def _refuse_unfinished(folder: Folder) -> None:
         raise half_pruned(folder.location.label)
     if CLAIM in found:
         raise CheckpointError(
-            f"{folder.location.label} is an unfinished store: it has no {MANIFEST}. Wait for its convert, "
-            "or run the same `dask-weights convert` again to resume it."
+            f"{folder.location.label} is an unfinished store: it has no {MANIFEST}. Wait for its writer, "
+            "or run the same `dask-weights convert` again to resume it. A save cannot be resumed."
         )
     if EXPORT_CLAIM in found:
         raise CheckpointError(

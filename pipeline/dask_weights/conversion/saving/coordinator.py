@@ -34,8 +34,6 @@ from dask_weights.storage.base import Location
 
 logger = logging.getLogger(__name__)
 
-LABEL = "a model in memory"
-
 
 @dataclass(frozen=True, repr=False)
 class SaveRequest:
@@ -109,7 +107,7 @@ class Coordinator:
         used = model.settle(digests)
         for warning in model.untied:
             logger.warning(warning)
-        checkpoint = Checkpoint(Location("", LABEL), "mapping", model.tensors, (), notes=model.notes)
+        checkpoint = Checkpoint(Location("", claims.SAVED), "mapping", model.tensors, (), notes=model.notes)
         if request.strict and self._settings:
             _check_whole(replace(checkpoint, config=self._settings), request.family)
         source = SavedSource(checkpoint, self._files)
@@ -122,7 +120,7 @@ class Coordinator:
         self._job = job = begin_store(source, plan, self._target, request.loading, base=base)
         nbytes = sum(item.nbytes for item in self._items)
         return [
-            Orders(names, own, _part_of(checkpoint, own), job, nbytes)
+            Orders(names, own, *_part_of(checkpoint, job, own), nbytes)
             for names, own in zip(used, rounds, strict=True)
         ]
 
@@ -133,7 +131,7 @@ class Coordinator:
         plan, items = self._plan, self._items
         outcome = finish_store(plan, self._job, items, [written[number] for number in range(len(items))])
         fields = {
-            "source": LABEL,
+            "source": claims.SAVED,
             "destination": self._target.label,
             "source_format": "mapping",
             "tensors": len(plan.entries),
@@ -164,9 +162,11 @@ def _remove(target: Output, folder: str, names: Sequence[str]) -> None:
             target.remove(path)
 
 
-def _part_of(checkpoint: Checkpoint, rounds: Sequence[Round]) -> Checkpoint:
+def _part_of(checkpoint: Checkpoint, job: StoreJob, rounds: Sequence[Round]) -> tuple[Checkpoint, StoreJob]:
+    """Only what one rank needs to be sent."""
     names = {assembly.item.entry.name for step in rounds for assembly in step.writes}
-    return replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in names})
+    tensors = {name: checkpoint.tensors[name] for name in names}
+    return replace(checkpoint, tensors=tensors), replace(job, base=job.base and job.base.only(names))
 
 
 def _check_whole(checkpoint: Checkpoint, family: str | None) -> None:

@@ -71,7 +71,7 @@ class Exchange:
         self._ranks, self._state, self._checkpoint, self._job = ranks, state, checkpoint, job
         self._base, self._keep = base, keep
         self._context = TaskContext()
-        self._running: dict[Future[list[Any]], list[Assembly]] = {}
+        self._running: dict[Future[Sequence[Any]], list[Assembly]] = {}
         self._written: dict[int, Any] = {}
         self._done_bytes = 0
 
@@ -152,7 +152,7 @@ class Exchange:
                 copy_values(place, pending.data)
         return gathered
 
-    def _write(self, writes: Sequence[Assembly], gathered: Kept) -> list[Any]:
+    def _write(self, writes: Sequence[Assembly], gathered: Kept) -> Sequence[Any]:
         for _, item, parts in filter(self._needs_buffer, writes):
             name, box = key = _key(item)
             for part in [part for part, giver in parts if giver == self._ranks.rank]:
