@@ -31,12 +31,12 @@ _TALK, _DATA = 0, 1  # tags
 
 
 @dataclass
-class _Link:
+class _GlooGroup:
     gloo: Any = None
     attempts: int = 0
 
 
-_links: WeakKeyDictionary[Any, _Link] = WeakKeyDictionary()
+_links: WeakKeyDictionary[Any, _GlooGroup] = WeakKeyDictionary()
 
 
 class _Failure(NamedTuple):
@@ -65,7 +65,7 @@ class Ranks:
 
     def __init__(self, group: Any, collective: bool, patience: float) -> None:
         self.rank, self.size, self._patience = 0, 1, patience
-        self._link, self._all_failed = _Link(), False
+        self._link, self._all_failed = _GlooGroup(), False
         dist = sys.modules.get("torch.distributed")
         if not collective:
             if group is not None:
@@ -150,7 +150,7 @@ class Ranks:
         if not isinstance(group, dist.ProcessGroup):
             raise ConfigError("group must be a torch.distributed process group that this rank belongs to.")
         self.rank, self.size = group.rank(), group.size()
-        self._link = link = _links.setdefault(group, _Link())
+        self._link = link = _links.setdefault(group, _GlooGroup())
         if self.size == 1 or link.gloo is not None:
             return
         link.attempts += 1
