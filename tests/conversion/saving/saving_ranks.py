@@ -223,6 +223,8 @@ def ranks_die(root, out, line, grid):
             dw.open(out / str(victim))
         with pytest.raises(dw.CheckpointError, match="holds an unfinished save"):
             dw.save({"w": torch.ones(1)}, out / str(victim), collective=False)
+    report("ranks_die", "passed")
+    os._exit(1)  # torchrun no longer takes results
 
 
 def report(check, outcome):

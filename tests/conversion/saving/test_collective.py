@@ -48,7 +48,7 @@ def launch(tmp_path_factory):
     result = subprocess.run(
         [
             sys.executable,
-            "-c",
+            "-uc",
             TORCHRUN,
             *OPTIONS,
             Path(__file__).with_name("saving_ranks.py"),
