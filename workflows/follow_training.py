@@ -87,9 +87,7 @@ def main(arguments=None):
                 model.reload(url, rolling=True)
                 fetched = model.stats.bytes_transferred
                 check(model, url, storage)
-                print(
-                    f"step {number}: fetched {fetched:,} bytes; as the trainer's; {len(answers)} answers"
-                )
+                print(f"step {number}: fetched {fetched:,} bytes; as the trainer's; {len(answers)} answers")
             done.set()
             serving.result()
         finally:
