@@ -3,11 +3,17 @@ from . import registry as registry
 from .api.convert import ConvertResult as ConvertResult, convert as convert
 from .api.engines import options_for as options_for, report_load as report_load
 from .api.export import ExportResult as ExportResult, export as export
+from .api.health import ModelHealth as ModelHealth, ReplicaHealth as ReplicaHealth
 from .api.iteration import iter_weights as iter_weights
 from .api.layouts import layouts as layouts
 from .api.lazy_tensor import LazyTensor as LazyTensor
-from .api.loader import DistributedWeightLoader as DistributedWeightLoader, load as load, plan as plan
-from .api.model import DistributedModel as DistributedModel, ModelHealth as ModelHealth
+from .api.loader import (
+    DistributedWeightLoader as DistributedWeightLoader,
+    connect as connect,
+    load as load,
+    plan as plan,
+)
+from .api.model import DistributedModel as DistributedModel, Replica as Replica
 from .api.open import OpenCheckpoint as OpenCheckpoint, open as open, side_files as side_files
 from .api.rank import load_rank as load_rank
 from .api.resident import (

@@ -152,6 +152,7 @@ class DistributedConfig:
     share: bool | None = None
     scheduler: str | None = None
     family: str | None = None
+    auto_repair: bool = False
 
     def __post_init__(self) -> None:
         sizes = {axis: getattr(self, axis) for axis in ("tp", "pp", "ep", "dp")}
@@ -166,6 +167,7 @@ class DistributedConfig:
             strategy_options=dict(self.strategy_options or {}),
             capacities=_capacities(self.capacities),
             ranks_per_device=_count("ranks_per_device", self.ranks_per_device),
+            auto_repair=switch("auto_repair", self.auto_repair, if_none=False),
             share=None if self.share is None else switch("share", self.share),
         )
 
@@ -233,8 +235,11 @@ def _seconds(option: str, value: Any) -> float:
 
 
 def _path(option: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ConfigError(f"{option} must be a path or a URL, not an empty or {type(value).__name__} value.")
+    if not isinstance(value, str | os.PathLike):
+        given = "None" if value is None else f"a value of type {type(value).__name__}"
+        raise ConfigError(f"{option} must be a path or a URL, not {given}.")
+    if not os.fspath(value):
+        raise ConfigError(f"{option} must be a path or a URL, not an empty string.")
     return os.fspath(value)
 
 

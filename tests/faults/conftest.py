@@ -1,5 +1,7 @@
 import pytest
 
+import dask_weights as dw
+from tests.support.checkpoints import MEDIUM, llama
 from tests.support.clusters import private_cluster, slow_link, small_steps
 
 
@@ -26,4 +28,19 @@ def cluster(unharmed):
 def link(medium):
     """The medium model's folder behind a slow proxy."""
     with slow_link(medium[0]) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def newer(medium, tmp_path_factory):
+    """(store, tensors) of a version in which all but the first layer changed."""
+    tensors = llama(**MEDIUM, seed=1)[0] | {n: t for n, t in medium[1].items() if ".layers.0." in n}
+    store = tmp_path_factory.mktemp("newer") / "model.zarr"
+    dw.convert(tensors, store, like=medium[0] / "model.zarr")
+    return store, tensors
+
+
+@pytest.fixture
+def update(newer):
+    with slow_link(newer[0]) as proxy:
         yield proxy

@@ -6,23 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dask_weights as dw
-from tests.support.checkpoints import MEDIUM, assert_shards, llama
-from tests.support.clusters import midway, private_cluster, slow_link, small_steps, wait_until
-
-
-@pytest.fixture(scope="module")
-def newer(medium, tmp_path_factory):
-    """(store, tensors) of a version in which all but the first layer changed."""
-    tensors = llama(**MEDIUM, seed=1)[0] | {n: t for n, t in medium[1].items() if ".layers.0." in n}
-    store = tmp_path_factory.mktemp("newer") / "model.zarr"
-    dw.convert(tensors, store, like=medium[0] / "model.zarr")
-    return store, tensors
-
-
-@pytest.fixture
-def update(newer):
-    with slow_link(newer[0]) as proxy:
-        yield proxy
+from tests.support.checkpoints import assert_shards
+from tests.support.clusters import midway, private_cluster, small_steps, wait_until
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The ways into a load on a cluster: `plan`, `load` and the loader that both use."""
+"""The ways into a load on a cluster: `plan`, `load`, the loader that both use, and `connect`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from dask_weights.transfer.job import PlannedLoad, plan_load
 
 if TYPE_CHECKING:  # these import `distributed`, which waits until our own workers are on their way
     from dask_weights.api.model import DistributedModel
-    from dask_weights.cluster.client.controller import ModelController
+    from dask_weights.cluster.client.model.controller import ModelController
     from dask_weights.cluster.client.scheduler_client import SchedulerClient
 
 logger = logging.getLogger(__name__)
@@ -74,14 +74,11 @@ class DistributedWeightLoader:
         """Telemetry's whole record of the latest load or reload; empty before any."""
         if self._controller is None or self._connection is None:
             return {}
-        operation, connection = self._controller.latest, self._connection
-        running = operation.snapshot is None or operation.snapshot["state"] == "loading"
+        account, connection = self._controller.latest, self._connection
+        running = account.snapshot is None or account.snapshot["state"] == "loading"
         if running and connection.usable and not connection.client.asynchronous:
-            for snapshot in connection.call(self._controller.scheduler.request("stats", load=operation.load))[
-                "loads"
-            ]:
-                operation.snapshot = snapshot
-        return operation.snapshot or {}
+            connection.call(self._controller.refresh_account())
+        return account.snapshot or {}
 
     async def initialize(self) -> None:
         """Reach every node, and check its version, device and memory."""
@@ -94,8 +91,8 @@ class DistributedWeightLoader:
 
     def load(self, name: str | None = None, progress: Progress | None = None) -> Any:
         """The DistributedModel. `progress` gets telemetry's snapshot a few times a second."""
-        if name is not None and (not isinstance(name, str) or not name):
-            raise ConfigError(f"name must be a non-empty string, not {name!r}.")
+        if name is not None:
+            _check_name(name)
         return self._connect().call(self._load(name, progress))
 
     def graph(self) -> Any:
@@ -195,14 +192,14 @@ class DistributedWeightLoader:
         return await asyncio.to_thread(plan)
 
     async def _new_controller(self, name: str | None) -> ModelController:
-        from dask_weights.cluster.client.controller import ModelController
+        from dask_weights.cluster.client.model.controller import ModelController
 
         began, scheduler = perf_counter(), self._scheduler()
 
         def control(planned: PlannedLoad) -> ModelController:
             for note in planned.notes:
                 logger.warning(note)
-            return ModelController(scheduler, planned, self.distributed, name, perf_counter() - began)
+            return ModelController.of_new(scheduler, planned, self.distributed, name, perf_counter() - began)
 
         self._controller = await self._plan(control)
         return self._controller
@@ -222,13 +219,16 @@ class DistributedWeightLoader:
     async def _graph(self) -> list[Any]:
         if self._graphed is None:
             self._graphed = await self._new_controller(None)
-            await self._graphed.latest.register(supervised=False)
-        return self._graphed.latest.graph(self._graphed.latest.ranks, together=True).delayed()
+            assert self._graphed.first is not None
+            await self._graphed.first.register(supervised=False)
+        operation = self._graphed.first
+        assert operation is not None
+        return operation.graph(operation.ranks, together=True).delayed()
 
     async def _close(self) -> None:
         await asyncio.gather(*[model.close() for model in self._models])
         for controller in (self._graphed, self._controller):
-            if controller is not None and controller.state.state == "loading":
+            if controller is not None and not controller.state.loaded:
                 await controller.release()
 
 
@@ -257,7 +257,8 @@ def load(
 ) -> Any:
     """Load `source` across a cluster's workers, and give the DistributedModel.
 
-    A model with a `name` stays resident after its client has gone, and other processes can `attach`.
+    A model with a `name` stays resident after its client has gone, and other processes can `connect` or
+    `attach` to it. With `auto_repair`, the scheduler brings a lost rank back by itself.
     """
     loader = DistributedWeightLoader(*split_options(source, options), client)
     try:
@@ -269,3 +270,33 @@ def load(
         raise
     model.closes_connection = True
     return model
+
+
+def connect(name: str, *, scheduler: str | None = None, client: Any = None) -> Any:
+    """The DistributedModel that is resident under `name`, whichever process loaded it.
+
+    Closing it leaves the model resident. With an asynchronous Client, this gives an awaitable.
+    """
+    from dask_weights.api.model import DistributedModel
+    from dask_weights.cluster.client.model.controller import ModelController
+
+    _check_name(name)
+    connection = Connection.existing(client, scheduler)
+    if connection is None:
+        raise ConfigError("Name the cluster with scheduler= (--scheduler) or client=.")
+
+    async def connected() -> DistributedModel:
+        model = DistributedModel(connection, await ModelController.connect(connection.client, name))
+        model.closes_connection = True
+        return model
+
+    try:
+        return connection.call(connected())
+    except BaseException:
+        connection.close()
+        raise
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"name must be a non-empty string, not {name!r}.")

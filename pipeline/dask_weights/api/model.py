@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
+from dask_weights.api.health import ModelHealth
 from dask_weights.batch import Progress
 from dask_weights.cluster.client.connection import Connection
-from dask_weights.cluster.client.controller import ModelController
+from dask_weights.cluster.client.model.admission import Target
+from dask_weights.cluster.client.model.controller import ModelController
+from dask_weights.cluster.names import ANY_REPLICA
 from dask_weights.cluster.worker.call_task import pack_call, pack_submission
-from dask_weights.config import DistributedConfig, switch
+from dask_weights.config import DistributedConfig, WeightLoadingConfig, switch
 from dask_weights.errors import ConfigError
 from dask_weights.models.slices import Layout
 from dask_weights.planning.plan import LoadDistributionPlan
@@ -34,31 +38,41 @@ _RELOAD_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
-class ModelHealth:
-    """True if the model can be used."""
+class _Ranks:
+    """Ranks on which functions can be called."""
 
-    state: str  # "ready", "degraded" (some ranks are gone) or "unusable" (a reload failed)
-    lost: Mapping[int, str]  # rank -> what its worker did
-    nodes: tuple[str, ...]  # by rank
+    def __init__(self, connection: Connection, controller: ModelController, target: Target = None) -> None:
+        self._connection, self._controller, self._target = connection, controller, target
 
-    @property
-    def ok(self) -> bool:
-        return self.state == "ready"
+    def run(self, fn: Callable[..., Any], /, *args: Any, process_group: bool = False, **kwargs: Any) -> Any:
+        """`fn(shard, *args, **kwargs)` on each rank's worker; the results in rank order.
 
-    @property
-    def lost_ranks(self) -> list[int]:
-        return sorted(self.lost)
+        A Future among the arguments arrives as its value. With `process_group`, `torch.distributed` spans
+        the ranks meanwhile: see `shard.groups`.
+        """
+        call = pack_call(fn, args, kwargs, process_group)
+        return self._connection.call(self._controller.run(call, self._target))
 
-    def __bool__(self) -> bool:
-        return self.ok
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `run`, but gives a future for each rank at once. If `fn` takes `process_group`, it gets it."""
+        call = pack_submission(fn, args, kwargs)
+        if self._connection.client.asynchronous:
+            return self._controller.submit_now(call, self._target)
+        return self._connection.call(self._controller.submit(call, self._target))
 
 
-class DistributedModel:
+class Replica(_Ranks):
+    """One copy of a model. It serves whatever becomes of the others."""
+
+    def __repr__(self) -> str:
+        return f"<Replica: {self._target}>"
+
+
+class DistributedModel(_Ranks):
     """With an asynchronous Client, every method that talks to the cluster returns an awaitable."""
 
     def __init__(self, connection: Connection, controller: ModelController) -> None:
-        self._connection, self._controller = connection, controller
+        super().__init__(connection, controller)
         self.closes_connection = False  # whether no loader is left to do that
 
     @property
@@ -96,53 +110,68 @@ class DistributedModel:
         return distributed_stats(self.snapshot) if self.snapshot else DistributedStats()
 
     def tensor_parallel_stats(self, rank: int = 0) -> TensorParallelismStatistics:
-        if not 0 <= rank < self.layout.world_size:
-            raise ConfigError(f"The model has ranks 0 to {self.layout.world_size - 1}, not {rank}.")
-        return tensor_parallel_stats(self._controller.whole.snapshot or {}, rank)
+        """The cuts and the memory of the ranks that there are now; the costs of the latest load or reload."""
+        ranks, assignment = self._controller.state.ranks, self._controller.state.job.assignment
+        if rank not in ranks:
+            raise ConfigError(f"The model has ranks 0 to {ranks[-1]}, not {rank!r}.")
+        snapshot, group = self._controller.whole.snapshot, assignment.slices[: self.layout.group_size]
+        cuts = [sum(piece.is_cut for piece in slices) for slices in group]
+        return replace(
+            tensor_parallel_stats(snapshot, snapshot["ranks"][0]["rank"])
+            if snapshot
+            else TensorParallelismStatistics(),
+            total_partitions=sum(cuts) * len(ranks) // len(group),
+            local_partitions=cuts[rank % len(group)],
+            memory_usage_per_device={each: group[each % len(group)].nbytes for each in ranks},
+        )
 
-    def run(self, fn: Callable[..., Any], /, *args: Any, process_group: bool = False, **kwargs: Any) -> Any:
-        """`fn(shard, *args, **kwargs)` on each rank's worker; the results in rank order.
-
-        A Future among the arguments arrives as its value. With `process_group`, `torch.distributed` spans
-        the ranks meanwhile: see `shard.groups`.
-        """
-        return self._connection.call(self._controller.run(pack_call(fn, args, kwargs, process_group)))
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As `run`, but gives a future for each rank at once. If `fn` takes `process_group`, it gets it."""
-        call = pack_submission(fn, args, kwargs)
-        if self.client.asynchronous:
-            return self._controller.submit_now(call)
-        return self._connection.call(self._controller.submit(call))
+    def replica(self, index: int | None = None) -> Replica:
+        """That replica's ranks; or, with no number, for each call the least busy replica that can serve."""
+        if index is None:
+            return Replica(self._connection, self._controller, ANY_REPLICA)
+        # Whether there are that many is for each call to find, as another process may scale the model.
+        if isinstance(index, bool) or not isinstance(index, Integral) or index < 0:
+            raise ConfigError(f"A replica's number must be a whole number from 0 on, not {index!r}.")
+        return Replica(self._connection, self._controller, int(index))
 
     def reload(
-        self, source: Any, *, full: bool = False, progress: Progress | None = None, **options: Any
+        self,
+        source: Any,
+        *,
+        full: bool = False,
+        rolling: bool = False,
+        progress: Progress | None = None,
+        **options: Any,
     ) -> Any:
         """Put another version of the weights at the same addresses.
 
-        Between stores only changed chunks are read, which assumes that nobody wrote to the weights;
-        `full` reads everything. `options` say how to read the new source. `mirrors` are not carried
+        Between stores only what changed is read; `full` reads everything. `rolling` takes one replica at a
+        time, while the others serve. `options` say how to read the new source. `mirrors` are not carried
         over, and `storage_options` only to a service that they were given for.
         """
         for option in options.keys() - _RELOAD_OPTIONS:
             raise ConfigError(
                 f"A reload cannot change {option!r}. Its options: {', '.join(_RELOAD_OPTIONS)}."
             )
-        loading = self._controller.reload_options(source, options)
-        return self._connection.call(
-            self._controller.reload(loading, switch("full", full, if_none=False), progress)
-        )
+        if isinstance(source, Mapping) or hasattr(source, "state_dict"):
+            raise ConfigError(
+                f"A reload reads a checkpoint's path or URL, and cannot take a {type(source).__name__} of "
+                "weights in memory. Write them with dw.save or dw.convert, and pass that store's URL."
+            )
+        WeightLoadingConfig(source, **options)  # a mistake is refused before the wait for a turn
+        full, rolling = switch("full", full, if_none=False), switch("rolling", rolling, if_none=False)
+        return self._connection.call(self._controller.reload(source, options, full, rolling, progress))
 
     def health(self) -> Any:
-        """A ModelHealth: which ranks are gone, and whether the model can be used."""
+        """A ModelHealth: which ranks are gone, which replicas can serve, and what they hold."""
         return self._connection.call(self._health())
 
     def repair(self, *, progress: Progress | None = None) -> Any:
         """Load lost ranks on spare or restarted workers, or the last good version after a failed reload.
 
-        Gives the ranks that were loaded.
+        Ranks are copied from their peers where they have any. Gives the ranks that were loaded.
         """
-        return self._connection.call(self._controller.repair(progress))
+        return self._connection.call(self._controller.repair(progress=progress))
 
     def scale(self, dp: int, *, progress: Progress | None = None) -> Any:
         """Add replicas on free workers, copied from their peers' memory, or drop the last ones."""
@@ -171,9 +200,16 @@ class DistributedModel:
                 self._connection.close()
 
     async def _health(self) -> ModelHealth:
-        lost, held = await self._controller.lost(), self._controller.state
-        state = "degraded" if lost and held.state == "ready" else held.state
-        return ModelHealth(state, lost, tuple(placement.node for placement in held.placements))
+        return ModelHealth.of(await self._controller.health())
+
+    @property
+    def _last_known_state(self) -> str:
+        state = self._controller.state
+        if self.closed or state.version_of(state.ranks):
+            return "closed" if self.closed else "ready"
+        if None not in state.versions:
+            return "mixed"
+        return "degraded" if any(map(state.version_of, state.groups)) else "unusable"
 
     def __enter__(self) -> Self:
         return self
@@ -188,12 +224,14 @@ class DistributedModel:
         await (self.close() if self.client.asynchronous else asyncio.to_thread(self.close))
 
     def __repr__(self) -> str:
-        state = "closed" if self._controller.closed else self._controller.state.state
         size = f"{counted(self.layout.world_size, 'rank')}, {byte_size(self.plan.bytes_kept)}"
-        return f"<DistributedModel {printable(self.name or self.plan.source)}: {size}, {state}>"
+        return (
+            f"<DistributedModel {printable(self.name or self.plan.source)}: {size}, {self._last_known_state}>"
+        )
 
     def _repr_html_(self) -> str:
         from dask_weights.telemetry.views.notebook import model_html
 
         info = self._controller.registry.info(self._controller.state)
-        return model_html(info | ({"state": "closed"} if self._controller.closed else {}), self.snapshot)
+        ranks = [rank | {"alive": True} for rank in info["ranks"]]  # as far as is known without asking
+        return model_html(info | {"state": self._last_known_state, "ranks": ranks}, self.snapshot)

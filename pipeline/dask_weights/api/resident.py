@@ -12,6 +12,7 @@ from typing import Any
 
 import dask.config
 
+from dask_weights.api.health import ModelHealth
 from dask_weights.api.rank import own_rank
 from dask_weights.cluster.client.connection import Connection, unreachable
 from dask_weights.config import switch
@@ -56,6 +57,11 @@ def attach(
 def resident_models(*, scheduler: str | None = None, client: Any = None) -> list[dict[str, Any]]:
     """Each named model's name, source, layout, state and ranks."""
     return list(_query(client, scheduler, "resident") or ())
+
+
+def health_of(name: str, *, scheduler: str | None = None) -> ModelHealth:
+    """In one request and with no Client, as a probe asks often."""
+    return ModelHealth.of((_query(None, scheduler, "health", name=name) or _unknown(name))["health"])
 
 
 def unload(name: str, *, scheduler: str | None = None, client: Any = None) -> None:

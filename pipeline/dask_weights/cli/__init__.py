@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from dask_weights import __version__
-from dask_weights.cli import cache, checkpoints, clusters, loading, plugins, versions, vllm
+from dask_weights.cli import cache, checkpoints, clusters, loading, operating, plugins, versions, vllm
 
 
 @click.group("weights", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -28,6 +28,10 @@ for _command in (
     versions.diff,
     versions.prune,
     clusters.ls,
+    operating.health,
+    operating.reload,
+    operating.repair,
+    operating.scale,
     clusters.unload,
     clusters.stats,
     cache.cache,

@@ -6,7 +6,6 @@ import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from dask_weights.cli import flags, output
 from dask_weights.config import split_options
 from dask_weights.text import byte_size
 
-_MOST_BARS = 16
 _NO_BOKEH = "There is no dashboard, as it needs bokeh: pip install 'dask-weights[dashboard]'."
 _NO_DASHBOARD = "There is no dashboard: that scheduler was started without one, or has no bokeh."
 
@@ -60,6 +58,9 @@ def plan(source: str, as_json: bool, **options: Any) -> None:
 @flags.layout
 @flags.reading
 @click.option("--name", help="Leave the model resident under this name.")
+@click.option(
+    "--auto-repair", is_flag=True, default=None, help="Have the scheduler bring lost ranks back by itself."
+)
 @click.option("--stay", is_flag=True, help="Keep the model and the dashboard up until Ctrl-C.")
 @click.option(
     "--dashboard/--no-dashboard",
@@ -100,7 +101,7 @@ def load(
         began = time.perf_counter()
         try:
             with output.progress_bars(not as_json) as draw:
-                model = loader.load(name, draw and _drawing(draw))
+                model = loader.load(name, draw and output.drawing_ranks(draw))
             seconds = time.perf_counter() - began
         finally:
             if report is not None and loader.snapshot:  # of a failed load too
@@ -114,16 +115,6 @@ def load(
 
 def _on_cluster(options: dict[str, Any]) -> bool:
     return bool(options["scheduler"] or dask.config.get("scheduler-address", None))
-
-
-def _drawing(draw: Callable[[str, int, int], None]) -> Callable[[dict[str, Any]], None]:
-    def show(snapshot: dict[str, Any]) -> None:
-        ranks = snapshot["ranks"]
-        for rank in ranks if 1 < len(ranks) <= _MOST_BARS else ():
-            draw(f"rank {rank['rank']}", rank["placed_bytes"], rank["bytes_kept"])
-        draw("total", snapshot["placed_bytes"], snapshot["bytes_kept"])
-
-    return show
 
 
 def _show(model: Any, as_json: bool, facts: dict[str, Any]) -> None:

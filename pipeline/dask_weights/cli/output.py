@@ -16,6 +16,8 @@ import click
 from dask_weights.errors import ConfigError, WeightsError
 from dask_weights.text import printable, text_table
 
+_MOST_BARS = 16
+
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     """A user's mistake ends with a message and a status, and no traceback."""
@@ -25,9 +27,10 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**options)
         except WeightsError as error:
+            message = " ".join([str(error), *getattr(error, "__notes__", ())])
             if options.get("as_json"):
-                print_json({"error": str(error), "type": type(error).__name__})
-            click.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+                print_json({"error": message, "type": type(error).__name__})
+            click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
             sys.exit(1)
         except KeyboardInterrupt:
             remark("Interrupted.")
@@ -96,6 +99,18 @@ def progress_bars(wanted: bool) -> Iterator[Callable[[str, int, int], None] | No
             bars.update(tasks[label], completed=done, total=total)
 
         yield draw
+
+
+def drawing_ranks(draw: Callable[[str, int, int], None]) -> Callable[[dict[str, Any]], None]:
+    """A `progress` callback for a load."""
+
+    def show(snapshot: dict[str, Any]) -> None:
+        ranks = snapshot["ranks"]
+        for rank in ranks if 1 < len(ranks) <= _MOST_BARS else ():
+            draw(f"rank {rank['rank']}", rank["placed_bytes"], rank["bytes_kept"])
+        draw("total", snapshot["placed_bytes"], snapshot["bytes_kept"])
+
+    return show
 
 
 def _finite(value: Any) -> Any:

@@ -14,8 +14,9 @@ from dask_weights.cluster.client.connection import background
 from dask_weights.cluster.client.graph import Graph
 from dask_weights.cluster.client.probe import probe_cluster
 from dask_weights.cluster.client.scheduler_client import SchedulerClient
-from dask_weights.cluster.client.supervisor import Losses, Operation, Status, loss_of
+from dask_weights.cluster.client.supervisor import Losses, Operation, Status
 from dask_weights.cluster.dask_private import finished
+from dask_weights.cluster.scheduler.worker_monitor import loss_of
 from dask_weights.cluster.worker.batch_task import run_batch_task
 from dask_weights.errors import ClusterError, NodeLostError
 

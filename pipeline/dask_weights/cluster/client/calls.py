@@ -1,4 +1,4 @@
-"""The calls under way on a model. None waits for ever on a rank that is gone, and none meets a reload."""
+"""The calls under way on a model. None waits for ever on a rank that is gone."""
 
 from __future__ import annotations
 
@@ -13,29 +13,25 @@ from dask.task_spec import DataNode, TaskRef
 
 from dask_weights.cluster.client.connection import background
 from dask_weights.cluster.client.graph import Graph, Key, first_failure
-from dask_weights.cluster.client.model_state import ModelState, RegistryClient
+from dask_weights.cluster.client.model.admission import REPAIR_ADVICE
+from dask_weights.cluster.client.model.registry_client import RegistryClient
+from dask_weights.cluster.client.model.state import ModelState
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status, supervise
 from dask_weights.cluster.dask_private import finished, known_keys
 from dask_weights.cluster.worker.call_task import Call, GroupSpec, call_on_shard, close_group, open_group
 from dask_weights.cluster.worker.results import unpack_result
-from dask_weights.errors import CancelledError, ClusterError, ConfigError, ModelStateError, NodeLostError
+from dask_weights.errors import CancelledError, ClusterError, ConfigError, NodeLostError
 
 _CLOSE_GROUP_SECONDS = 5.0
 _INPUT_SECONDS = 5.0
-_REPAIR = "Call model.repair() to restore what is gone."
 
 
 class Calls:
-    """`ranks` are those of some whole replicas, and by default all."""
+    """`ranks` are those of some whole replicas."""
 
     def __init__(self, registry: RegistryClient) -> None:
         self._registry = registry
         self._under_way: dict[asyncio.Future[Any], _CallOperation] = {}
-
-    async def check_alive(self, state: ModelState, ranks: range | None = None) -> None:
-        lost = state.lost_ranks(await self._registry.poll(), state.job.loading.patience)
-        if lost := {rank: why for rank, why in lost.items() if ranks is None or rank in ranks}:
-            raise NodeLostError(f"{state.describe_loss(lost)} {_REPAIR}")
 
     async def check_inputs(self, call: Call) -> None:
         """Another client's Future may still be on its way to the scheduler, and our tasks would fail."""
@@ -49,30 +45,20 @@ class Calls:
                 )
             await asyncio.sleep(0.02)
 
-    async def run(self, state: ModelState, call: Call, ranks: range | None = None) -> list[Any]:
+    async def run(self, state: ModelState, call: Call, ranks: range) -> list[Any]:
         """The results in rank order, or the first error as soon as there is one."""
         operation = _RunOperation(self._registry, state, call, ranks, self._under_way.values())
-        # A result may be a view of the weights, so a run is not over until it has been fetched.
         over = self._track(asyncio.get_running_loop().create_future(), operation)
         try:
             return list(await supervise(operation))
         finally:
             over.set_result(None)
 
-    def submit(self, state: ModelState, call: Call, ranks: range | None = None) -> list[Any]:
+    def submit(self, state: ModelState, call: Call, ranks: range) -> tuple[list[Any], asyncio.Future[Any]]:
+        """The futures, and what is done once they all are."""
         operation = _SubmitOperation(self._registry, state, call, ranks, self._under_way.values())
         futures = operation.submit()
-        self._track(background(supervise(operation)), operation)
-        return futures
-
-    async def drain(self, seconds: float, ranks: range | None = None) -> None:
-        """Wait until no call is under way on these ranks."""
-        calls = [over for over, it in self._under_way.items() if ranks is None or set(ranks) & set(it.ranks)]
-        if calls and (await asyncio.wait(calls, timeout=seconds))[1]:
-            raise ModelStateError(
-                f"A function is still running on the model after {seconds:g} s, so nothing was changed. "
-                "Wait for it and try again."
-            )
+        return futures, self._track(background(supervise(operation)), operation)
 
     def _track(self, over: asyncio.Future[Any], operation: _CallOperation) -> asyncio.Future[Any]:
         self._under_way[over] = operation
@@ -88,13 +74,13 @@ class _CallOperation(Operation):
         registry: RegistryClient,
         state: ModelState,
         call: Call,
-        ranks: range | None,
+        ranks: range,
         others: Collection[_CallOperation],
     ) -> None:
         super().__init__(state.job.loading)
         self.frozen_after = self.loading.patience
         self.registry, self.state, self.call = registry, state, call
-        self.ranks = range(len(state.slots)) if ranks is None else ranks
+        self.ranks = ranks
         self.futures: MutableMapping[int, Any] = {}
         self.paused_since: dict[int, float] = {}
         self.group = self._plan_group(others) if call.process_group else None
@@ -171,7 +157,7 @@ class _RunOperation(_CallOperation):
 
     async def recover(self, lost: Losses, waited: float) -> bool:
         paused = all("paused" in why for why in lost.values())
-        fix = "Free some of its memory, or raise its --memory-limit." if paused else _REPAIR
+        fix = "Free some of its memory, or raise its --memory-limit." if paused else REPAIR_ADVICE
         raise NodeLostError(f"{self.state.describe_loss(lost)} {fix}")
 
     async def end(self, error: str | None) -> None:

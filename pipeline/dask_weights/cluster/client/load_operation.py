@@ -14,13 +14,14 @@ from distributed import span
 
 from dask_weights.cluster.client.connection import background
 from dask_weights.cluster.client.graph import LoadGraph, first_failure
-from dask_weights.cluster.client.model_state import ModelState, RegistryClient
+from dask_weights.cluster.client.model.registry_client import RegistryClient
+from dask_weights.cluster.client.model.state import ModelState, ModelVersion
 from dask_weights.cluster.client.spares import SpareSearch
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status
 from dask_weights.cluster.worker.peers import PeerError
 from dask_weights.cluster.worker.shard_state import ShardSpec
-from dask_weights.config import DistributedConfig
 from dask_weights.errors import CancelledError, ClusterError, NodeLostError, WeightsError
+from dask_weights.planning.placement import Placement
 from dask_weights.storage.secrets import redact
 from dask_weights.transfer.batch import pack_slices
 
@@ -29,31 +30,40 @@ logger = logging.getLogger(__name__)
 MAX_MOVES = 3  # of one rank in one operation; more, and it is the rank that kills its workers
 
 
+def new_load_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 class LoadOperation(Operation):
-    """`facts` go into its record. It leaves the model ready, or the caller to say what became of it."""
+    """It leaves its ranks with `version`, or the caller to say what became of them.
+
+    `facts` go into the record that `state` names. A model's first load ends that too.
+    """
 
     def __init__(
         self,
         registry: RegistryClient,
-        distributed: DistributedConfig,
         state: ModelState,
         ranks: Collection[int],
+        version: ModelVersion,
         facts: Mapping[str, Any],
     ) -> None:
         super().__init__(state.job.loading)
-        self.registry, self.ranks = registry, ranks
+        self.registry, self.ranks, self.version = registry, ranks, version
+        self.succeeded = False
         self.state = state  # changes when a rank moves
-        self.orphaned: ModelState | None = None  # what a named model becomes if the client goes meanwhile
-        self.base: int | None = None  # the generation that a reload keeps bytes of
+        self.orphaned: ModelState | None = None  # what the model becomes if the client goes meanwhile
+        self.bases: Mapping[int, int] = {}  # rank -> the generation that a reload keeps bytes of
         self.donors: Mapping[int, tuple[int, ...]] = {}  # new rank -> ranks to copy from
-        self.load = uuid.uuid4().hex[:12]
+        self.load = state.load
         placements = {rank: state.placements[rank] for rank in ranks}
-        own = {"load": self.load, "model": registry.model, "name": registry.name}
+        own = {"load": self.load, "model": registry.model, "name": registry.name, "version": version.number}
         self.description: dict[str, Any] = state.job.description(placements) | own | dict(facts)
         self._ranks_by_host = Counter(placement.host for placement in placements.values())
         self._planned = {rank["rank"]: rank for rank in self.description["ranks"]}
-        self._spares = SpareSearch(registry.scheduler, distributed)
+        self._spares = SpareSearch(registry.scheduler, registry.definition.distributed)
         self._moves: Counter[int] = Counter()
+        self._lost: Losses = {}  # of the whole model
         self._futures: dict[int, Any] = {}  # by rank, of the latest attempt
         self._sealed: set[int] = set()
         self._first_graph: asyncio.Future[LoadGraph] | None = None
@@ -62,12 +72,20 @@ class LoadOperation(Operation):
         self._slices = assignment.per_twins(pack_slices)
         self._layers = assignment.per_twins(lambda own: {s.name: assignment.layers.get(s.name) for s in own})
 
+    def announce(self, placements: Mapping[int, Placement]) -> None:
+        """Put into the record the ranks that later steps will write."""
+        later = {rank: it for rank, it in placements.items() if rank not in self._planned}
+        ranks = [*self.description["ranks"], *self.state.job.description(later)["ranks"]]
+        self.description["ranks"] = sorted(ranks, key=lambda planned: planned["rank"])
+
     async def begin(self) -> None:
         self._first_graph = background(asyncio.to_thread(self.graph, self.ranks, together=True))
         await self.register(supervised=True)
 
     async def register(self, supervised: bool) -> None:
-        await self.registry.hold(self.state, self.orphaned, begin=self.description, supervised=supervised)
+        # Nobody has a model to repair until a later `load` takes this one over.
+        done = None if supervised else self.registry.info(self._done()) | {"auto_repair": False}
+        await self.registry.hold(self.state, self.orphaned, begin=self.description, when_sealed=done)
 
     async def attempt(self) -> None:
         scheduler, slots = self.registry.scheduler, [self.state.slots[rank] for rank in self.ranks]
@@ -93,21 +111,24 @@ class LoadOperation(Operation):
         return await self.registry.poll(self.load, snapshot)
 
     def lost(self, status: Status, frozen_after: float) -> Losses:
-        lost = self.state.lost_ranks(status, frozen_after)
+        self._lost = lost = self.state.lost_ranks(status, frozen_after)
         watched = set(self.ranks).union(*self.donors.values()) if lost else ()
         return {rank: why for rank, why in lost.items() if rank in watched}
 
     async def recover(self, lost: Losses, waited: float) -> bool:
         """The other ranks load on meanwhile. One whose worker thaws first keeps its place and its bytes."""
-        loss = self.state.describe_loss(lost)
         if not lost.keys() <= set(self.ranks):
-            raise NodeLostError(f"{loss} Call model.repair(), then try again.")
-        if any(self._moves[rank] == MAX_MOVES for rank in lost):
-            raise NodeLostError(
-                f"{loss} That happened {MAX_MOVES + 1} times, so the load may be what kills them: look for "
-                "out-of-memory errors in the workers' logs."
+            return self._do_without_donors(lost)
+        # A reload does not keep the whole replicas waiting for a worker that may never come.
+        optional = self.description["kind"] == "reload" and bool(self.state.whole_groups(self._lost))
+        try:
+            placements = await self._find_spares(
+                lost, waited, 0 if optional else self.seconds_to_recover(lost)
             )
-        placements = await self._spares.place(self.state, lost, waited, self.seconds_to_recover(lost))
+        except NodeLostError:
+            if not optional:
+                raise
+            return await self._give_up(lost)
         if not placements:
             return False
         self._spares.reset()
@@ -138,13 +159,13 @@ class LoadOperation(Operation):
     async def end(self, error: str | None) -> None:
         self._spares.reset()
         self._release()
+        first = not self.state.loaded
         if error is None:
-            self.state = replace(self.state, state="ready")
-            answer = await self.registry.hold(self.state, self.state, end=self.load)
-        else:
-            fields = {"model": self.registry.model, "load": self.load, "error": error}
-            answer = await self.registry.scheduler.change("end", **fields)
-        self.snapshot = answer["snapshot"] or self.snapshot
+            self.succeeded, done = True, self._done()
+            answer = await self.registry.hold(done, done, end=self.load if first else None)
+            self.snapshot = answer.get("snapshot")
+        elif first:
+            self.snapshot = await self.registry.end(self.load, error) or self.snapshot
 
     def graph(self, ranks: Collection[int], together: bool) -> LoadGraph:
         """Only a first attempt at all of the ranks is `together`: later, only twins share."""
@@ -159,6 +180,33 @@ class LoadOperation(Operation):
         for donors, takers in alike.items():
             graph.clone(self.state.placements, [self.state.ref(donor) for donor in donors], takers)
         return graph.seal()
+
+    def _done(self) -> ModelState:
+        return replace(self.state, loaded=True).holding(self.ranks, self.version)
+
+    async def _find_spares(self, lost: Losses, waited: float, seconds: float) -> dict[int, Placement]:
+        if any(self._moves[rank] == MAX_MOVES for rank in lost):
+            raise NodeLostError(
+                f"{self.state.describe_loss(lost)} That happened {MAX_MOVES + 1} times, so the load may be "
+                "what kills them: look for out-of-memory errors in the workers' logs."
+            )
+        return await self._spares.place(self.state, lost, waited, seconds)
+
+    async def _give_up(self, lost: Losses) -> bool:
+        logger.warning("%s The reload goes on without it.", self.state.describe_loss(lost))
+        self._spares.reset()
+        self._release()
+        self.ranks = [rank for rank in self.ranks if rank not in lost]
+        self.donors = {rank: donors for rank, donors in self.donors.items() if rank not in lost}
+        await self.registry.hold(self.state, self.orphaned, give_up=lost.keys())
+        return True
+
+    def _do_without_donors(self, lost: Losses) -> bool:
+        self.donors = {rank: tuple(it for it in own if it not in lost) for rank, own in self.donors.items()}
+        if not all(self.donors.values()):
+            raise NodeLostError(f"{self.state.describe_loss(lost)} Call model.repair(), then try again.")
+        self._release()
+        return True
 
     async def _submit(self) -> None:
         self._release()
@@ -208,6 +256,6 @@ class LoadOperation(Operation):
             config=job.checkpoint.config,
             layers=self._layers(rank),
             description=self.description | {"ranks": [planned], "summary": ""},
-            base=self.base,
+            base=self.bases.get(rank),
             reads=None if self.donors else job.schedule.read_count(rank),
         )

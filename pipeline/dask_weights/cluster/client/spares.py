@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from dask_weights.cluster.client.connection import background
-from dask_weights.cluster.client.model_state import ModelState
+from dask_weights.cluster.client.model.state import ModelState
 from dask_weights.cluster.client.probe import probe_worker
 from dask_weights.cluster.client.scheduler_client import POLL_SECONDS, SchedulerClient
 from dask_weights.cluster.client.supervisor import frozen_after
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import CapacityError, ClusterError, NodeLostError
+from dask_weights.planning.fit import Need
 from dask_weights.planning.place import Placer
 from dask_weights.planning.placement import Node, Placement
 
@@ -27,6 +30,7 @@ class SpareSearch:
         self._probes: dict[str, asyncio.Future[Node | str]] = {}
         self._nodes: dict[str, Node] = {}
         self._unfit: dict[str, str] = {}
+        self._placer = Placer(distributed, [])  # with the spares that were last seen
 
     async def place(
         self, state: ModelState, lost: Mapping[int, str], waited: float, seconds: float
@@ -36,7 +40,7 @@ class SpareSearch:
         # A worker that has thawed since it was last looked at still has its rank, and is no spare for it.
         frozen = {state.placements[rank].node for rank, why in lost.items() if "froze" in why}
         spares = [node for node in await self._spares(state, held) if node.address not in frozen]
-        placer = Placer(self._distributed, spares)
+        self._placer = placer = Placer(self._distributed, spares)
         needs = {rank: job.need(rank) for rank in lost}
         try:
             return placer.ranks(job.assignment.layout, state.placements[0].device, held, needs)
@@ -46,6 +50,19 @@ class SpareSearch:
                 return {}
             causes = " ".join([state.describe_loss(lost), str(refusal), *self._unfit.values()])
             raise NodeLostError(f"{causes} Add a worker and try again.") from None
+
+    def place_some(self, state: ModelState, lost: Collection[int]) -> dict[int, Placement]:
+        """After `place` has given up: those that fit, first of the replicas that lack least."""
+        layout, device = state.job.assignment.layout, state.placements[0].device
+        held = {rank: it for rank, it in enumerate(state.placements) if rank not in lost}
+        lacking = Counter(rank // layout.group_size for rank in lost)
+        needs: dict[int, Need] = {}
+        found: dict[int, Placement] = {}
+        for rank in sorted(lost, key=lambda rank: (lacking[rank // layout.group_size], rank)):
+            with suppress(ClusterError, CapacityError):
+                found = self._placer.ranks(layout, device, held, needs | {rank: state.job.need(rank)})
+                needs[rank] = state.job.need(rank)
+        return found
 
     def reset(self) -> None:
         for probe in self._probes.values():

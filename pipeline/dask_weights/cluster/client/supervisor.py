@@ -84,13 +84,6 @@ def frozen_after(loading: WeightLoadingConfig) -> float:
     return max(1.5, min(loading.tuning.frozen_after, loading.patience / 2))
 
 
-def loss_of(condition: str, silence: float, frozen_after: float) -> str | None:
-    """Why a worker in that condition cannot be counted on, if so."""
-    if condition in ("dead", "retiring"):
-        return "died or left the cluster" if condition == "dead" else "is being retired"
-    return f"froze: it has been silent for {silence:.0f} s" if silence > frozen_after else None
-
-
 class _Supervisor:
     def __init__(self, operation: Operation, progress: Progress | None) -> None:
         self.operation, self.progress = operation, progress

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dask_weights import __version__
+from dask_weights.cluster.scheduler.model_gate import ModelGate
+from dask_weights.cluster.scheduler.model_keeper import ModelKeeper
 from dask_weights.cluster.scheduler.model_registry import ModelRegistry
 from dask_weights.cluster.scheduler.operation_registry import OperationRegistry
 from dask_weights.cluster.scheduler.outside_loads import OutsideLoads
@@ -16,6 +18,7 @@ from dask_weights.telemetry.views.scheduler_http import dashboard_prefix
 
 async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
     """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
+    models = ModelRegistry(), ModelGate(), ModelKeeper()
     others = WorkerMonitor, OperationRegistry, OutsideLoads, ModelRegistry, ShardAffinity
     for plugin in (Telemetry(history), *[kind() for kind in others]):
         await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)

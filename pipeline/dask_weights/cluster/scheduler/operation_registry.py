@@ -31,7 +31,10 @@ class OperationRegistry(SchedulerPlugin):
     def begin(self, description: dict[str, Any], owner: str) -> dict[str, Any]:
         if owner not in self.scheduler.clients:
             return {"error": "The Dask client has lost its scheduler."}
-        self.telemetry.begin(description)
+        again = description["load"] in self.telemetry.loads
+        record = self.telemetry.begin(description)
+        for planned in description["ranks"] if again else ():  # a later step's, which were only announced
+            record.replan({key: planned[key] for key in ("rank", "bytes_to_read", "tasks")})
         self._owners[description["load"]] = owner
         return {}
 

@@ -45,6 +45,11 @@ class WorkerMonitor(SchedulerPlugin):
         # A task that has begun goes on through a pause.
         return "paused" if ws.status == Status.paused and not ws.executing else "running", silence
 
+    def was_restarted(self, name: str, node: str) -> bool:
+        """Whether a worker of that name is there at another address. A name of digits may be a number."""
+        aliases = self.scheduler.aliases
+        return bool(aliases.get(name, aliases.get(int(name) if name.isdecimal() else name, node)) != node)
+
     def suspects(self, group: str) -> dict[str, tuple[str, float]]:
         """The condition of each worker that may be in trouble, and has tasks or results of `group`."""
         found = {}
@@ -97,6 +102,13 @@ class WorkerMonitor(SchedulerPlugin):
         if nodes and not any(node in self.scheduler.workers for node in nodes):
             message = f"Rank {key[1]} was lost with worker {', '.join(nodes)}."
             asyncio.get_running_loop().call_soon(self.cancel, key, message)
+
+
+def loss_of(condition: str, silence: float, frozen_after: float) -> str | None:
+    """Why a worker in that condition cannot be counted on, if so."""
+    if condition in ("dead", "retiring"):
+        return "died or left the cluster" if condition == "dead" else "is being retired"
+    return f"froze: it has been silent for {silence:.0f} s" if silence > frozen_after else None
 
 
 def _is_ours(key: Any) -> bool:

@@ -70,7 +70,7 @@ class ShardState:
 
     @property
     def version(self) -> WeightsVersion:
-        return WeightsVersion(self.generation, self.spec.description["source"])
+        return WeightsVersion(self.spec.description["version"], self.spec.description["source"])
 
     def wait_for_writers(self, seconds: float) -> None:
         with self._changed:

@@ -1,0 +1,61 @@
+"""How a loaded model is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class ReplicaHealth:
+    """True if the replica can serve."""
+
+    state: str  # "ready", "loading", "degraded" (it has lost a rank) or "unusable" (it was left half written)
+    source: str | None  # of the version that its ranks hold; None if they hold no whole one
+    version: int | None  # as in `shard.version.number`
+
+    def __bool__(self) -> bool:
+        return self.state == "ready"
+
+
+@dataclass(frozen=True)
+class ModelHealth:
+    """True if the whole model can be used."""
+
+    # "ready", "loading" (every replica is being written), "degraded" (some ranks are gone or half written),
+    # "mixed" (a rolling reload failed between replicas) or "unusable" (a reload failed, and none can serve)
+    state: str
+    lost: Mapping[int, str]  # rank -> what its worker did
+    nodes: tuple[str, ...]  # by rank
+    replicas: tuple[ReplicaHealth, ...] = ()
+    changing: str | None = None  # "reload", "repair" or "scale", while one is under way
+    auto_repair: bool = False
+    repair_error: str | None = None  # why the latest automatic repair failed
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> Self:
+        """From an entry of `resident_models`."""
+        return cls(
+            info["state"],
+            {rank["rank"]: rank["lost"] for rank in info["ranks"] if rank["lost"]},
+            tuple(rank["node"] for rank in info["ranks"]),
+            tuple(ReplicaHealth(**replica) for replica in info["replicas"]),
+            info["changing"],
+            info["auto_repair"],
+            info["repair_error"],
+        )
+
+    @property
+    def ok(self) -> bool:
+        return self.state == "ready"
+
+    @property
+    def lost_ranks(self) -> list[int]:
+        return sorted(self.lost)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"ok": self.ok, "lost_ranks": self.lost_ranks}
+
+    def __bool__(self) -> bool:
+        return self.ok

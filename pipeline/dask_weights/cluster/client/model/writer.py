@@ -1,0 +1,152 @@
+"""Writing some of a model's ranks while the others serve: a step of a reload, a repair or a scale-out."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask_weights.batch import Progress
+from dask_weights.cluster.client.attachers import withdraw_ranks
+from dask_weights.cluster.client.load_operation import LoadOperation, new_load_id
+from dask_weights.cluster.client.model.registry_client import RegistryClient
+from dask_weights.cluster.client.model.state import ModelState, ModelVersion
+from dask_weights.cluster.client.supervisor import frozen_after, supervise
+from dask_weights.errors import ModelStateError, WeightsError
+from dask_weights.planning.placement import Placement
+from dask_weights.storage.secrets import redact
+from dask_weights.telemetry.record import Snapshot
+from dask_weights.transfer.job import LoadJob
+
+Donors = Mapping[int, tuple[int, ...]]  # a rank -> those that it can be copied from
+
+
+@dataclass
+class LoadAccount:
+    """A record in telemetry, as this process last saw it."""
+
+    load: str
+    snapshot: Snapshot | None = None
+
+
+class RankWriter:
+    """For use in a turn. All of its steps go into one record, whose `kind` is given."""
+
+    def __init__(
+        self,
+        registry: RegistryClient,
+        kind: str,
+        progress: Progress | None = None,
+        on_begin: Callable[[str, LoadAccount], None] = lambda kind, account: None,
+    ) -> None:
+        self.registry, self.kind, self.progress, self._on_begin = registry, kind, progress, on_begin
+        self.account = LoadAccount(new_load_id())
+        self.begun = False  # whether a rank may have been written
+        self.planning_seconds = 0.0
+        self._announced: Mapping[int, Placement] = {}
+
+    @property
+    def state(self) -> ModelState:
+        return self.registry.state
+
+    async def lost(self) -> dict[int, str]:
+        return self.state.lost_ranks(await self.registry.poll(), frozen_after(self.state.job.loading))
+
+    async def give_up(self, ranks: Collection[int]) -> None:
+        """These stay lost if their workers thaw, and so never come back with a version that has passed."""
+        if ranks:
+            state = self.state.holding(ranks, None)
+            await self.registry.hold(state, state, give_up=ranks)
+
+    def donors(self, version: ModelVersion, ranks: Collection[int], lost: Collection[int]) -> Donors:
+        """For those of `ranks` that have any."""
+        state, size = self.state, self.state.job.assignment.layout.group_size
+        holders: list[list[int]] = [[] for _ in range(size)]
+        for rank in sorted(set(state.ranks).difference(ranks, lost)):
+            if state.versions[rank] is version:
+                holders[rank % size].append(rank)
+        return {rank: tuple(holders[rank % size]) for rank in ranks if holders[rank % size]}
+
+    async def reading(self, version: ModelVersion, ranks: Sequence[int], full: bool = False) -> LoadJob:
+        """The job that reads these ranks from storage, but for what most of them hold already."""
+        if version.withheld:
+            raise ModelStateError(
+                f"This process was not given the credentials for {version.source}. Call model.repair(), "
+                "which has the scheduler read it."
+            )
+        held = None if full else _held_by_most(self.state, ranks)
+        previous = held.job.checkpoint if held else None
+        same = version.job.checkpoint, version.job.loading, self.state.job.assignment
+        share = self.registry.definition.distributed.share
+        return await asyncio.to_thread(LoadJob.of, *same, share, ranks=ranks, previous=previous)
+
+    @asynccontextmanager
+    async def recording(self, ranks: Collection[int], new: Mapping[int, Placement]) -> AsyncIterator[None]:
+        """Around the steps that will write these ranks, of which some go to `new` places."""
+        self._announced = {rank: new[rank] if rank in new else self.state.placements[rank] for rank in ranks}
+        try:
+            yield
+        except BaseException as error:
+            with suppress(WeightsError):
+                await self._end(redact(str(error) or "It was interrupted."))
+            raise
+        await self._end(None)
+        if self.progress is not None and self.account.snapshot is not None:
+            self.progress(self.account.snapshot)
+
+    async def write(
+        self,
+        version: ModelVersion,
+        job: LoadJob,
+        ranks: Sequence[int],
+        new: Mapping[int, Placement],
+        donors: Donors,
+    ) -> None:
+        """One step: from `donors` if there are any, and else as `job` says.
+
+        If it fails, the `new` places are freed, and the ranks that were written in place hold no version.
+        """
+        registry, before = self.registry, self.state
+        in_place = [rank for rank in ranks if rank not in new]
+        await registry.close_ranks(ranks, job.loading.patience)
+        generation, load = max(version.number, max(before.generations) + 1), self.account.load
+        failed = replace(before, load=load).writing(in_place, generation)
+        wanted = replace(before, job=job, load=load).placed(new).writing(ranks, generation)
+        operation = await asyncio.to_thread(self._operation, version, wanted, ranks)
+        operation.orphaned, operation.donors = failed, donors
+        # The job may rely on what most of the ranks hold. A rank that holds anything else reads it all.
+        if held := _held_by_most(before, ranks):
+            operation.bases = {
+                rank: before.generations[rank] for rank in in_place if before.versions[rank] is held
+            }
+        if registry.name is not None:
+            await withdraw_ranks(registry.scheduler, before.slots_by_node(in_place), job.loading)
+        self.begun = True
+        self._on_begin(self.kind, self.account)
+        try:
+            await supervise(operation, self.progress)
+        except BaseException:
+            if not operation.succeeded:
+                with suppress(WeightsError):
+                    await registry.hold(failed, failed)
+            raise
+
+    def _operation(self, version: ModelVersion, state: ModelState, ranks: Sequence[int]) -> LoadOperation:
+        summary = "" if self.begun else state.job.plan(state.placements).summary()
+        facts: dict[str, Any] = {"kind": self.kind, "planning_seconds": self.planning_seconds}
+        operation = LoadOperation(self.registry, state, ranks, version, facts | {"summary": summary})
+        if not self.begun:
+            operation.announce(self._announced)
+        return operation
+
+    async def _end(self, error: str | None) -> None:
+        if self.begun:
+            self.account.snapshot = await self.registry.end(self.account.load, error)
+
+
+def _held_by_most(state: ModelState, ranks: Sequence[int]) -> ModelVersion | None:
+    held = Counter(version for rank in ranks if rank in state.ranks and (version := state.versions[rank]))
+    return max(held, key=held.__getitem__, default=None)

@@ -1,0 +1,193 @@
+"""Replicas serve while others are lost, reloaded or repaired, and each holds one whole version or none."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import dask_weights as dw
+from tests.support.checkpoints import assert_shards, llama
+from tests.support.clusters import midway, private_cluster, small_steps, wait_until
+from tests.support.proxy import fault_proxy
+from tests.support.servers import http_server
+
+
+@pytest.fixture(scope="module")
+def unharmed():
+    """A test that kills a worker leaves another in its place."""
+    with private_cluster(4) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def second(tiny_store, tmp_path_factory):
+    """(store, tensors) of another version of the tiny model."""
+    store, tensors = tmp_path_factory.mktemp("second") / "model.zarr", llama(seed=1)[0]
+    dw.convert(tensors, store, like=tiny_store[0])
+    return store, tensors
+
+
+def sources(model):
+    return [replica.source for replica in model.health().replicas]
+
+
+def test_a_degraded_model_serves_reloads_and_is_repaired_from_peers(tiny_store, second, cluster):
+    with (
+        http_server(second[0]) as server,
+        fault_proxy(server.url) as proxy,
+        dw.load(tiny_store[0], tp=2, dp=2, client=cluster.client) as model,
+    ):
+        assert model.replica(1).run(lambda shard, n: shard.rank + n, n=10) == [12, 13]
+        cluster.kill(model.health().nodes[1])
+        for refused in (model.run, model.replica(0).run, model.replica(0).submit):
+            with pytest.raises(dw.NodeLostError, match="Lost rank 1"):
+                refused(len)
+        assert model.replica().run(lambda shard: shard.rank) == [2, 3]
+
+        model.reload(proxy.url)
+
+        health = model.health()
+        assert (health.state, health.lost_ranks) == ("degraded", [1])
+        assert [(it.state, it.version) for it in health.replicas] == [("degraded", 1), ("ready", 1)]
+        assert_shards(cluster.client.gather(model.replica(1).submit(dict)), second[1], tp=2)
+
+        cluster.add_workers()
+        proxy.reset()
+        assert model.repair() == [1] and model.health() and proxy.requests == []
+        assert_shards(model.run(dict), second[1], tp=2)
+        assert model.run(lambda shard: shard.version.number) == [1] * 4
+
+
+def test_a_rolling_reload_takes_one_replica_at_a_time(tiny_store, second, cluster, tmp_path):
+    def hold(shard):
+        (tmp_path / "begun").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return dict(shard)
+
+    with (
+        http_server(second[0]) as server,
+        dw.load(tiny_store[0], tp=2, dp=2, client=cluster.client) as model,
+        ThreadPoolExecutor(3) as threads,
+    ):
+        try:
+            holding = threads.submit(model.replica(1).run, hold)
+            wait_until((tmp_path / "begun").exists)
+            reloading = threads.submit(model.reload, server.url, rolling=True)
+            wait_until(lambda: sources(model) == [server.url, str(tiny_store[0])])
+            whole = threads.submit(model.run, dict)
+
+            assert_shards(model.replica(0).run(dict), second[1], tp=2)
+            assert_shards(model.replica().run(dict), second[1], tp=2)
+            assert (model.health().state, model.health().changing) == ("ready", "reload")
+            assert not reloading.done() and not whole.done()
+        finally:
+            (tmp_path / "go").touch()
+        assert_shards(holding.result(), tiny_store[1], tp=2)
+        assert_shards(whole.result(), second[1], tp=2)
+        reloading.result()
+        # The second replica is copied from the first, and one record has both.
+        assert model.stats.bytes_placed == model.plan.bytes_kept
+        assert model.stats.bytes_transferred < 1.5 * sum(tensor.nbytes for tensor in second[1].values())
+        assert [rank["rank"] for rank in model.snapshot["ranks"]] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_a_replica_whose_rolling_reload_fails_is_wholly_old_again(medium, update, cluster, dp):
+    with dw.load(medium[0] / "model.zarr", dp=dp, client=cluster.client) as model:
+        refuse = midway(update, lambda _: update.script("403", forever=True), rank=0, share=0.3)
+        with pytest.raises(dw.StorageError) as error:
+            model.reload(update.url, rolling=True, progress=refuse)
+        assert f"{['Replica 0 holds', 'Replicas 0, 1 hold'][dp - 1]} the old version" in str(error.value)
+        assert model.health() and model.snapshot["state"] == "failed"
+        assert_shards(model.run(dict), medium[1])
+
+
+def test_a_rolling_reload_that_stops_between_replicas_is_undone_or_finished(tiny_store, second, cluster):
+    def stop_halfway():
+        attached = dw.attach("m", 1, scheduler=cluster.address)
+        with pytest.raises(dw.ModelStateError, match=r"attached.*Replica 0 holds the new.*1 holds the old"):
+            model.reload(second[0], rolling=True)
+        del attached
+        gc.collect()
+
+    with dw.load(tiny_store[0], dp=2, name="m", client=cluster.client) as model:
+        stop_halfway()
+        assert model.health().state == "mixed" and sources(model) == [str(second[0]), str(tiny_store[0])]
+        with pytest.raises(dw.ModelStateError, match="different versions"):
+            model.run(len)
+        assert_shards(model.replica(0).run(dict), second[1])
+        assert_shards(model.replica(1).run(dict), tiny_store[1])
+
+        assert model.repair() == [0]
+        assert_shards(model.run(dict), tiny_store[1])
+        stop_halfway()
+        model.reload(second[0])
+        assert_shards(model.run(dict), second[1])
+        model.unload()
+
+
+def test_a_reload_goes_on_without_a_rank_that_dies_if_another_replica_is_whole(
+    medium, newer, update, cluster
+):
+    with dw.load(medium[0] / "model.zarr", pp=2, dp=2, client=cluster.client) as model:
+        model.reload(update.url, progress=midway(update, lambda nodes: cluster.process(nodes[3]).kill()))
+        assert (model.health().state, model.health().lost_ranks) == ("degraded", [3])
+        assert_shards(model.replica(0).run(dict), newer[1], pp=2)
+    cluster.add_workers()
+
+
+def test_a_frozen_worker_shows_and_never_returns_with_a_version_that_has_passed(tiny_store, second, cluster):
+    with small_steps(frozen_after=1.5), dw.load(tiny_store[0], dp=4, client=cluster.client) as model:
+        node = model.health().nodes[2]
+        cluster.process(node).suspend()
+        try:
+            wait_until(lambda: "froze" in model.health().lost.get(2, ""))
+            assert dw.telemetry_of(client=cluster.client)["models"][0]["state"] == "degraded"
+            model.reload(second[0], rolling=True)
+        finally:
+            cluster.process(node).resume()
+        with pytest.raises(dw.NodeLostError, match="Lost rank 2"):
+            model.replica(2).run(len)
+        assert 2 in model.repair()
+        assert_shards(model.run(dict), second[1])
+
+
+def test_a_repair_mends_the_replica_that_lacks_least_when_spares_are_short(tiny_store, cluster):
+    with small_steps(restart_wait=0.1), dw.load(tiny_store[0], tp=2, dp=2, client=cluster.client) as model:
+        for rank in (0, 1, 3):
+            cluster.kill(model.health().nodes[rank])
+        cluster.add_workers()
+        with pytest.raises(dw.NodeLostError, match=r"Add a worker.*Rank 3 found one"):
+            model.repair()
+        assert_shards(model.replica(1).run(dict), tiny_store[1], tp=2)
+    cluster.add_workers(2)
+
+
+def test_mistakes_are_named_and_statistics_follow_the_scaling(tiny_store, cluster):
+    with dw.load(tiny_store[0], tp=2, client=cluster.client) as model:
+        for wrong in (-1, "0", True):
+            with pytest.raises(dw.ConfigError, match="whole number"):
+                model.replica(wrong)
+        with pytest.raises(dw.ConfigError, match="no replica 1: the model has 1 replica"):
+            model.replica(1).run(len)
+        for wrong, message in [
+            ({}, r"dict of weights.*dw\.save"),
+            (None, "not None"),
+            ("", "empty"),
+            ([], "list"),
+        ]:
+            with pytest.raises(dw.ConfigError, match=message):
+                model.reload(wrong)
+        with pytest.raises(dw.ConfigError, match="rolling must be true or false"):
+            model.reload(tiny_store[0], rolling="no")
+
+        before = model.tensor_parallel_stats(1)
+        model.scale(dp=2)
+        after = model.tensor_parallel_stats(3)
+        assert after.local_partitions == before.local_partitions > 0
+        assert after.total_partitions == 2 * before.total_partitions
+        assert list(after.memory_usage_per_device.values()) == model.run(lambda shard: shard.nbytes)
+        model.scale(dp=1)
+        assert model.tensor_parallel_stats(1) == before
