@@ -80,8 +80,9 @@ def test_a_rolling_reload_takes_one_replica_at_a_time(tiny_store, second, cluste
 
             assert_shards(model.replica(0).run(dict), second[1], tp=2)
             assert_shards(model.replica().run(dict), second[1], tp=2)
+            assert not reloading.done(), reloading.result()
             assert (model.health().state, model.health().changing) == ("ready", "reload")
-            assert not reloading.done() and not whole.done()
+            assert not whole.done()
         finally:
             (tmp_path / "go").touch()
         assert_shards(holding.result(), tiny_store[1], tp=2)

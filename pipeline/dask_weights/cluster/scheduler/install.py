@@ -18,8 +18,15 @@ from dask_weights.telemetry.views.scheduler_http import dashboard_prefix
 
 async def install(history: int, dask_scheduler: Any) -> tuple[str, dict[str, float], str | None]:
     """Run on the scheduler. Gives its version of the package, its workers and its dashboard's prefix."""
-    models = ModelRegistry(), ModelGate(), ModelKeeper()
-    others = WorkerMonitor, OperationRegistry, OutsideLoads, ModelRegistry, ShardAffinity
+    others = (
+        WorkerMonitor,
+        OperationRegistry,
+        OutsideLoads,
+        ModelRegistry,
+        ModelGate,
+        ModelKeeper,
+        ShardAffinity,
+    )
     for plugin in (Telemetry(history), *[kind() for kind in others]):
         await dask_scheduler.register_scheduler_plugin(plugin, plugin.name, idempotent=True)
     return __version__, dask_scheduler.plugins[WorkerMonitor.name].workers(), dashboard_prefix(dask_scheduler)

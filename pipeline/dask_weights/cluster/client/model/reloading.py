@@ -84,7 +84,7 @@ def _is_better_copied(writer: RankWriter, job: LoadJob, ranks: list[int]) -> boo
     """Or else each replica of a rolling reload would fetch the model again."""
     if job.source.local or writer.registry.definition.distributed.share is False:
         return False
-    to_read = sum(job.schedule.bytes_to_read.get(rank, 0) for rank in ranks)
+    to_read = sum(map(job.schedule.bytes_to_read, ranks))
     return 2 * to_read > job.checkpoint.nbytes
 
 

@@ -104,7 +104,7 @@ async def scale(writer: RankWriter, dp: int) -> None:
         raise NodeLostError(f"{state.describe_loss(lost)} Call model.repair(), then try again.".lstrip())
     busy = state.slots_by_node(state.ranks) if distributed.ranks_per_device == 1 else ()
     found = await probe_cluster(registry.scheduler, loading.device != "cpu", skip=busy)
-    sizes = {rank: assignment.slices[rank % assignment.layout.group_size].nbytes for rank in ranks}
+    sizes = {rank: assignment.like(rank).nbytes for rank in ranks}
     needs = {rank: Need(size, min(size, loading.tuning.staging_bytes)) for rank, size in sizes.items()}
     placer = Placer(distributed, found.nodes)
     new = await asyncio.to_thread(placer.replicas, assignment.layout, state.placements, needs)

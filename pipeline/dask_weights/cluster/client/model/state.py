@@ -120,7 +120,6 @@ class ModelState:
 
     def describe(self) -> dict[str, Any]:
         assignment = self.job.assignment
-        sizes = [slices.nbytes for slices in assignment.slices[: assignment.layout.group_size]]
         return {
             "source": self.current.source,
             "layout": assignment.layout.sizes,
@@ -134,7 +133,7 @@ class ModelState:
                     "slot": self.slots[rank],
                     "device": placement.device,
                     "capacity": placement.capacity,
-                    "bytes_kept": sizes[rank % len(sizes)],
+                    "bytes_kept": assignment.like(rank).nbytes,
                     "version": version and version.number,
                     "source": version and version.source,
                 }

@@ -14,6 +14,7 @@ from dask_weights.cluster.client.attachers import withdraw_ranks
 from dask_weights.cluster.client.load_operation import LoadOperation, new_load_id
 from dask_weights.cluster.client.model.registry_client import RegistryClient
 from dask_weights.cluster.client.model.state import ModelState, ModelVersion
+from dask_weights.cluster.client.scheduler_client import POLL_SECONDS
 from dask_weights.cluster.client.supervisor import frozen_after, supervise
 from dask_weights.errors import ModelStateError, WeightsError
 from dask_weights.planning.placement import Placement
@@ -46,6 +47,7 @@ class RankWriter:
         self.account = LoadAccount(new_load_id())
         self.begun = False  # whether a rank may have been written
         self.planning_seconds = 0.0
+        self._suspects: set[int] = set()
         self._announced: Mapping[int, Placement] = {}
 
     @property
@@ -53,7 +55,13 @@ class RankWriter:
         return self.registry.state
 
     async def lost(self) -> dict[int, str]:
-        return self.state.lost_ranks(await self.registry.poll(), frozen_after(self.state.job.loading))
+        """After a stall of the scheduler's own every worker seems frozen, so one must seem so twice."""
+        while True:
+            lost = self.state.lost_ranks(await self.registry.poll(), frozen_after(self.state.job.loading))
+            earlier, self._suspects = self._suspects, {rank for rank, why in lost.items() if "froze" in why}
+            if self._suspects <= earlier:
+                return lost
+            await asyncio.sleep(POLL_SECONDS)
 
     async def give_up(self, ranks: Collection[int]) -> None:
         """These stay lost if their workers thaw, and so never come back with a version that has passed."""
