@@ -247,6 +247,14 @@ def test_the_page_on_loaded_models_runs(folder, tiny_store, client, monkeypatch,
     assert capsys.readouterr().out.splitlines() == ["[2, 2, 2, 2]", str(unchanged)]
 
 
+def test_the_page_on_patches_runs(folder, client, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    with client.as_current():
+        exec(blocks("docs/patches.md", "python"), {})
+    transferred, of_patches = map(int, capsys.readouterr().out.split())
+    assert 0 < transferred == of_patches < 1000
+
+
 def test_the_load_and_reload_workflows_run(folder, client):
     cluster = ["--scheduler", client.scheduler.address]
     shown = run(folder, sys.executable, ROOT / "workflows/load_model.py", "gpt2.zarr", "--tp", "2", *cluster)

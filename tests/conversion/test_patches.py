@@ -5,10 +5,12 @@ import dask.config
 import numpy as np
 import pytest
 import zarr
+from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 import dask_weights as dw
 from dask_weights.checkpoint.store import manifest
+from dask_weights.cli import weights
 from dask_weights.conversion import patches, stores
 from dask_weights.dtypes import DTYPES
 from tests.support.checkpoints import assert_shards, llama, save
@@ -135,6 +137,14 @@ def test_a_version_in_which_nothing_changed_has_no_packs(run):
     folder, versions = run
     assert dw.convert(folder / "v3", folder / "same", base=folder / "v3").stored_bytes == 0
     assert_same(loaded(folder / "same"), versions[3])
+
+
+def test_the_command_takes_a_base_and_shows_it(run):
+    folder, versions = run
+    shown = CliRunner().invoke(weights, ["convert", f"{folder}/v1", f"{folder}/v4", "--base", f"{folder}/v0"])
+    assert shown.exit_code == 0 and "stored as" in shown.output
+    assert_same(loaded(folder / "v4"), versions[1])
+    assert "../v2, ../v1, ../v0" in CliRunner().invoke(weights, ["inspect", f"{folder}/v3"]).output
 
 
 def test_a_full_chain_starts_anew(run):

@@ -76,7 +76,9 @@ def read_by_the_book(store):
             elif header["packs"][pack].startswith("dask-weights.patches/"):
                 values[place] = patched(earlier[name][place], record, digest)
             else:
-                chunk = np.frombuffer(record if tiling["codec"] == "raw" else Blosc().decode(record), values.dtype)
+                chunk = np.frombuffer(
+                    record if tiling["codec"] == "raw" else Blosc().decode(record), values.dtype
+                )
                 values[place] = chunk.reshape(step)[(*map(slice, values[place].shape), ...)]
             assert xxhash.xxh3_128_digest(values[place].tobytes()) == digest
     return tensors

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import pkgutil
+import re
 import signal
 import subprocess
 import sys
@@ -112,3 +113,9 @@ def _serve(module):
 
 if __name__ == "__main__":
     _serve(sys.argv[1])
+
+
+def shares_read(log, source):
+    """How much of that checkpoint each rank says that it read."""
+    lines = re.findall(rf"dask-weights read ([\d,]+) of ([\d,]+) bytes of {re.escape(source)} in", log)
+    return [int(read.replace(",", "")) / int(whole.replace(",", "")) for read, whole in lines]

@@ -117,6 +117,8 @@ def inspect(
         "Valid tp": ", ".join(map(str, facts["valid_tp"])) or "unknown",
         "Side files": ", ".join(facts["side_files"]) or "none",
     }
+    if facts["bases"]:
+        rows["Patches of"] = ", ".join(facts["bases"])
     output.print_table((), rows.items())
     output.print_lines(facts["notes"])
     if list_tensors:
@@ -163,6 +165,7 @@ def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
         "nbytes": checkpoint.nbytes,
         "dtypes": dict(dtypes.most_common()),
         "side_files": list(checkpoint.side_files),
+        "bases": [base.url for base in checkpoint.bases],
         "notes": notes,
         "config": dict(checkpoint.config),
         "tensors": [

@@ -7,6 +7,7 @@ import dask_weights as dw
 from tests.support import engine_models
 from tests.support.clusters import private_cluster
 from tests.support.servers import shared_s3
+from tests.support.versions import stepped
 
 
 class Models:
@@ -30,6 +31,13 @@ class Models:
     def _store(self, kind):
         dw.convert(self.folder(kind), self.root / f"{kind}.zarr")
         return self.root / f"{kind}.zarr"
+
+    def step(self, name, base, **options):
+        """A patch store of the Llama at `base` in which every tensor has changed a little, and its folder."""
+        tensors = stepped(dw.load_rank(base, device="cpu", **options), 1)
+        dw.convert(tensors, url := f"{base}-{name}", base=base, **options)
+        dw.export(url, self.root / name, **options)
+        return url, str(self.root / name)
 
     def _on_s3(self, kind, flipped=None):
         """`flipped` names a tensor, one of whose bits is then wrong."""

@@ -8,6 +8,8 @@ import torch
 import dask_weights as dw
 from dask_weights.frameworks.engines.load import EngineLoad
 from dask_weights.frameworks.engines.settings import EngineSettings
+from tests.support.files import random_bits
+from tests.support.versions import patch_bytes, publish
 
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
 
@@ -38,6 +40,33 @@ def test_tensors_that_a_model_keeps_become_real_ones(tiny_store):
     )
     assert load.checkpoint.stats.bytes_transferred == tensors[NORM].nbytes + tensors[HEAD].nbytes
     assert "load_weights" not in vars(model)
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_reload_fetches_only_patches_whether_or_not_it_loads_into_new_memory(tmp_path, layerwise):
+    class Halves(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fused, self.spare = torch.nn.Parameter(torch.zeros(300, 50), False), None
+
+        def load_weights(self, weights):
+            target = self.fused if self.spare is None else torch.zeros_like(self.fused)
+            for number, (_, tensor) in enumerate(weights):
+                target[100 * number : 100 * (number + 1)].copy_(tensor[:, 50:])
+            self.fused.copy_(target)
+
+    def load(step):
+        with EngineLoad(EngineSettings(), str(tmp_path / step), None) as load, load.filling(model):
+            model.load_weights(load.weights(source(tmp_path / step)))
+        return load.checkpoint.stats.bytes_transferred
+
+    versions = publish(tmp_path, {f"{n}.weight": random_bits((100, 100), "f4", n) for n in range(3)}, 2)
+    model = Halves()
+    load("v0")
+    model.spare = torch.nn.Parameter(torch.empty(1, device="meta")) if layerwise else None
+    for step in (1, 2):
+        assert load(f"v{step}") == patch_bytes(tmp_path / f"v{step}")
+        assert model.fused.numpy().tobytes() == b"".join(t[:, 50:].tobytes() for t in versions[step].values())
 
 
 def test_a_model_may_name_further_checkpoints_but_no_pattern(tiny, tiny_store):

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import dask_weights as dw
-from tests.support.engine_processes import EngineProcesses
+from tests.support.engine_processes import EngineProcesses, shares_read
 from tests.support.servers import shared_s3
 
 pytestmark = pytest.mark.timeout(1200)
@@ -35,19 +35,26 @@ def test_a_store_on_s3_is_served_updated_and_kept_when_an_update_is_bad(sglang, 
     options = ours(
         models.on_s3("llama"), storage_options=shared_s3().options, scheduler=cluster.address, strict=True
     )
+    patch_store, its_folder = models.step(
+        "sglang", models.on_s3("llama"), storage_options=shared_s3().options
+    )
     updates = [
         [models.on_s3("negated", flipped=DOWN)],
+        [patch_store],
         [models.on_s3("negated")],
         [str(models.without("llama", "model.layers.0.mlp.up_proj.weight"))],
         [str(models.folder("llama")), "auto"],
         [str(models.folder("negated")), "auto"],
+        [its_folder, "auto"],
     ]
     process = sglang.start("run", prompt=[1, 17, 42, 99, 200], updates=updates, **options)
-    start, flipped, updated, lacking, first, second = process.result()
+    start, flipped, patched, updated, lacking, first, second, third = process.result()
 
     assert first["tokens"] != second["tokens"] and first["parameters"][0] != first["parameters"][1]
     assert weights(start) == weights(flipped) == weights(first)
     assert weights(updated) == weights(lacking) == weights(second)
+    assert weights(patched) == weights(third) != weights(first)
+    assert len(shares := shares_read(process.log, patch_store)) == 2 and max(shares) < 0.05
     assert all(words in flipped["message"] for words in ("Rank 1", DOWN, "Rolled back"))
     assert "gate_up_proj.weight (it got" in lacking["message"]
     assert "server_args=" in process.log and shared_s3().secret not in process.log

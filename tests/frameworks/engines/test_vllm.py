@@ -9,7 +9,7 @@ import pytest
 import dask_weights as dw
 from tests.support.clusters import wait_until
 from tests.support.engine_models import QUANTISED, in_mistrals_layout
-from tests.support.engine_processes import EngineProcesses
+from tests.support.engine_processes import EngineProcesses, shares_read
 from tests.support.servers import shared_s3
 from tests.support.telemetry import fetch, series
 from workflows.testbed.engine_site.plain_cpu import ENGINE
@@ -91,9 +91,12 @@ def test_the_command_serves_a_store_on_s3_at_tp_2_and_reports_to_a_scheduler(vll
 def test_reloading_at_pp_2_takes_a_new_source_and_refuses_one_that_lacks_a_tensor(vllm, models, tokens):
     options = ours(models.on_s3("llama"), storage_options=shared_s3().options) | {"pipeline_parallel_size": 2}
     reloads = [models.on_s3("negated"), str(models.without("llama", DOWN)), None, str(models.store("llama"))]
-    process = vllm.start("generate", prompt=PROMPT, reloads=reloads, **options)
+    patch_store, its_folder = models.step("vllm", str(models.store("llama")))
+    process = vllm.start("generate", prompt=PROMPT, reloads=[*reloads, patch_store, its_folder], **options)
     first, second = tokens
-    start, new, (refusal, after_it), again, back = process.result()
+    start, new, (refusal, after_it), again, back, patched, whole = process.result()
+    assert patched == whole
+    assert len(shares := shares_read(process.log, patch_store)) == 2 and max(shares) < 0.05
     assert [start, new, after_it, again, back] == [first, second, second, second, first]
     assert f"lacks weights that vLLM expects: {DOWN} [256, 256]" in refusal
     assert "non-default args" in process.log and shared_s3().secret not in process.log
