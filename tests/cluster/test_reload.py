@@ -1,6 +1,7 @@
 import shutil
 import time
 
+import dask.config
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support.checkpoints import MEDIUM, assert_shards, llama, save
 from tests.support.files import flip
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
-from tests.support.versions import patch_bytes, publish as publish_steps
+from tests.support.versions import forget_parts, patch_bytes, publish as publish_steps
 
 UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.2.mlp.down_proj.weight"
 
@@ -117,9 +118,31 @@ def test_a_model_follows_patches_and_fetches_nothing_else(steps, client, dtype):
         assert_shards(model.run(dict), cast, tp=2, kv_heads=4, layers=1)
 
 
-def test_replicas_that_share_their_reads_load_a_patch_store_from_nothing(steps, client):
-    with dw.load(steps[0] / "v2", tp=2, dp=2, share=True, client=client) as model:
-        assert_shards(model.run(dict), steps[1][2], tp=2, kv_heads=4, layers=1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_replicas_fetch_each_patch_once_however_they_came_by_their_weights(steps, client, dtype):
+    folder, versions = steps
+
+    def check(step):
+        cast = {name: tensor.astype(dtype) for name, tensor in versions[step].items()}
+        assert_shards(model.run(dict), cast, tp=2, kv_heads=4, layers=1)
+
+    def follow(step):
+        model.reload(folder / f"v{step}")
+        check(step)
+        written, stats = patch_bytes(folder / f"v{step}"), model.stats
+        assert stats.bytes_transferred == stats.bytes_from_peers == model.plan.bytes_to_read < 1.05 * written
+        assert stats.successful_loads == sum(rank.tasks for rank in model.plan.ranks) > 12
+
+    client.run(forget_parts)
+    with dask.config.set({"weights.task-bytes": "1MiB"}):
+        model = dw.load(folder / "v1", tp=2, dp=2, share=True, dtype=dtype, client=client)
+    with model:
+        check(1)
+        follow(2)
+        model.scale(1)
+        client.run(forget_parts, workers=list(set(client.nthreads()) - set(model.health().nodes)))
+        model.scale(2)
+        follow(3)
 
 
 def test_safetensors_are_read_whole_and_so_is_the_store_after_them(medium, model, tmp_path):

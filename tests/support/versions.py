@@ -3,6 +3,7 @@
 import numpy as np
 
 import dask_weights as dw
+from dask_weights.transfer.patches import parts
 
 
 def stepped(tensors, seed, share=0.01):
@@ -25,6 +26,11 @@ def publish(folder, tensors, steps, **options):
         versions.append(stepped(versions[-1], step))
         dw.convert(versions[-1], folder / f"v{step}", base=folder / f"v{step - 1}")
     return versions
+
+
+def forget_parts():
+    """Make this process one that has never verified a part of a chunk."""
+    parts._parts.clear()
 
 
 def packs(store):

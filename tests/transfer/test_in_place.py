@@ -9,7 +9,7 @@ from dask_weights.memory.host_writer import HostWriter
 from dask_weights.transfer.patches import parts
 from tests.support.checkpoints import expected_shard, llama
 from tests.support.files import assert_same, force_grids
-from tests.support.versions import patch_bytes, publish
+from tests.support.versions import forget_parts, patch_bytes, publish
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -28,7 +28,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    parts._parts.clear()
+    forget_parts()
 
 
 def expected(tensors, dtype="bfloat16"):

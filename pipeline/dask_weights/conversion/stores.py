@@ -71,7 +71,11 @@ def begin_store(
         own = None
         notes.append(f"Written whole: its base ends a chain of {most} patches or more (weights.max-patches).")
     header = manifest.patch_header(plan.header, own.chain, own.borrowed, []) if own else plan.header
-    label, layout, url = source.checkpoint.location.label, digest(header).hex(), own and own.chain[0].url
+    label, layout, url = (
+        source.checkpoint.location.label,
+        digest(header).hex(),
+        own.chain[0].url if own else None,
+    )
     claim = claims.claim_of(label, source.version(), loading.dtype, layout, plan.compressed, url)
     resumed = claims.take(target, claim)
     if own:

@@ -32,6 +32,9 @@ LEAST_BATCHES, MOST_BATCHES = 8, 29
 MOST_RAMP_STEPS = 6
 # A request for a small tensor takes about as long as this many bytes do, so batches count it as such.
 READ_OVERHEAD_BYTES = 16 << 10
+# Hashing a byte in place is about a quarter of loading it. Patches count for more than their time, which
+# keeps those of a batch small enough to pass between workers.
+HELD_WORK, PATCH_WORK = 1 / 4, 32
 
 Twins = Mapping[int, Sequence[int]]  # ranks with the same slices, by the first of them: their lead
 
@@ -51,6 +54,8 @@ class Schedule:
     kept: Mapping[int, int]  # by lead: the bytes of its slices
     local: bool
     sharing: str  # the choice and its reason, for the summary; empty if there was none to make
+    # For the leads whose twins fetch patches for each other: the bytes of those in each batch.
+    patch_bytes: Mapping[int, list[int]]
 
     def routes(self, ranks: Collection[int], *, between_leads: bool = True) -> dict[int, Route]:
         """How the blocks get to these ranks. A rank that has no part in any block has no route."""
@@ -58,18 +63,41 @@ class Schedule:
             return self._planned
         return route_blocks(self.blocks, self._twins(ranks), self.kept, between_leads)
 
+    def patch_turns(self, ranks: Iterable[int]) -> dict[int, dict[int, int]]:
+        """By lead, and by the place of a batch: which of these ranks fetches its patches for all twins."""
+        return {
+            lead: {at: twins[at % len(twins)] for at, size in enumerate(self.patch_bytes[lead]) if size}
+            for lead, twins in self._twins(ranks).items()
+            if lead in self.patch_bytes and len(twins) > 1
+        }
+
     def read_count(self, rank: int) -> int:
         return self._read_counts[self.leads[rank]]
 
     def bytes_to_read(self, rank: int) -> int:
         own = self.batch_bytes[self.leads[rank]] if rank in self.leads else 0
+        own -= self._patches_from_twins(rank)
         return own + (self._planned[rank].bytes_to_read if rank in self._planned else 0)
 
     def bytes_from_peers(self, rank: int) -> int:
-        return self._planned[rank].bytes_from_peers if rank in self._planned else 0
+        blocks = self._planned[rank].bytes_from_peers if rank in self._planned else 0
+        return blocks + self._patches_from_twins(rank)
 
     def task_count(self, rank: int) -> int:
-        return len(self.batches[self.leads[rank]]) + (rank in self._planned) if rank in self.leads else 0
+        if rank not in self.leads:
+            return 0
+        turns = list(self._turns.get(self.leads[rank], {}).values()).count(rank)
+        return len(self.batches[self.leads[rank]]) + (rank in self._planned) + turns
+
+    def _patches_from_twins(self, rank: int) -> int:
+        lead = self.leads.get(rank, -1)
+        return sum(
+            [self.patch_bytes[lead][at] for at, who in self._turns.get(lead, {}).items() if who != rank]
+        )
+
+    @cached_property
+    def _turns(self) -> dict[int, dict[int, int]]:
+        return self.patch_turns(self.leads)
 
     @cached_property
     def _planned(self) -> dict[int, Route]:
@@ -118,6 +146,16 @@ def schedule_reads(
 
     reads: list[ReadItem] = []
     most = min(MOST_BATCHES, max(LEAST_BATCHES, tuning.max_tasks // max(1, len(leads))))
+    patching = [
+        lead
+        for lead, own in private.items()
+        if len(twins[lead]) > 1
+        and (not local if share is None else share)
+        and any(read.behind for read in own)
+    ]
+    if patching:
+        most = min(most, 2 * MOST_BATCHES // 3)  # a rank's turns at fetching patches are tasks too
+        sharing = sharing if merged else "on: one replica fetches each patch for all"
     batches = {
         lead: _number(reads, _even_batches(own, tuning.task_bytes, most)) for lead, own in private.items()
     }
@@ -132,7 +170,12 @@ def schedule_reads(
     blocks.sort(key=lambda entry: entry[0])
     batch_bytes = {lead: _stored_bytes(own) for lead, own in private.items()}
     kept = {lead: own.nbytes for lead, own in slices.items()}
-    return Schedule(reads, leads, batches, batch_bytes, [block for _, block in blocks], kept, local, sharing)
+    patch_bytes = {
+        lead: [_stored_bytes(reads[at] for at in batch if reads[at].kept) for batch in batches[lead]]
+        for lead in patching
+    }
+    ordered = [block for _, block in blocks]
+    return Schedule(reads, leads, batches, batch_bytes, ordered, kept, local, sharing, patch_bytes)
 
 
 def _choose_sharing(
@@ -145,7 +188,7 @@ def _choose_sharing(
         return None, "off: local files, which the page cache shares"
     merged = merge_overlaps(reads)
     alone = sum([read.stored_size * len(twins[read.targets[0].rank]) for read in reads if not read.kept])
-    once = _stored_bytes(merged)
+    once = _stored_bytes(read for read in merged if not read.kept)
     if once >= alone:
         return None, "off: no two ranks need the same bytes"
     saving = 1 - once / alone
@@ -200,7 +243,9 @@ def _even_batches(reads: list[ReadItem], task_bytes: int, most: int) -> list[lis
 
 
 def _work(read: ReadItem) -> int:
-    return 1 if read.kept else read.size + READ_OVERHEAD_BYTES
+    if read.kept:
+        return 1 + int(HELD_WORK * read.size) + PATCH_WORK * read.stored_size
+    return read.size + READ_OVERHEAD_BYTES
 
 
 def _bounded_batches(reads: list[ReadItem], limit: int, ramp: int) -> list[list[ReadItem]]:

@@ -69,7 +69,7 @@ def _index_of(manifest: Manifest, location: Location) -> tuple[dict[str, StoredT
 
 
 def _index_of_chain(root: Location, links: list[Link], location: Location) -> Checkpoint:
-    tables, objects = [], []
+    tables, objects = [], list[StoredObject]()
     for link in links:
         table, own = _packs_of(link) if link.manifest.bases else _objects_of(link.manifest, location)
         table["object"] += len(objects)
@@ -79,7 +79,7 @@ def _index_of_chain(root: Location, links: list[Link], location: Location) -> Ch
     chunks = np.concatenate(tables)[origins]
     chunks["digest"] = manifest.chunks["digest"]
     lengths = np.concatenate([link.manifest.chunks["length"] for link in links])[origins]
-    patched = patches["length"].any(1)
+    patched = patches["length"].sum(1)
 
     tensors, start = {}, 0
     for name, _, tiling in manifest.entries:

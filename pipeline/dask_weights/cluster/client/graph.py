@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from dask.delayed import Delayed
@@ -30,7 +31,7 @@ from dask_weights.transfer.job import LoadJob
 Key = tuple[str, int, int]
 
 # Dask runs higher priorities first. Peers wait for a task that shares, and it gives its thread back at once.
-_PRIORITY = {"reserve": 3, "seal": 3, "share": 2, "load": 1}
+_PRIORITY = {"reserve": 3, "seal": 3, "share": 2, "patches": 2, "load": 1}
 
 
 class Graph:
@@ -129,10 +130,15 @@ class LoadGraph(Graph):
         """Read from storage. Twins share unless `alone`, and ranks with different slices if `together`."""
         schedule, ranks = job.schedule, self._refs if ranks is None else ranks
         packed = cache(lambda lead, key: job.packed(lead, schedule.blocks[key].numbers))
-        batches = cache(lambda lead: [job.packed(lead, numbers) for numbers in schedule.batches[lead]])
-        for rank in ranks:
-            request_bytes = job.source.request_bytes(job.assignment.like(rank).nbytes)
-            self._load(rank, batches(schedule.leads[rank]), request_bytes)
+        turns = schedule.patch_turns(ranks) if together and not alone else {}
+        for lead, twins in groupby(sorted(ranks, key=schedule.leads.__getitem__), schedule.leads.__getitem__):
+            request_bytes = job.source.request_bytes(job.assignment.like(lead).nbytes)
+            self._load(
+                list(twins),
+                [job.packed(lead, each) for each in schedule.batches[lead]],
+                request_bytes,
+                turns.get(lead, {}),
+            )
 
         # Blocks follow each other without a pause, so one request for each reader keeps them all busy.
         request_bytes = job.source.request_bytes(self._tuning.blocks_in_flight * self._tuning.block_bytes, 1)
@@ -181,15 +187,34 @@ class LoadGraph(Graph):
         graph = self.high_level()
         return [Delayed(key, graph, layer=self.layer) for key in self.outputs.values()]
 
-    def _load(self, rank: int, batches: Sequence[bytes], request_bytes: int) -> None:
-        ref, spec, work = self._refs[rank], self._specs[rank], self._work[rank]
-        # Two allocate, as the first may take a worker's only thread before the task that the rest wait for.
-        for packed in batches[:2]:
-            work.append(self.pin("load", tasks.allocate_and_load, ref, spec, packed, request_bytes))
-        if batches:
-            work.append(opened := self.pin("reserve", tasks.allocate_shard, ref, spec))
-        for packed in batches[2:]:
-            work.append(self.pin("load", tasks.load_slices, ref, packed, request_bytes, after=[opened]))
+    def _load(
+        self, twins: Sequence[int], batches: Sequence[bytes], request_bytes: int, turns: Mapping[int, int]
+    ) -> None:
+        """`turns` name, for the batches that have any, the twin that fetches their patches for all."""
+        opened = {
+            rank: self.pin("reserve", tasks.allocate_shard, self._refs[rank], self._specs[rank])
+            for rank in (twins if batches else ())
+        }
+        loads: list[list[Key]] = []  # by batch
+        for at, packed in enumerate(batches):
+            patches: TaskRef | None = None
+            if at in turns:
+                # Only two batches' patches are in memory at a time.
+                ref, after = self._refs[turns[at]], loads[at - 2] if at >= 2 else ()
+                fetch = self.pin(
+                    "patches", tasks.fetch_patches, ref, self._specs[ref.rank], packed, after=after
+                )
+                patches = TaskRef(fetch)
+            loads.append([])
+            for rank in twins:
+                ref, args = self._refs[rank], (packed, request_bytes, patches)
+                # Two allocate, as the first may take a worker's only thread before `reserve` has run.
+                if at < 2:
+                    loads[at].append(self.pin("load", tasks.allocate_and_load, ref, self._specs[rank], *args))
+                else:
+                    loads[at].append(self.pin("load", tasks.load_slices, ref, *args, after=[opened[rank]]))
+        for place, rank in enumerate(opened):
+            self._work[rank] += [opened[rank], *[keys[place] for keys in loads]]
 
     def _share(self, rank: int, plan: SharePlan) -> None:
         key = self.pin("share", tasks.share_blocks, self._refs[rank], self._specs[rank], pickle.dumps(plan))

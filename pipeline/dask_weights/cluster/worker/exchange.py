@@ -1,4 +1,4 @@
-"""What a worker's shards have for their peers, and the two handlers by which those ask for it.
+"""What a worker's shards have for their peers, and the handlers by which those ask for it.
 
 All of this lives on the worker's event loop. So it needs no task thread, and answers on a paused worker too.
 """
@@ -6,6 +6,7 @@ All of this lives on the worker's event loop. So it needs no task thread, and an
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,7 @@ from dask_weights.cluster.worker.shard_state import ShardState
 from dask_weights.cluster.worker.shm_blocks import new_buffer, reference_to
 from dask_weights.errors import ModelStateError, drop_frames
 from dask_weights.transfer.blocks import Contents, PeerBlock, copy_block, whole_shard
+from dask_weights.transfer.patches.parts import known_parts
 
 # A request for what is not there yet is answered with nothing after this long, and then made again.
 _WAIT_SECONDS = 1.0
@@ -83,6 +85,9 @@ class Lender:
                 await exchange.until(lambda: len(exchange.order) > start)
             return {"keys": exchange.order[start:]}
         return {}
+
+    async def known_parts(self) -> dict[str, Any]:
+        return {"parts": await asyncio.to_thread(lambda: pickle.dumps(known_parts()))}
 
     async def send_block(
         self,

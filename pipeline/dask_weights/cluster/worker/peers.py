@@ -84,6 +84,10 @@ class PeerClient:
             "network between them."
         )
 
+    async def known_parts(self, peer: Peer) -> bytes:
+        """The digests that its process has taken of parts of chunks, pickled."""
+        return bytes((await self._ask(peer, op="weights_known_parts"))["parts"])
+
     async def decline(self, peer: Peer, key: int) -> None:
         """Tell it not to hold a block for this rank, which has it already."""
         await self._ask(peer, wanted=False, near=False, **self._request(peer, key, offered=True))

@@ -64,6 +64,7 @@ class ShardStore(WorkerPlugin):
         worker.handlers["weights_release"] = self.release_and_wait
         worker.handlers["weights_handle"] = self.handle
         worker.handlers["weights_list_blocks"] = self.lender.list_blocks
+        worker.handlers["weights_known_parts"] = self.lender.known_parts
         worker.handlers["weights_send_block"] = self.lender.send_block
         worker.stream_handlers["weights-release"] = self.release_unheard
         worker.stream_handlers["weights-stop"] = self.stop

@@ -6,6 +6,7 @@ It is arranged on the worker's event loop, and threads of its own move the bytes
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -33,6 +34,7 @@ from dask_weights.transfer.blocks import (
     work_in,
 )
 from dask_weights.transfer.patches.in_place import remember_parts
+from dask_weights.transfer.patches.parts import learn_parts
 from dask_weights.transfer.pool import TICK_SECONDS
 from dask_weights.transfer.readers import read_batch
 
@@ -149,6 +151,10 @@ class Sharing:
         lanes, seen, left = asyncio.Semaphore(LANES), 0, blocks - len(own)
         while left:
             keys = await self._peers.keys(twin, seen)
+            if not seen and self._plan.blocks is None:
+                # A copy verifies no chunk, and so takes the twin's digests, which that had before any block.
+                known = await self._peers.known_parts(twin)
+                await self._in_thread(lambda pickled: learn_parts(pickle.loads(pickled)), known)
             seen += len(keys)
             for key in [key for key in keys if key not in own]:
                 left -= 1

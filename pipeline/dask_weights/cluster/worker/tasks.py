@@ -15,9 +15,11 @@ from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
 from dask_weights.cluster.worker.shard_store import ShardRef, state_of, store_of
 from dask_weights.cluster.worker.sharing import Sharing
 from dask_weights.errors import drop_frames
-from dask_weights.progress import LAYER_BYTES, PLACED_BYTES, TaskContext, layer_label
+from dask_weights.progress import LAYER_BYTES, PEER_BYTES, PLACED_BYTES, TaskContext, layer_label
 from dask_weights.transfer.batch import unpack
 from dask_weights.transfer.ledger import work_of
+from dask_weights.transfer.patches.chunks import chunks_of
+from dask_weights.transfer.patches.download import PatchFetcher
 from dask_weights.transfer.patches.in_place import remember_parts, update_held
 from dask_weights.transfer.readers import read_batch
 
@@ -32,8 +34,10 @@ def allocate_and_load(ref: ShardRef, spec: ShardSpec, *args: Any) -> None:
     load_slices(ref, *args)
 
 
-def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: object) -> None:
-    """Fetch, verify, cast and place a batch of the rank's own reads."""
+def load_slices(
+    ref: ShardRef, packed: bytes, request_bytes: int, patches: bytes | None, *_after: object
+) -> None:
+    """Fetch, verify, cast and place a batch of the rank's own reads. `patches` are from `fetch_patches`."""
     with _writing(ref) as (state, reporter):
         batch = unpack(packed, ref.rank)
         with state.claim(work_of(batch.items)) as numbers:
@@ -43,9 +47,23 @@ def load_slices(ref: ShardRef, packed: bytes, request_bytes: int, *_after: objec
             if state.keeps_base:
                 kept = batch._replace(items=[item for item in items if item.kept])
                 items = [item for item in items if not item.kept]
-                items += update_held(source, kept, arena, context, reporter)
+                fetcher, at_hand = pickle.loads(patches) if patches else (ref.rank, {})
+                if fetcher != ref.rank and numbers:
+                    context.add(PEER_BYTES, sum(map(len, at_hand.values())))
+                items += update_held(source, kept, arena, context, reporter, at_hand)
             read_batch(source, batch._replace(items=items), arena, context, request_bytes, reporter)
             remember_parts(source, items, arena, context, reporter)
+
+
+def fetch_patches(ref: ShardRef, spec: ShardSpec, packed: bytes, *_after: object) -> bytes:
+    """The patches that a batch should need, for this rank and its twins. Each checks them for itself."""
+    allocate_shard(ref, spec)
+    with _writing(ref) as (_, reporter):
+        batch = unpack(packed, ref.rank)
+        chunks = [chunk for item in batch.items if item.behind for chunk in chunks_of(item)]
+        wanted = {patch: chunk for chunk in chunks for patch in chunk.foreseen}
+        found = PatchFetcher(spec.source, batch.objects, reporter.context).fetch(wanted, reporter)
+    return pickle.dumps((ref.rank, found))
 
 
 def share_blocks(ref: ShardRef, spec: ShardSpec, plan: bytes) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 
 from dask_weights.boxes import extent, relative
 from dask_weights.checkpoint.index import DIGEST_BYTES, digest
@@ -41,14 +42,33 @@ class HeldPart:
 
     def remember(self, version: bytes, found: bytes) -> None:
         with _lock:
-            earlier = [known + own for known, own in _versions(self._key).items() if known != version]
-            _parts[self._key] = b"".join([version + found, *earlier[: _VERSIONS - 1]])
-            _parts.move_to_end(self._key)
-            if len(_parts) > MOST_PARTS:
-                _parts.popitem(last=False)
+            _add(self._key, {version: found})
+
+
+def known_parts() -> dict[bytes, bytes]:
+    """All that this process knows, for one that copies a shard from it."""
+    with _lock:
+        return dict(_parts)
+
+
+def learn_parts(known: Mapping[bytes, bytes]) -> None:
+    for key, pairs in known.items():
+        with _lock:
+            _add(key, _split(pairs))
+
+
+def _add(key: bytes, latest: dict[bytes, bytes]) -> None:
+    earlier = [pair for pair in _versions(key).items() if pair[0] not in latest]
+    _parts[key] = b"".join([version + own for version, own in [*latest.items(), *earlier][:_VERSIONS]])
+    _parts.move_to_end(key)
+    if len(_parts) > MOST_PARTS:
+        _parts.popitem(last=False)
 
 
 def _versions(key: bytes) -> dict[bytes, bytes]:
-    pairs = _parts.get(key, b"")
+    return _split(_parts.get(key, b""))
+
+
+def _split(pairs: bytes) -> dict[bytes, bytes]:
     digests = [pairs[at : at + DIGEST_BYTES] for at in range(0, len(pairs), DIGEST_BYTES)]
     return dict(zip(digests[::2], digests[1::2], strict=True))

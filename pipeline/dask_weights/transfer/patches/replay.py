@@ -82,7 +82,7 @@ class _ReplayWriter(Writer):
         done = []
         for tile in tiles(box, item.tensor.chunk_shape):
             sound = self._patch(replay.chunks[index, tile], values[selection(relative(tile, box))])
-            if sound and replay.pending.pop((index, tile), None):
+            if sound and replay.pending.pop((index, tile), None) is not None:
                 done.append(item.within(tile))
         for _, position, wanted, place in clipped(item.targets, box):
             self._writer.place(position, place, values[selection(relative(wanted, box))])
