@@ -75,9 +75,10 @@ def test_on_s3():
     for step, base in CHAINS[:4]:
         publish(url, step, base, **options)
     result = dw.prune(url, keep=1, **options)
-    assert (result.deleted, result.notes) == (("step-1", "step-2"), ())
     shared_s3().filesystem.invalidate_cache()
-    assert {path.split("/")[2] for path in shared_s3().filesystem.find(url)} == {"step-8", "step-9"}
+    files = [path for path, size in shared_s3().filesystem.du(url, total=False).items() if size]
+    assert {path.split("/")[2] for path in files} == {"step-8", "step-9"}
+    assert (result.deleted, result.notes) == (("step-1", "step-2"), ())
     assert_same(loaded(f"{url}/step-9", **options), version(9))
 
 

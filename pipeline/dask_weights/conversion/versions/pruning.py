@@ -136,7 +136,9 @@ def _delete(target: Output, path: str) -> bool:
         target.remove_folder(path)
     fs, root = filesystem(target.location)
     fs.invalidate_cache()
-    return not fs.find(posixpath.join(root, path))  # not a listing, in which some servers show empty folders
+    # Some object stores keep empty folders, and list them as keys.
+    found = fs.find(posixpath.join(root, path), detail=True)
+    return all(info["type"] == "directory" or name.endswith("/") for name, info in found.items())
 
 
 def _files_of(manifest: Manifest) -> list[list[str]]:
