@@ -1,4 +1,5 @@
 import os
+import signal
 
 import dask.config
 import pytest
@@ -14,6 +15,9 @@ settings.load_profile("seeded")
 
 # The models are tiny, and torch's idle threads would spin on the cores that the tests' processes share.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests end with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Clusters run on Dask's stock settings, profiler on, with the guard that the manual advises for Python 3.11.
 preload.dask_setup()
