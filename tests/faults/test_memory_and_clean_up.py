@@ -233,9 +233,13 @@ def test_fifty_loads_leak_nothing(tiny):
         load(10)
         before = look()
         load(50)
-        for then, now in zip(before, look(), strict=True):
-            grown = Counter(now["objects"]) - Counter(then["objects"])
-            assert max(grown.values(), default=0) <= 8, grown  # a connection may hold on to its last message
+        for node, then in enumerate(before):
+            for _ in range(5):  # `gc.collect` does nothing while another thread is collecting
+                now = look()[node]
+                grown = Counter(now["objects"]) - Counter(then["objects"])
+                if (most := max(grown.values(), default=0)) <= 8:
+                    break
+            assert most <= 8, grown  # a connection may hold on to its last message
             assert now["files"] == then["files"]
             assert now["threads"] <= then["threads"] + 4
         assert len(dw.telemetry_of(client=cluster.client)["loads"]) == 4
