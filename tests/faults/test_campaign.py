@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from workflows.campaign import corpus
-from workflows.campaign.trials import FAULTS, draw
+from workflows.campaign.trials import FAULTS, KINDS, draw
 
 
 def test_a_short_campaign_has_no_violation():
@@ -18,19 +18,19 @@ def test_a_short_campaign_has_no_violation():
 
 
 def test_the_full_campaign_draws_every_fault():
-    assert {draw(1, number).fault for number in range(300)} == set(FAULTS)
+    assert {draw(1, number).fault for number in range(1000)} == set(FAULTS)
 
 
 def test_the_full_campaign_draws_every_operation_in_every_place_and_at_both_sizes():
-    trials = [draw(1, number) for number in range(300)]
-    assert len({(trial.operation, trial.in_process, trial.small_steps) for trial in trials}) == 12
+    trials = [draw(1, number) for number in range(1000)]
+    drawn = {(trial.operation, trial.in_process or trial.connected, trial.small_steps) for trial in trials}
+    assert len(drawn) == 4 * len(KINDS) - 2  # a first load has nothing to connect to
     assert any(trial.damaged for trial in trials)
 
 
 def test_its_check_of_a_convert_notices_a_store_with_one_wrong_bit(tmp_path):
     tensors = corpus.tensors_of(0)
-    corpus.write(tmp_path, 0, tensors)
-    corpus.write_damaged(tmp_path)
+    corpus.write(tmp_path)
     [right] = corpus.expected(tensors, tp=1, pp=1, dp=1, dtype=None)
 
     assert corpus.fingerprint(corpus.read_with_zarr(tmp_path / "0/store")) == right

@@ -1,4 +1,4 @@
-"""Run many loads, reloads, converts and verifies, each under a fault drawn from a seed, and check each end.
+"""Run many operations, from loads to saves, each under a fault drawn from a seed, and check each end.
 
 Each must end with the right result or, if its fault is one that cannot be overcome, with a WeightsError.
 It must not hang or leave anything behind. The exit status is 1 if any did otherwise.
@@ -23,7 +23,7 @@ from workflows.testbed.servers import http_server, s3_server
 
 def main():
     parser = argparse.ArgumentParser("python -m workflows.campaign", description=__doc__)
-    parser.add_argument("--trials", "--loads", type=int, default=300)
+    parser.add_argument("--trials", "--loads", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run just these trials of the seed")
     parser.add_argument("--lanes", type=int, default=1, help="clusters that work side by side")
@@ -35,9 +35,7 @@ def main():
     began = time.monotonic()
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="campaign-")))
-        for version in corpus.VERSIONS:
-            corpus.write(root, version, corpus.tensors_of(version))
-        corpus.write_damaged(root)
+        corpus.write(root)
         http = stack.enter_context(http_server(root))
         s3 = stack.enter_context(s3_server()) if any(trial.source == "s3" for trial in trials) else None
         if s3:

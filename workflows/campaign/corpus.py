@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 
 import dask_weights as dw
 
-FORMATS = ("store", "safetensors", "zarr")
-VERSIONS = (0, 1)
+VERSIONS = NEW, OTHER, PREVIOUS = (0, 1, 2)
+BASE = "0/base"  # the previous version, on which the stores of the format "patch" build
 DAMAGED, DAMAGED_TENSOR = "0/damaged", "model.layers.1.mlp.down_proj.weight"
 LAYERS, HIDDEN, HEADS, KV_HEADS, INTERMEDIATE, VOCAB = 2, 128, 4, 2, 512, 4096
 CONFIG = {
@@ -28,7 +28,10 @@ CONFIG = {
 
 
 def tensors_of(version):
-    """A Llama of 6 MB. The versions have no tensor in common."""
+    """A Llama of 6 MB. The new version has no tensor of the other, and 95% of the previous one's elements."""
+    if version == PREVIOUS:
+        random, new, other = np.random.default_rng(version), tensors_of(NEW), tensors_of(OTHER)
+        return {name: np.where(random.random(new[name].shape) < 0.05, other[name], new[name]) for name in new}
     kv = HIDDEN // HEADS * KV_HEADS
     layer = {
         "input_layernorm": (HIDDEN,),
@@ -47,13 +50,22 @@ def tensors_of(version):
     return {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
-def write(root, version, tensors):
-    """Writes `root/<version>/<format>` for each format."""
+def write(root):
+    """Writes the base, the damaged store, and `root/<version>/<format>` for the new and the other version."""
+    dw.convert(tensors_of(PREVIOUS), root / BASE, config=CONFIG)
+    for version in (NEW, OTHER):
+        _write_formats(root, version, tensors_of(version))
+    _write_damaged(root)
+
+
+def _write_formats(root, version, tensors):
     folder = root / str(version)
     (folder / "safetensors").mkdir(parents=True)
     save_file(tensors, folder / "safetensors/model.safetensors")
     (folder / "safetensors/config.json").write_text(json.dumps(CONFIG))
     dw.convert(folder / "safetensors", folder / "store")
+    dw.convert(folder / "safetensors", folder / "compressed", compress=True)
+    dw.convert(folder / "safetensors", folder / "patch", base=root / BASE)
     group = zarr.open_group(folder / "zarr", mode="w", zarr_format=2)
     for name, array in tensors.items():
         group.create_array(name, data=array, chunks=(min(1024, len(array)), *array.shape[1:]))
@@ -61,7 +73,7 @@ def write(root, version, tensors):
     (folder / "zarr/config.json").write_text(json.dumps(CONFIG))
 
 
-def write_damaged(root):
+def _write_damaged(root):
     """A copy of version 0's store with one wrong bit among a tensor's values."""
     shutil.copytree(root / "0/store", root / DAMAGED)
     path = min((root / DAMAGED / DAMAGED_TENSOR).glob("c.*"))

@@ -7,7 +7,7 @@ from workflows.campaign.bed import WORKERS
 from workflows.testbed.cluster import wait_until
 
 PASSING = ("503", "503:0.1", "429", "500", "502", "reset", "cut")
-WEIGHTS = r"/c\.|weight/\d|safetensors$"  # paths that hold weights, in each format
+WEIGHTS = r"/c\.|weight/\d|safetensors$|\.(patches|chunks)/"  # paths that hold weights, in each format
 
 
 class Faults:
@@ -18,8 +18,8 @@ class Faults:
         self.source, storage_options = bed.locate(trial.source, folder)
         self.options = {"storage_options": storage_options, "timeout": 60}
         self.tuning = {}
-        self.versions = [0]  # those that a finished operation may have read
-        self.workers = WORKERS
+        self.versions = [corpus.NEW]  # those that a finished operation may have read
+        self.workers = WORKERS  # once the operation begins
         self.interrupt = None  # set by whoever runs the operation
 
     def prepare(self):

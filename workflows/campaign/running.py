@@ -11,9 +11,22 @@ from typing import NamedTuple
 import dask
 
 import dask_weights as dw
+from workflows.campaign import batches, models
 from workflows.campaign.faults import Faults
-from workflows.campaign.operations import OPERATIONS, WrongResultError
+from workflows.campaign.operations import WrongResultError
 
+OPERATIONS = {
+    "load": models.Load,
+    "reload": models.Reload,
+    "patched reload": models.PatchedReload,
+    "rolling reload": models.RollingReload,
+    "repair": models.Repair,
+    "self-repair": models.SelfRepair,
+    "scale": models.Scale,
+    "convert": batches.Convert,
+    "verify": batches.Verify,
+    "save": batches.Save,
+}
 WATCHDOG_SECONDS = 150
 LINK_RATE = 15e6  # bytes a second until the fault comes, so that it finds the work under way
 SMALL_STEPS = {"task-bytes": "512KiB", "block-bytes": "1MiB", "staging-bytes": "6MiB", "remote-readers": 3}
@@ -89,7 +102,7 @@ class _Attempt:
             bed.thaw()
             operation.check(verdict == FINISHED)
             self.stats = operation.stats
-        return (GAVE_UP if trial.fault.recoverable and verdict != FINISHED else verdict), detail
+        return (GAVE_UP if trial.recoverable and verdict != FINISHED else verdict), detail
 
     def _run_under(self, operation, strike):
         if strike and self.faults.proxy:
@@ -117,7 +130,8 @@ class _Attempt:
         if not strike:
             return
         proxy = self.faults.proxy
-        due = 0.7 * self.trial.moment * sum(tensor.nbytes for tensor in self.versions[0].values())
+        nbytes = sum(tensor.nbytes for tensor in self.versions[0].values())
+        due = 0.7 * self.trial.moment * operation.traffic * nbytes
         while True:
             self.late, workers = self._over.is_set(), operation.workers()
             if workers is not None and (self.late or not proxy or proxy.bytes_sent >= due):

@@ -1,12 +1,13 @@
 """Drawing a trial: what is done, from where, what goes wrong, and whether it must finish."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 LAYOUTS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (2, 2, 1), (2, 1, 2), (1, 2, 2), (4, 1, 1), (1, 1, 1)]
 ANY, REMOTE = ("local", "http", "s3"), ("http", "s3")
-OPERATION_WEIGHTS = {"load": 9, "reload": 3, "convert": 5, "verify": 3}
-ALL_FORMATS, VERSIONED = ("store", "safetensors", "zarr"), ("store", "safetensors")
+STORES = ("store", "compressed", "patch")
+ALL_FORMATS, VERSIONED = (*STORES, "safetensors", "zarr"), ("store", "compressed", "safetensors")
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,14 @@ class Fault:
 FAULTS = [
     Fault("failing_requests", 5, True),
     Fault("stalled_request", 1, True),
-    Fault("flipped_bits", 3, True, formats=("store",)),
+    Fault("flipped_bits", 3, True, formats=STORES),
     Fault("redirects", 1, True, sources=("http",)),
     Fault("lasting_refusal", 2, False),
-    Fault("lasting_damage", 1, False, formats=("store",)),
+    Fault("lasting_damage", 1, False, formats=STORES),
     Fault("lasting_stall", 1, False),
     Fault("slow_mirror", 1, True, second_copy=True),
     Fault("source_outage", 2, True, second_copy=True),
-    Fault("corrupt_mirror", 1, True, formats=("store",), second_copy=True),
+    Fault("corrupt_mirror", 1, True, formats=STORES, second_copy=True),
     Fault("other_mirror", 1, True, sources=ANY, formats=VERSIONED, second_copy=True),
     Fault("replaced_checkpoint", 3, False, sources=("local", "http"), formats=VERSIONED, second_copy=True),
     Fault("killed_worker", 4, True, sources=ANY, needs_workers=True),
@@ -46,11 +47,40 @@ FAULTS = [
 
 
 @dataclass(frozen=True)
+class Kind:
+    """An operation, and what may be drawn with it."""
+
+    weight: int
+    batch: bool = False  # it loads no model
+    sources: tuple = ANY
+    formats: tuple = ALL_FORMATS
+    replicas: int = 1  # at least
+    suits: Callable = lambda fault: True
+
+
+KINDS = {
+    "load": Kind(7),
+    "reload": Kind(2),
+    "patched reload": Kind(3, formats=("patch",)),
+    "rolling reload": Kind(3, replicas=2),
+    # These two read again what was loaded, so a source that is replaced meanwhile is another matter.
+    "repair": Kind(1, suits=lambda fault: fault.name != "replaced_checkpoint"),
+    "self-repair": Kind(3, replicas=2, suits=lambda fault: fault.recoverable),
+    "scale": Kind(3, replicas=2, suits=lambda fault: fault.needs_workers or fault.name == "interruption"),
+    "convert": Kind(3, batch=True),
+    "verify": Kind(2, batch=True),
+    # The source is where it writes, and its base is there too.
+    "save": Kind(4, True, ("local", "s3"), STORES, suits=lambda fault: not fault.second_copy),
+}
+
+
+@dataclass(frozen=True)
 class Trial:
     number: int
     fault: Fault
     operation: str
-    in_process: bool  # a convert or a verify without the cluster
+    in_process: bool  # a batch without the cluster
+    connected: bool  # a loaded model is operated through `dw.connect`, once its loader has closed
     damaged: bool  # the store that is verified has a flipped bit on disk
     source: str
     format: str
@@ -67,8 +97,14 @@ class Trial:
     def ranks(self):
         return self.layout[0] * self.layout[1] * self.layout[2]
 
+    @property
+    def recoverable(self):
+        """A save ends when one of its ranks goes."""
+        return self.fault.recoverable and not (self.operation == "save" and self.fault.needs_workers)
+
     def __str__(self):
-        where = "tp={} pp={} dp={}".format(*self.layout) if "load" in self.operation else "on the cluster"
+        where = "tp={} pp={} dp={}".format(*self.layout) + ", connected" * self.connected
+        where = "on the cluster" if KINDS[self.operation].batch else where
         return (
             f"#{self.number} {self.fault.name}: {self.operation} of {'damaged ' * self.damaged}{self.format} "
             f"from {self.source}, {'in process' if self.in_process else where}, "
@@ -78,19 +114,27 @@ class Trial:
 
 def draw(seed, number, sources=ANY):
     """Depends on nothing but the arguments, so one trial can be run again by itself."""
+
+    def choices(fault, kind):
+        places = [source for source in fault.sources if source in sources and source in kind.sources]
+        return places, [form for form in fault.formats if form in kind.formats]
+
     dice = random.Random(f"{seed}/{number}")
     [fault] = dice.choices(FAULTS, [fault.weight for fault in FAULTS])
-    [operation] = dice.choices(list(OPERATION_WEIGHTS), OPERATION_WEIGHTS.values())
+    suited = {name: kind for name, kind in KINDS.items() if kind.suits(fault) and all(choices(fault, kind))}
+    [(operation, kind)] = dice.choices(list(suited.items()), [kind.weight for kind in suited.values()])
+    places, formats = choices(fault, kind)
     damaged = operation == "verify" and not fault.second_copy and dice.random() < 0.5
     return Trial(
         number,
         fault,
         operation,
-        in_process="load" not in operation and not fault.needs_workers and dice.random() < 0.5,
+        in_process=kind.batch and not fault.needs_workers and dice.random() < 0.5,
+        connected=operation != "load" and not kind.batch and dice.random() < 0.5,
         damaged=damaged,
-        source=dice.choice([source for source in fault.sources if source in sources]),
-        format="store" if damaged else dice.choice(fault.formats),
-        layout=dice.choice(LAYOUTS),
+        source=dice.choice(places),
+        format="store" if damaged else dice.choice(formats),
+        layout=dice.choice([layout for layout in LAYOUTS if layout[2] >= kind.replicas]),
         dtype=dice.choice([None, None, "float16"]),
         share=dice.choice([None, None, True, False]),
         fast_paths=dice.random() < 0.8,
