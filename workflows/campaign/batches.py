@@ -83,6 +83,10 @@ class Save(Convert):
             "compress": trial.format == "compressed",
             "base": None if self._plain else self.bed.locate(trial.source, corpus.BASE)[0],
         }
+        if not trial.recoverable:
+            self._settings["timeout"] = min(
+                8, self._settings["timeout"]
+            )  # the ranks wait so long for another
         if not trial.in_process:
             layout = dict(zip(("tp", "pp", "dp"), trial.layout, strict=True))
             loading = dw.load(
