@@ -1,11 +1,15 @@
 import gc
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards, llama, save
+from tests.support.clusters import wait_until
+from tests.support.servers import http_server
 
 
 @pytest.fixture
@@ -74,3 +78,79 @@ def test_attaching_with_no_rank_says_which_it_took(tiny, address, caplog, monkey
         monkeypatch.delenv("RANK")
         assert dw.attach("chat", scheduler=address).rank == 0
     assert "has 2 ranks and none was named, so this is rank 0, which holds only a part" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    """Another version of `tiny`."""
+    tensors, config = llama(seed=1)
+    return save(tmp_path_factory.mktemp("second"), tensors, config), tensors
+
+
+def test_a_reload_waits_for_holds_and_fails_cleanly_if_one_lasts_too_long(tiny, second, address):
+    with dw.load(tiny[0], tp=2, name="chat", scheduler=address) as model, ThreadPoolExecutor(1) as thread:
+        shards = [dw.attach("chat", rank, follow=True, scheduler=address) for rank in (0, 1)]
+        with shards[1].hold() as version:
+            with pytest.raises(dw.ModelStateError, match=r"holds rank 1\. It has not let go in 1 s"):
+                model.reload(second[0], timeout=1)
+            assert model.health().state == "ready" and version == (0, str(tiny[0]))
+            with shards[0].hold(30):
+                assert_shards(shards, tiny[1], tp=2)
+            assert model.run(lambda shard: shard.version) == [version] * 2
+
+            reloading = thread.submit(model.reload, second[0])
+            wait_until(lambda: is_closed(shards[0]))
+            # As the readers of a collective do: this hold cannot end until another rank's has begun.
+            with shards[0].hold() as other:
+                assert other == version and not reloading.done()
+                assert_shards(shards, tiny[1], tp=2)
+        reloading.result()
+        with shards[0].hold() as new, shards[1].hold():
+            assert new.number > 0 and new.source == str(second[0])
+            assert_shards(shards, second[1], tp=2)
+        assert model.run(lambda shard: shard.version) == [new] * 2
+        refused = dw.telemetry_of(scheduler=address)["loads"][-2]
+        assert (refused["kind"], refused["state"]) == ("reload", "failed") and "holds rank 1" in refused[
+            "error"
+        ]
+
+
+def is_closed(shard):
+    with suppress(dw.ModelStateError), shard.hold(0):
+        return False
+    return True
+
+
+def test_a_hold_stops_a_rolling_reload_only_at_its_own_replica(tiny, second, address):
+    with dw.load(tiny[0], dp=2, name="chat", scheduler=address) as model, ThreadPoolExecutor(1) as thread:
+        first, last = [dw.attach("chat", rank, follow=True, scheduler=address) for rank in (0, 1)]
+        with last.hold():
+            reloading = thread.submit(model.reload, second[0], rolling=True)
+            wait_until(lambda: first.version.source == str(second[0]))
+            assert_shards([last], tiny[1])
+            running = dw.telemetry_of(scheduler=address)["loads"][-1]
+            assert [rank["turn"] for rank in running["ranks"]] == [0, None]
+        reloading.result()
+        assert model.snapshot["ranks"][1]["turn"] > 0
+        assert last.version == first.version
+        assert_shards([last], second[1])
+
+
+def test_what_fails_before_any_weight_is_read_is_listed_once_and_without_secrets(tiny, address, tmp_path):
+    def failure(call, *args, **options):
+        known = {load["load"] for load in dw.telemetry_of(scheduler=address)["loads"]}
+        with pytest.raises(dw.WeightsError) as raised:
+            call(*args, **options)
+        (new,) = [load for load in dw.telemetry_of(scheduler=address)["loads"] if load["load"] not in known]
+        assert (new["state"], new["error"], new["world_size"]) == ("failed", str(raised.value), 0)
+        assert "hunter22" not in str(new)
+        return new["kind"], new["source"]
+
+    assert failure(dw.load, tiny[0], tp=3, scheduler=address) == ("load", str(tiny[0]))
+    with http_server(tmp_path) as server:
+        private = server.url.replace("://", "://me:hunter22@") + "/absent?token=hunter22"
+        assert failure(dw.load, private, scheduler=address) == ("load", f"{server.url}/absent")
+    with dw.load(tiny[0], name="chat", scheduler=address) as model:
+        assert failure(dw.load, tiny[0], name="chat", scheduler=address)[0] == "load"
+        assert failure(model.reload, tmp_path) == ("reload", str(tmp_path))
+        assert failure(model.scale, 9) == ("scale", str(tiny[0]))

@@ -75,11 +75,11 @@ class Cluster:
         wait_until(lambda: file.exists() and file.read_text().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
 
-    def add_workers(self, count=1, **options):
-        """Their addresses, once they have joined."""
+    def add_workers(self, count=1, names=(), **options):
+        """Their addresses, once they have joined. With a dead worker's name, one counts as restarted."""
         defaults = {"nthreads": 1, "memory_limit": "4GiB", "local_directory": self._folder.name}
         options = defaults | self._worker_options | options | {"scheduler_ip": self.address}
-        names = [f"worker-{next(self._names)}" for _ in range(count)]
+        names = names or [f"worker-{next(self._names)}" for _ in range(count)]
         started = {name: self._start("worker", name=name, **options) for name in names}
 
         def joined():

@@ -193,6 +193,7 @@ class DistributedWeightLoader:
 
     async def _new_controller(self, name: str | None) -> ModelController:
         from dask_weights.cluster.client.model.controller import ModelController
+        from dask_weights.cluster.client.model.refusals import listed_if_refused
 
         began, scheduler = perf_counter(), self._scheduler()
 
@@ -201,7 +202,8 @@ class DistributedWeightLoader:
                 logger.warning(note)
             return ModelController.of_new(scheduler, planned, self.distributed, name, perf_counter() - began)
 
-        self._controller = await self._plan(control)
+        async with listed_if_refused(scheduler, "load", self.config.source, name):
+            self._controller = await self._plan(control)
         return self._controller
 
     async def _load(self, name: str | None, progress: Progress | None) -> DistributedModel:

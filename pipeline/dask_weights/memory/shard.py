@@ -15,7 +15,7 @@ from dask_weights.models.slices import Layout, Slices
 class WeightsVersion(NamedTuple):
     """Which weights a rank of a loaded model holds."""
 
-    number: int = 0  # grows each time that the rank is written over
+    number: int = 0  # 0 for the first load, and higher for each reload; the same on every rank
     source: str = ""  # the checkpoint, without credentials
 
 

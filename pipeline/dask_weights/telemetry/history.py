@@ -16,9 +16,8 @@ class History:
     def __init__(self, history: int = 50) -> None:
         self.history = history
         self.loads: dict[str, LoadRecord] = {}  # of every kind, oldest first
-        self._held: dict[str, Mapping[str, Any]] = {}
         # By id. The model registry puts its own function here, so that every view agrees with `health`.
-        self.models: Callable[[], Mapping[str, Mapping[str, Any]]] = self._held.copy
+        self.models: Callable[[], Mapping[str, Mapping[str, Any]]] = dict
         self.counters = Counters()
         self._ended: dict[str, bool] = {}  # whether each is a load, in the order of their ends
 
@@ -54,12 +53,6 @@ class History:
             del self._ended[oldest]
             self.counters.retire(self.loads.pop(oldest))
         return record.snapshot()
-
-    def hold(self, model: str, info: Mapping[str, Any]) -> None:
-        self._held[model] = info
-
-    def drop(self, model: str) -> None:
-        self._held.pop(model, None)
 
     def stats(self, load: str | None = None) -> dict[str, list[Any]]:
         """Every load and other operation that is remembered; or, as `loads`, the one record named."""

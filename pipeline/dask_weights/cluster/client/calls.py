@@ -18,7 +18,13 @@ from dask_weights.cluster.client.model.registry_client import RegistryClient
 from dask_weights.cluster.client.model.state import ModelState
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status, supervise
 from dask_weights.cluster.dask_private import finished, known_keys
-from dask_weights.cluster.worker.call_task import Call, GroupSpec, call_on_shard, close_group, open_group
+from dask_weights.cluster.worker.call_task import (
+    GroupSpec,
+    PackedCall,
+    call_on_shard,
+    close_group,
+    open_group,
+)
 from dask_weights.cluster.worker.results import unpack_result
 from dask_weights.errors import CancelledError, ClusterError, ConfigError, NodeLostError
 
@@ -33,7 +39,7 @@ class Calls:
         self._registry = registry
         self._under_way: dict[asyncio.Future[Any], _CallOperation] = {}
 
-    async def check_inputs(self, call: Call) -> None:
+    async def check_inputs(self, call: PackedCall) -> None:
         """Another client's Future may still be on its way to the scheduler, and our tasks would fail."""
         client, deadline = self._registry.scheduler.client, monotonic() + _INPUT_SECONDS
         keys = {future.key for future in call.inputs if future.client is not client}
@@ -45,7 +51,7 @@ class Calls:
                 )
             await asyncio.sleep(0.02)
 
-    async def run(self, state: ModelState, call: Call, ranks: range) -> list[Any]:
+    async def run(self, state: ModelState, call: PackedCall, ranks: range) -> list[Any]:
         """The results in rank order, or the first error as soon as there is one."""
         operation = _RunOperation(self._registry, state, call, ranks, self._under_way.values())
         over = self._track(asyncio.get_running_loop().create_future(), operation)
@@ -54,7 +60,9 @@ class Calls:
         finally:
             over.set_result(None)
 
-    def submit(self, state: ModelState, call: Call, ranks: range) -> tuple[list[Any], asyncio.Future[Any]]:
+    def submit(
+        self, state: ModelState, call: PackedCall, ranks: range
+    ) -> tuple[list[Any], asyncio.Future[Any]]:
         """The futures, and what is done once they all are."""
         operation = _SubmitOperation(self._registry, state, call, ranks, self._under_way.values())
         futures = operation.submit()
@@ -73,7 +81,7 @@ class _CallOperation(Operation):
         self,
         registry: RegistryClient,
         state: ModelState,
-        call: Call,
+        call: PackedCall,
         ranks: range,
         others: Collection[_CallOperation],
     ) -> None:

@@ -50,7 +50,7 @@ class LoadOperation(Operation):
     ) -> None:
         super().__init__(state.job.loading)
         self.registry, self.ranks, self.version = registry, ranks, version
-        self.succeeded = False
+        self.registered = self.succeeded = False
         self.state = state  # changes when a rank moves
         self.orphaned: ModelState | None = None  # what the model becomes if the client goes meanwhile
         self.bases: Mapping[int, int] = {}  # rank -> the generation that a reload keeps bytes of
@@ -75,7 +75,8 @@ class LoadOperation(Operation):
     def announce(self, placements: Mapping[int, Placement]) -> None:
         """Put into the record the ranks that later steps will write."""
         later = {rank: it for rank, it in placements.items() if rank not in self._planned}
-        ranks = [*self.description["ranks"], *self.state.job.description(later)["ranks"]]
+        waiting = [planned | {"turn": None} for planned in self.state.job.description(later)["ranks"]]
+        ranks = [*self.description["ranks"], *waiting]
         self.description["ranks"] = sorted(ranks, key=lambda planned: planned["rank"])
 
     async def begin(self) -> None:
@@ -85,7 +86,10 @@ class LoadOperation(Operation):
     async def register(self, supervised: bool) -> None:
         # Nobody has a model to repair until a later `load` takes this one over.
         done = None if supervised else self.registry.info(self._done()) | {"auto_repair": False}
+        for planned in self.description["ranks"]:
+            planned["copied"] = planned["rank"] in self.ranks and planned["rank"] in self.donors
         await self.registry.hold(self.state, self.orphaned, begin=self.description, when_sealed=done)
+        self.registered = True
 
     async def attempt(self) -> None:
         scheduler, slots = self.registry.scheduler, [self.state.slots[rank] for rank in self.ranks]

@@ -26,7 +26,7 @@ from dask_weights.models.slices import Layout
 _TURN_SECONDS = 0.01
 
 
-class Call(NamedTuple):
+class PackedCall(NamedTuple):
     pickled: bytes  # so that the scheduler never imports what the function needs
     inputs: list[Any]  # the Futures among the arguments, whose values Dask brings to the workers
     process_group: bool
@@ -46,7 +46,7 @@ def pack_call(
     kwargs: Mapping[str, Any],
     process_group: Any,
     stays: bool = False,
-) -> Call:
+) -> PackedCall:
     """A result that `stays` is a future's value on its worker. Any other goes to the caller."""
     if not callable(function):
         raise ConfigError(f"Expected a function of the shard, not a {type(function).__name__}.")
@@ -58,10 +58,12 @@ def pack_call(
             return numbers.get(id(value))
 
     (InputPickler if inputs else cloudpickle.Pickler)(file).dump((function, args, kwargs, stays))
-    return Call(file.getvalue(), inputs, switch("process_group", process_group, if_none=False))
+    return PackedCall(file.getvalue(), inputs, switch("process_group", process_group, if_none=False))
 
 
-def pack_submission(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def pack_submission(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> PackedCall:
     """`submit` has no keywords of its own, so `process_group` is ours only if the function has none such."""
     rest = dict(kwargs)
     try:

@@ -16,12 +16,13 @@ from dask_weights.cluster.client.model import reloading, repairing
 from dask_weights.cluster.client.model.admission import Admission, Target
 from dask_weights.cluster.client.model.delegation import delegate
 from dask_weights.cluster.client.model.packing import ModelDefinition, new_version, remote_options
+from dask_weights.cluster.client.model.refusals import listed_if_refused
 from dask_weights.cluster.client.model.registry_client import RegistryClient
 from dask_weights.cluster.client.model.state import ModelState
 from dask_weights.cluster.client.model.writer import LoadAccount, RankWriter
 from dask_weights.cluster.client.scheduler_client import SchedulerClient
 from dask_weights.cluster.client.supervisor import supervise
-from dask_weights.cluster.worker.call_task import Call
+from dask_weights.cluster.worker.call_task import PackedCall
 from dask_weights.config import DistributedConfig, WeightLoadingConfig
 from dask_weights.errors import ModelStateError, WeightsError
 from dask_weights.planning.plan import LoadDistributionPlan
@@ -89,8 +90,11 @@ class ModelController:
     async def load(self, progress: Progress | None) -> None:
         operation, self.first = self.first, None
         assert operation is not None
+        about = "load", self.state.current.source, self.registry.name
         try:
-            await supervise(operation, progress)
+            # Once its name is accepted, it has a record.
+            async with listed_if_refused(self.scheduler, *about, unless=lambda: operation.registered):
+                await supervise(operation, progress)
         except BaseException:
             await self.release()
             raise
@@ -101,7 +105,7 @@ class ModelController:
         self._check_open()
         return await self.registry.health()
 
-    async def run(self, call: Call, target: Target) -> list[Any]:
+    async def run(self, call: PackedCall, target: Target) -> list[Any]:
         admission = await self._admission(call, target)
         try:
             state, ranks = await admission.enter()
@@ -110,7 +114,7 @@ class ModelController:
         finally:
             admission.leave()
 
-    async def submit(self, call: Call, target: Target) -> list[Any]:
+    async def submit(self, call: PackedCall, target: Target) -> list[Any]:
         admission, over = await self._admission(call, target), None
         try:
             state, ranks = await admission.enter()
@@ -119,7 +123,7 @@ class ModelController:
         finally:
             admission.leave(after=over)
 
-    def submit_now(self, call: Call, target: Target) -> list[Any]:
+    def submit_now(self, call: PackedCall, target: Target) -> list[Any]:
         """Without waiting: the scheduler cancels the future of a rank that is gone."""
         self._check_open()
         if self._changing.locked() and target is None:
@@ -151,7 +155,7 @@ class ModelController:
             options = {**options, "mirrors": mirrors}
             await self._delegate(progress, "reload", source, options, full, rolling)
             return
-        async with self._turn("reload", progress, options.get("timeout")) as writer:
+        async with self._turn("reload", progress, options.get("timeout"), source) as writer:
             loading = replace(self.state.current.job.loading, **{"source": source, "mirrors": (), **options})
             loading = loading if "storage_options" in options else self._options.applied_to(loading)
             await reloading.reload(writer, loading, full, rolling)
@@ -162,7 +166,7 @@ class ModelController:
             await self.health()
             if self.state.current.withheld:
                 return list(await self._delegate(progress, "repair"))
-        async with self._turn("repair", progress) as writer:
+        async with self._turn("repair", progress, unasked=unasked) as writer:
             return await repairing.repair(writer, unasked)
 
     async def scale(self, dp: int, progress: Progress | None) -> None:
@@ -177,17 +181,27 @@ class ModelController:
 
     @asynccontextmanager
     async def _turn(
-        self, kind: str, progress: Progress | None, timeout: Any = None
+        self,
+        kind: str,
+        progress: Progress | None,
+        timeout: Any = None,
+        source: Any = None,
+        unasked: bool = False,
     ) -> AsyncIterator[RankWriter]:
         async with self._changing:
             self._check_open()
             if self._unheard:
                 await asyncio.wait(self._unheard)
             loading = self.state.current.job.loading
-            async with self.registry.turn(
-                kind, replace(loading, timeout=timeout or loading.timeout).patience
+            seconds = replace(loading, timeout=timeout or loading.timeout).patience
+            writer = RankWriter(self.registry, kind, progress, on_begin=self._follow)
+            about = kind, self.state.current.source if source is None else source, self.registry.name
+            # An automatic repair that finds no worker tries again and again, and shows in the model's health.
+            async with (
+                listed_if_refused(self.scheduler, *about, unless=lambda: writer.begun or unasked),
+                self.registry.turn(kind, seconds),
             ):
-                yield RankWriter(self.registry, kind, progress, on_begin=self._follow)
+                yield writer
 
     def _follow(self, kind: str, account: LoadAccount) -> None:
         self.latest = account
@@ -217,7 +231,7 @@ class ModelController:
             progress(self.latest.snapshot)
         return result
 
-    async def _admission(self, call: Call, target: Target) -> Admission:
+    async def _admission(self, call: PackedCall, target: Target) -> Admission:
         self._check_open()
         await self._calls.check_inputs(call)
         return Admission(self.registry, target)
