@@ -5,14 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import dask_weights as dw
 from tests.support.clusters import private_cluster, slow_link, small_steps, wait_until
 
+# It has the page ask sooner than it would by itself.
+SAYS = """([part, text]) => {
+  window.asking ??= poll().finally(() => (window.asking = null));
+  return document.querySelector(part)?.innerText.includes(text);
+}"""
+
 
 def test_the_page_and_health_follow_a_worker_through_death_restart_and_freezing(page, medium):
     def says(part, text):
-        page.wait_for_function(
-            "([part, text]) => (poll(), document.querySelector(part)?.innerText.includes(text))",
-            arg=[part, text],
-            polling=250,
-        )
+        page.wait_for_function(SAYS, arg=[part, text], polling=250)
 
     def restart():
         return cluster.add_workers(names=[name])[0]
