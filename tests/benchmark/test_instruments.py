@@ -9,17 +9,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import dask_weights as dw
 from tests.support.cupy_double import gpus  # noqa: F401
 from workflows.benchmark import gil_clock, page_cache, rss
 from workflows.benchmark.__main__ import parse
 from workflows.benchmark.bench import Bench
-from workflows.benchmark.cases import planning, scaling
+from workflows.benchmark.cases import planning, scaling, thousand
 from workflows.benchmark.cases.gpu import pinned_upload_rate
-from workflows.benchmark.checkpoints import FILE, Checkpoint
+from workflows.benchmark.checkpoints import FILE, Checkpoint, write_safetensors
 from workflows.benchmark.crew import ROOT
 from workflows.benchmark.deepseek import PUBLISHED, DeepSeekV3
 from workflows.benchmark.digests import digest
 from workflows.benchmark.shapes import LLAMA_70B, Llama
+from workflows.testbed.servers import http_server
 
 
 def test_the_shapes_have_the_published_parameter_counts():
@@ -103,6 +105,17 @@ def test_a_sparse_model_is_scheduled_without_moving_a_byte(tmp_path):
 
     assert [entrant.problem for entrant in outcome.entrants] == [None, None]
     assert outcome.figures[0].value > 0
+
+
+def test_simulated_workers_see_the_traffic_that_the_plan_says(tmp_path):
+    write_safetensors(tmp_path, llama := Llama(layers=4))
+    with http_server(tmp_path) as server:
+        traffic = thousand.cost_of_load(server.url, tp=2, pp=1, dp=5).traffic
+        plan = dw.plan(server.url, tp=2, dp=5)
+
+    assert [traffic.read[rank.rank] for rank in plan.ranks] == [rank.bytes_to_read for rank in plan.ranks]
+    assert traffic.read.total() == llama.nbytes and set(traffic.tasks.values()) == {2}
+    assert traffic.sent.total() == sum(rank.bytes_from_peers for rank in plan.ranks)
 
 
 def test_the_upload_rate_is_measured(gpus):  # noqa: F811

@@ -61,6 +61,13 @@ def test_new_replicas_form_a_chain(medium, watched):
         assert_shards(model.run(dict), medium[1])
 
 
+def test_the_steps_of_a_rolling_reload_form_a_chain(medium, url, watched):
+    with dw.load(medium[0] / "plain", dp=4, client=watched) as model:
+        model.reload(f"{url}/plain", rolling=True)
+        assert sent_by_rank(model, watched) == pytest.approx([1, 1, 1, 0], abs=0.001)
+        assert model.stats.bytes_transferred == model.plan.ranks[0].bytes_kept
+
+
 @pytest.mark.parametrize("layout", [{"dp": 2, "tp": 1}, {"tp": 2}])
 def test_a_block_damaged_on_its_way_is_sent_again_and_refused_if_that_does_not_help(
     medium, url, watched, layout

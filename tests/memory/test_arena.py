@@ -13,6 +13,7 @@ from dask_weights.errors import ModelStateError
 from dask_weights.memory.arena import allocate, arena_bytes
 from dask_weights.models.slices import Layout, Part, Slices, TensorSlice
 from dask_weights.progress import TaskContext
+from dask_weights.transfer.blocks import Contents, copy_block, place_block, whole_shard, work_in
 from tests.support.arenas import bits, filled, noise, slices_of
 
 SHAPES = [(), (0,), (2, 0), (3,), (5, 7), (2, 3, 4)]
@@ -134,19 +135,25 @@ def test_an_arena_tells_when_its_last_view_has_gone(device, shared):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_an_arena_is_cloned_through_its_bytes_across_devices(device, shared):
-    slices = slices_of(("uint8", (3,)), ("bfloat16", (700, 2000)), ("float64", ()))
+def test_an_arena_is_cloned_in_blocks_across_devices(device, shared):
+    slices = slices_of(("uint8", (3,)), ("bfloat16", (1100, 2000)), ("float64", ()))
     first, second = allocate(slices, "cpu", Tuning()), allocate(slices, device, Tuning(), shared=shared)
     third = allocate(slices, "cpu", Tuning())
     values = filled(first)
     assert first.nbytes == second.nbytes == arena_bytes(slices)
-    for start in range(0, first.nbytes, 2_500_001):
-        stop = min(start + 2_500_001, first.nbytes)
-        second.write_bytes(start, memoryview(first.read_bytes(start, stop)))
-        third.write_bytes(start, second.read_bytes(start, stop))
+    # Columns of the matrix lie far apart, and a GPU gives only runs of bytes.
+    columns = [(1, 1, ((0, 1100), (0, 7))), (2, 1, ((0, 1100), (7, 2000)))]
+    by_columns = [Contents([(0, 0, ((0, 3),)), *columns, (3, 2, ())])]
+    for sender, taker, blocks in [
+        (first, second, whole_shard(slices, 2_500_001).values()),
+        (second, third, by_columns),
+    ]:
+        for contents in blocks:
+            block = copy_block(sender, contents, lambda size: np.zeros(size, np.uint8))
+            place_block(block.data, contents.regions, work_in(contents.regions), taker, {}, TaskContext())
     assert [bits(third.array(index)) for index in range(3)] == [bits(array) for array in values.values()]
     with pytest.raises(IndexError):
-        second.write_bytes(second.nbytes - 1, b"12")
+        second.read_bytes(second.nbytes - 1, second.nbytes + 1)
 
 
 def test_writers_count_their_time_by_phase(device):

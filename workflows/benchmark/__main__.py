@@ -27,6 +27,7 @@ from workflows.benchmark.cases import (
     remote,
     scaling,
     speed,
+    thousand,
     vllm,
 )
 from workflows.benchmark.internals import visible_gpus
@@ -43,6 +44,7 @@ CASES = {
         *(compression.compressed_size, compression.compressed_link),
         *(footprint.command_line, scaling.many_ranks, scaling.many_tensors, planning.planning),
         *(gpu.gpu, gpu.gpu_peers, gpu.gpu_paths),
+        thousand.thousand_ranks,
         *(pretrained.first_token, pretrained.first_token_s3, pretrained.pretrained_footprint),
         *(pretrained.lazy_tensors, frameworks.attach),
         *(vllm.vllm_cold, vllm.vllm_s3, vllm.vllm_costs),

@@ -71,6 +71,7 @@ class Llama:
 
 
 LLAMA_70B = Llama(layers=80, heads=64, head_dim=128, intermediate=28_672, tied=False)
+LLAMA_405B = Llama(layers=126, heads=128, head_dim=128, intermediate=53_248, tied=False)
 
 
 def cut_dim(name, layout="tp"):

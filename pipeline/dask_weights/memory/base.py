@@ -28,10 +28,6 @@ class Arena(Destination):
         """A host copy of that range of the arena."""
 
     @abstractmethod
-    def write_bytes(self, start: int, data: Any) -> None:
-        """Put what `read_bytes` gave on an arena of the same slices, on any device."""
-
-    @abstractmethod
     def release(self) -> None:
         """Drop our hold on the memory, which goes with its last view."""
 
@@ -51,10 +47,3 @@ class Arena(Destination):
 
 def released() -> ModelStateError:
     return ModelStateError("This shard's memory was released, as its model is closed. Load it again.")
-
-
-def flat_bytes(data: Any) -> np.ndarray:
-    """An array or a buffer as uint8."""
-    if isinstance(data, np.ndarray):
-        return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    return np.frombuffer(data, np.uint8)

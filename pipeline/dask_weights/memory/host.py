@@ -6,13 +6,12 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from dask_weights.config import Tuning
 from dask_weights.dtypes import OPAQUE, with_real_dtype
-from dask_weights.memory.base import Arena, flat_bytes, released
+from dask_weights.memory.base import Arena, released
 from dask_weights.memory.destination import HostMemory, Writer
 from dask_weights.memory.geometry import c_strides
 from dask_weights.memory.host_writer import HostWriter
@@ -60,12 +59,6 @@ class HostArena(Arena):
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
         self._check_range(start, stop)
         return self._held()[start:stop].copy()
-
-    def write_bytes(self, start: int, data: Any) -> None:
-        values = flat_bytes(data)
-        self._check_range(start, start + len(values))
-        self._held()[start : start + len(values)] = values
-        self._touch(len(values))
 
     def finish(self) -> None:
         self._pool.clear()

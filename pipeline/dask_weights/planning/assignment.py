@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from dask_weights.checkpoint.index import Checkpoint
@@ -18,6 +18,7 @@ from dask_weights.models.slices import Layout, Slices, TensorSlice
 from dask_weights.models.tp_plan.review import review_tp_plan
 from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.coverage import InvalidSlices, checked_slices
+from dask_weights.planning.lazy_list import LazyList
 from dask_weights.planning.stages import stage_layers
 from dask_weights.planning.strategy import AXES, Strategy
 
@@ -31,7 +32,7 @@ class Assignment:
     strategy: str
     layout: Layout
     family: str | None
-    slices: tuple[Slices, ...]  # by rank; empty for a rank that was not planned
+    slices: Sequence[Slices]  # by rank; empty for a rank that was not planned
     layers: Mapping[str, int | None]
     total_layers: int
     notes: tuple[str, ...] = ()
@@ -108,7 +109,7 @@ def run_strategy(
     layout: Layout,
     options: Mapping[str, object],
     only: int | None = None,
-) -> tuple[Slices, ...]:
+) -> Sequence[Slices]:
     """The slices by rank. With `only`, all other ranks' are left empty."""
     _check_layout(layout)
     world, size = layout.world_size, layout.group_size
@@ -116,10 +117,20 @@ def run_strategy(
         raise PlanError(f"This layout has ranks 0 to {world - 1}, not {only}.")
     ranks = range(size) if only is None or not strategy.takes_ranks else range(only % size, only % size + 1)
     group = _checked_group(strategy, roles, layout, options, ranks)
+    if only is None:
+        return replicated([Slices(group[rank]) for rank in ranks], world)
     slices = [Slices()] * world
-    for rank in range(world) if only is None else (only,):
-        slices[rank] = Slices(group[rank]) if rank < size else _on_rank(group[rank % size], rank)
-    return tuple(slices)
+    slices[only] = Slices(group[only]) if only < size else _on_rank(group[only % size], only)
+    return slices
+
+
+def replicated(group: Sequence[Slices], world: int) -> Sequence[Slices]:
+    """The slices of `world` ranks, which repeat those of the first group."""
+    return LazyList(world, partial(_slices_of, group))
+
+
+def _slices_of(group: Sequence[Slices], rank: int) -> Slices:
+    return group[rank] if rank < len(group) else _on_rank(group[rank % len(group)], rank)
 
 
 def _checked_group(

@@ -53,7 +53,7 @@ class LoadDistributionPlan:
 
     @property
     def participating_nodes(self) -> list[str]:
-        return list(dict.fromkeys(node for node, _ in self.distributions))
+        return list(dict.fromkeys(rank.node for rank in self.ranks))
 
     @property
     def bytes_kept(self) -> int:

@@ -8,7 +8,7 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.config import DistributedConfig
 from dask_weights.errors import ConfigError, PlanError
 from dask_weights.models.slices import Slices, TensorSlice
-from dask_weights.planning.assignment import Assignment, assign
+from dask_weights.planning.assignment import Assignment, assign, replicated
 from dask_weights.planning.catalog import Catalog
 
 _RELOAD_FIX = "A reload keeps every address, so the tensors must match. Load it as a new model instead."
@@ -67,10 +67,6 @@ def with_replicas(assignment: Assignment, dp: int) -> Assignment:
             f"Cannot scale to dp={dp}: the experts span {step} replicas, so dp must be a multiple of {step}."
         )
     world = dp * layout.pp * layout.tp
-    more = [
-        Slices(replace(piece, rank=rank) for piece in assignment.slices[rank % group])
-        for rank in range(layout.world_size, world)
-    ]
     capacities = layout.capacities
     if capacities is not None:
         # Stages were balanced against the least capacity among the replicas, and must stay as they are.
@@ -79,5 +75,5 @@ def with_replicas(assignment: Assignment, dp: int) -> Assignment:
     return replace(
         assignment,
         layout=replace(layout, dp=dp, capacities=capacities),
-        slices=(*assignment.slices[:world], *more),
+        slices=replicated(assignment.slices[:group], world),
     )

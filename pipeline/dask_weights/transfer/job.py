@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from dask_weights import native
@@ -14,6 +15,7 @@ from dask_weights.models.slices import Slices
 from dask_weights.planning.assignment import Assignment, assign
 from dask_weights.planning.catalog import Catalog
 from dask_weights.planning.fit import Need
+from dask_weights.planning.lazy_list import LazyList
 from dask_weights.planning.place import Placer
 from dask_weights.planning.placement import Node, Placement
 from dask_weights.planning.plan import LoadDistributionPlan, RankPlan
@@ -97,10 +99,7 @@ class LoadJob:
             for rank, placement in enumerate(placements)
         ]
         return LoadDistributionPlan(
-            [
-                (placement.node, slices)
-                for placement, slices in zip(placements, assignment.slices, strict=True)
-            ],
+            LazyList(len(ranks), partial(_distribution, ranks, assignment.slices)),
             assignment.total_layers,
             ranks=tuple(ranks),
             source=self.checkpoint.location.label,
@@ -154,6 +153,10 @@ def plan_load(
     job = LoadJob.of(checkpoint, loading, assignment, distributed.share)
     placer.check(dict(enumerate(placements)), {rank: job.need(rank) for rank in range(len(placements))})
     return PlannedLoad(job, placements, [*assignment.warnings, *notes])
+
+
+def _distribution(ranks: Sequence[RankPlan], slices: Sequence[Slices], rank: int) -> tuple[str, Slices]:
+    return ranks[rank].node, slices[rank]
 
 
 def describe_source(checkpoint: Checkpoint, loading: WeightLoadingConfig) -> dict[str, Any]:

@@ -161,10 +161,15 @@ class LoadGraph(Graph):
     def clone(
         self, placements: Sequence[Placement], donors: Sequence[ShardRef], ranks: Sequence[int]
     ) -> LoadGraph:
-        """Fill `ranks` from `donors`, which all hold the same slices. Each donor heads a chain."""
+        """Fill `ranks` from `donors`, which all hold the same slices. Each donor heads a chain.
+
+        The last donors go first, so that the steps of a rolling reload make a chain too.
+        """
         for place, rank in enumerate(ranks):
             if place < len(donors):
-                peer = self._peer(rank, donors[place], placements)._replace(whole=self._tuning.block_bytes)
+                peer = self._peer(rank, donors[-1 - place], placements)._replace(
+                    whole=self._tuning.block_bytes
+                )
             else:
                 peer = self._peer(rank, self._refs[ranks[place - len(donors)]], placements)
             self._share(rank, SharePlan({peer.ref.rank: peer}, peer.ref.rank))

@@ -45,7 +45,7 @@ async def probe_worker(scheduler: SchedulerClient, address: str, gpus: bool) -> 
         # A first probe imports the package and may load a GPU driver. It is waited for while its heart beats.
         deadline = monotonic() + loading.patience
         while not (await asyncio.wait([asking], timeout=_PULSE_SECONDS))[0]:
-            silence = (await scheduler.request("workers")).get(address)
+            silence = await scheduler.silence_of(address)
             if silence is None:
                 return "it left or paused"
             if silence > frozen_after(loading):

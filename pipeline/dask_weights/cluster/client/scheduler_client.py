@@ -38,6 +38,7 @@ class SchedulerClient:
         self._seconds = max(loading.patience, _LEAST_ANSWER_SECONDS)
         self._change: asyncio.Future[Any] | None = None  # the latest
         self._unanswered_until = 0.0
+        self._roll_call: tuple[float, asyncio.Future[Any]] | None = None  # the latest, and when it was made
 
     def expect_graph(self, tasks: int) -> None:
         self._seconds = max(self._seconds, tasks * _SECONDS_PER_TASK)
@@ -64,6 +65,14 @@ class SchedulerClient:
 
     async def request(self, op: str, **fields: Any) -> Any:
         return await self.answer(self.wait_for(op, **fields))
+
+    async def silence_of(self, node: str) -> float | None:
+        """None if it is not running. A thousand callers at about the same time share one request."""
+        made, asking = self._roll_call or (0.0, None)
+        if asking is None or (asking.done() and monotonic() - made > POLL_SECONDS):
+            asking = background(self.request("workers"))
+            self._roll_call = monotonic(), asking
+        return (await asyncio.shield(asking)).get(node)  # type: ignore[no-any-return]
 
     async def answer(self, question: Awaitable[Any]) -> Any:
         """What the scheduler says, or an error if it takes too long."""

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 
 from dask_weights.config import Tuning
 from dask_weights.errors import DeviceError
-from dask_weights.memory.base import Arena, flat_bytes, released
+from dask_weights.memory.base import Arena, released
 from dask_weights.memory.cuda.runtime import (
     OUT_OF_MEMORY,
     DeviceTensor,
@@ -64,12 +64,6 @@ class CudaArena(Arena):
         with on_gpu(self.gpu, f"Cannot read {len(copy)} bytes") as runtime:
             runtime.memcpy(copy.ctypes.data, memory.ptr + start, len(copy), runtime.memcpyDeviceToHost)
         return copy
-
-    def write_bytes(self, start: int, data: Any) -> None:
-        memory, values = self._held(), flat_bytes(data)
-        self._check_range(start, start + len(values))
-        with self._uploads.writer(self._locator(), TaskContext()) as writer:
-            writer.send(DeviceTensor(self.gpu, memory.ptr, (self.nbytes,), (1,), "uint8"), (start,), values)
 
     def finish(self) -> None:
         self._uploads.finish()

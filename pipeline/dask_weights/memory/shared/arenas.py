@@ -10,7 +10,6 @@ import numpy as np
 
 from dask_weights.boxes import Shape
 from dask_weights.config import Tuning
-from dask_weights.memory.base import flat_bytes
 from dask_weights.memory.cuda.arena import CudaArena
 from dask_weights.memory.cuda.driver import list_gpus
 from dask_weights.memory.cuda.runtime import on_gpu
@@ -42,12 +41,6 @@ class SharedHostArena(HostArena):
         spans = ((copies[:, 4::3] - 1) * copies[:, 6::3]).sum(1) + copies[:, 3]
         for start, span in zip(copies[:, 2].tolist(), spans.tolist(), strict=True):
             self._prepare(start, start + span)
-
-    def write_bytes(self, start: int, data: Any) -> None:
-        values = flat_bytes(data)
-        self._check_range(start, start + len(values))
-        self._prepare(start, start + len(values))
-        super().write_bytes(start, values)
 
     def release(self) -> None:
         super().release()

@@ -81,11 +81,12 @@ async def _step(
 
 
 def _is_better_copied(writer: RankWriter, job: LoadJob, ranks: list[int]) -> bool:
-    """Or else each replica of a rolling reload would fetch the model again."""
+    """Whether the replicas of a rolling reload, each reading for itself, would fetch more than the model."""
     if job.source.local or writer.registry.definition.distributed.share is False:
         return False
     to_read = sum(map(job.schedule.bytes_to_read, ranks))
-    return 2 * to_read > job.checkpoint.nbytes
+    layout = job.assignment.layout
+    return layout.world_size // layout.group_size * to_read > job.checkpoint.nbytes
 
 
 async def _restore_torn(writer: RankWriter, error: BaseException) -> None:
