@@ -80,7 +80,7 @@ class CopyQueue:
     def values(self, source: BoxView) -> torch.Tensor:
         """To be read and not changed."""
         with self._reading():
-            return source.taken_from(self.ahead.values(source.name, source.box))
+            return source.taken_from(self.ahead.values(source.name, source.box, self.deferring))
 
     def whole(self, name: str) -> torch.Tensor:
         """A stored tensor in new memory."""

@@ -25,7 +25,10 @@ def layerless(name: str) -> str:
 
 
 class ReadAhead:
-    """Engines treat every layer alike, so a box that was needed of one is read ahead of the next ones."""
+    """Engines treat every layer alike, so a box that was needed of one is read ahead of the next ones.
+
+    In a reload that cannot defer its copies, `held` says exactly which boxes they will be.
+    """
 
     def __init__(self, checkpoint: OpenCheckpoint) -> None:
         self._checkpoint = checkpoint
@@ -33,12 +36,13 @@ class ReadAhead:
         self._needed: dict[tuple[str, Shape], dict[Box, None]] = {}
         self._ready: dict[tuple[str, Box], torch.Tensor] = {}
 
-    def values(self, name: str, box: Box) -> torch.Tensor:
+    def values(self, name: str, box: Box, deferring: bool) -> torch.Tensor:
         """In the stored dtype and in C order. They may be handed out again, so they must not be changed."""
         if (name, box) in self._ready:
             return self._ready[name, box]
-        self._needed.setdefault(self._kinds[self._positions[name]], {})[box] = None
-        wanted = self._forecast(name, box)
+        if deferring or box not in self.held.boxes(name):
+            self._needed.setdefault(self._kinds[self._positions[name]], {})[box] = None
+        wanted = self._forecast(name, box, deferring)
         self._ready = {key: self._ready[key] for key in wanted if key in self._ready}
         missing = [key for key in wanted if key not in self._ready]
         requests = [(*key, new_memory(self._checkpoint, *key)) for key in missing]
@@ -55,11 +59,12 @@ class ReadAhead:
     def nbytes(self, name: str, box: Box) -> int:
         return math.prod(extent(box)) * self._checkpoint[name].dtype.itemsize
 
-    def _forecast(self, name: str, box: Box) -> list[tuple[str, Box]]:
+    def _forecast(self, name: str, box: Box, deferring: bool) -> list[tuple[str, Box]]:
         wanted, room = [(name, box)], AHEAD_BYTES - self.nbytes(name, box)
         first = self._positions[name]
         for position in range(first, min(first + AHEAD_TENSORS, len(self._names))):
-            for later in self._needed.get(self._kinds[position], ()):
+            known = () if deferring else self.held.boxes(self._names[position])
+            for later in known or self._needed.get(self._kinds[position], ()):
                 key = self._names[position], later
                 if key != wanted[0]:
                     room -= self.nbytes(*key)
