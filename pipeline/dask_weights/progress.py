@@ -24,6 +24,7 @@ HEDGES_WON = "hedges_won"  # those of them that answered first
 COMPRESSED_BYTES = "compressed_bytes"  # the part of SOURCE_BYTES that was compressed chunks
 DECOMPRESSED_BYTES = "decompressed_bytes"  # what those chunks held
 PATCH_BYTES = "patch_bytes"  # the part of SOURCE_BYTES that was patches
+DEVICE_CHECKED_BYTES = "device_checked_bytes"  # of PLACED_BYTES: read back from a GPU, and found right
 PATCHED_BYTES = "patched_bytes"  # the part of PLACED_BYTES that patches brought up to date in place
 
 # Families of counters: the prefix is followed by a label.

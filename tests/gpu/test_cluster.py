@@ -21,6 +21,7 @@ from tests.support.arenas import bits, eventually
 from tests.support.checkpoints import llama, save
 from tests.support.cupy_double import TWINS, cupy_double
 from tests.support.halves import half_of
+from tests.support.versions import stepped
 
 # So that one real GPU is enough.
 ON_GPU = {"device": "cuda", "ranks_per_device": 2}
@@ -198,6 +199,17 @@ def test_a_reload_keeps_every_address(client, tiny, tmp_path):
         model.reload(save(tmp_path, newer, config))
         assert model.run(addresses) == before
         assert contents(model) == [expected(half_of(newer, rank)) for rank in range(2)]
+
+
+def test_a_served_model_follows_patches_in_place(client, tiny, tmp_path):
+    newer = stepped(tiny[1], 1)
+    dw.convert(tiny[0], tmp_path / "v0", compress=True)
+    dw.convert(newer, tmp_path / "v1", base=tmp_path / "v0")
+    with dw.load(tmp_path / "v0", client=client, tp=2, **ON_GPU) as model:
+        assert contents(model) == [expected(half_of(tiny[1], rank)) for rank in range(2)]
+        model.reload(tmp_path / "v1")
+        assert contents(model) == [expected(half_of(newer, rank)) for rank in range(2)]
+        assert model.stats.bytes_patched and model.stats.bytes_transferred == model.stats.bytes_of_patches
 
 
 def test_scaling_clones_a_replica_from_gpu_to_gpu(client, tiny):

@@ -113,6 +113,16 @@ def test_copies_are_deferred_and_checked(double):
         runtime.memcpyAsync(target, pinned, 64, kind, stream.ptr)
 
 
+def test_an_event_is_not_done_while_the_copy_before_it_is_still_running(double):
+    import cupy
+
+    stream, event, seen = cupy.cuda.Stream(), cupy.cuda.Event(), []
+    double.here.queue(stream.ptr).work.append(lambda: seen.append(event.done))
+    event.record(stream)
+    stream.synchronize()
+    assert (seen, event.done) == ([False], True)
+
+
 def test_cuda_does_not_survive_a_fork(double):
     code = """
 import os, cupy

@@ -52,6 +52,7 @@ class DistributedStats:
     bytes_decompressed: int = 0  # what those chunks held
     bytes_of_patches: int = 0  # the part of bytes_transferred that was patches
     bytes_patched: int = 0  # the part of bytes_placed that patches brought up to date in place
+    bytes_checked_on_gpu: int = 0  # the part of bytes_placed that was read back from a GPU, and checked
 
     def average_load_time(self) -> float:
         return _ratio(self.total_load_time, self.successful_loads)
@@ -86,12 +87,24 @@ class DistributedStats:
             "Unchanged": self.bytes_reused and byte_size(self.bytes_reused),
             **dict(self.savings()),
             "Verified": byte_size(self.bytes_verified) if self.verified else "unverified",
+            "On the GPU": self.gpu_checks(),
             "Tasks": f"{self.successful_loads:,} succeeded, {self.failed_loads:,} failed",
             "Retries": ", ".join(f"{cause} {n:,}" for cause, n in self.retries_by_cause.items()),
             "Ranks moved": self.moves,
             "Reader time": ", ".join(f"{name} {duration(s)}" for name, s in self.phase_seconds.items()),
         }
         return [(label, str(value)) for label, value in rows.items() if value]
+
+    def gpu_checks(self) -> str:
+        """What was and was not checked in a GPU's own memory. Empty for a load on the host, or unverified."""
+        if not self.verified or "upload" not in self.phase_seconds:
+            return ""
+        checked, rest = self.bytes_checked_on_gpu, self.bytes_placed - self.bytes_checked_on_gpu
+        parts = {
+            "read back and checked": checked,
+            "checked on the host on its way, and not in the GPU's memory": rest,
+        }
+        return "; ".join(f"{byte_size(size)} {how}" for how, size in parts.items() if size)
 
     def savings(self) -> list[tuple[str, str]]:
         """The rows on what compression, patches and hedging did, if anything."""
@@ -177,6 +190,7 @@ def distributed_stats(snapshot: Snapshot) -> DistributedStats:
         bytes_decompressed=whole(progress.DECOMPRESSED_BYTES),
         bytes_of_patches=whole(progress.PATCH_BYTES),
         bytes_patched=whole(progress.PATCHED_BYTES),
+        bytes_checked_on_gpu=whole(progress.DEVICE_CHECKED_BYTES),
     )
 
 

@@ -18,21 +18,26 @@ the host, CuPy's own kernels are absent, and its DLPack export gives torch a CPU
 import contextlib
 import gc
 import importlib
+import itertools
 import json
 import os
 import runpy
 import sys
 import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from dask_weights.memory.cuda import staging
 from dask_weights.memory.cuda.driver import start_cuda
 from dask_weights.memory.devices import visible_gpus
 
 SITE = Path(__file__).parent / "site"
 TWINS = [pytest.param("double", marks=pytest.mark.double), pytest.param("real", marks=pytest.mark.gpu)]
+_serials = itertools.count()
+_pinned = []  # of earlier doubles, kept so that their addresses are not used again
 _MODULES = ("cupy", "cuda_compiler", "cuda_driver", "cuda_machine")
 
 
@@ -64,9 +69,16 @@ def cupy_double(gpus=2, memory=256 << 20, visible=None, nvml=True):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         # Each has a zero byte, at which CuPy's own report of a UUID stops.
         uuids = [f"GPU-5e00c0de-0000-4000-8000-{gpu + 1:012x}" for gpu in range(gpus)]
-        patch.setenv(
-            "CUPY_DOUBLE", json.dumps({"folder": folder, "uuids": uuids, "memory": memory, "nvml": nvml})
-        )
+        # What an earlier double left to the garbage collector must not meet this one's memory.
+        settings = {
+            "folder": folder,
+            "uuids": uuids,
+            "memory": memory,
+            "nvml": nvml,
+            "serial": next(_serials),
+        }
+        patch.setenv("CUPY_DOUBLE", json.dumps(settings))
+        patch.setattr(staging, "_common", weakref.WeakValueDictionary())
         patch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
         patch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
         if visible is None:
@@ -78,6 +90,8 @@ def cupy_double(gpus=2, memory=256 << 20, visible=None, nvml=True):
             yield Double(Path(folder), uuids)
         finally:
             gc.collect(1)
+            blocks = list(sys.modules["cuda_machine"].machine.blocks.values())
+            _pinned.extend(block for block in blocks if block.device is None)
             _unimport()
             sys.modules.update(hidden)
 

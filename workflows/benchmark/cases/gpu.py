@@ -56,8 +56,10 @@ def gpu_paths(bench):
     entrants = [
         _here("plain", model),
         _here("compressed", model, compressed),
-        _here("cast to float32 on the GPU", model, dtype="float32"),
-        _here("cast to float32 on the host", model, dtype="float32", within=casts_on_the_host),
+        _here("cast to float32 on the GPU", model, model.safetensors, dtype="float32"),
+        _here(
+            "cast to float32 on the host", model, model.safetensors, dtype="float32", within=casts_on_the_host
+        ),
     ]
     plain, decoded, on_gpu, on_host = race(entrants, bench.few_repeats)
     figures = [

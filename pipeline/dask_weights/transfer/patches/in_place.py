@@ -19,7 +19,15 @@ from dask_weights.dtypes import OPAQUE, as_bytes
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.planning.reads import ReadItem, Target
-from dask_weights.progress import HELD_BYTES, PATCHED_BYTES, RETRY, REUSED_BYTES, SECONDS, TaskContext
+from dask_weights.progress import (
+    DEVICE_CHECKED_BYTES,
+    HELD_BYTES,
+    PATCHED_BYTES,
+    RETRY,
+    REUSED_BYTES,
+    SECONDS,
+    TaskContext,
+)
 from dask_weights.transfer.batch import Batch
 from dask_weights.transfer.patches.chunks import ChunkRead, PatchRef, chunks_of
 from dask_weights.transfer.patches.download import PatchFetcher, changes, patch_windows
@@ -141,6 +149,9 @@ class _Update:
         self.done = True
         placed = count_placed([self.chunk.read], self._destination, self._context)
         self._context.add(PATCHED_BYTES if self.due else REUSED_BYTES, placed)
+        # A part that was patched has no digest to be compared with.
+        if (self.is_whole or not self.due) and all(writer.on_device(it.position) for it, _ in self._parts):
+            self._context.add(DEVICE_CHECKED_BYTES, placed)
 
     def remember(self, writer: Writer) -> None:
         for target, part in self._parts:

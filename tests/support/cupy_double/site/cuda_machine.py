@@ -62,7 +62,8 @@ class Queue:
 
 
 class Machine:
-    def __init__(self, folder, uuids, memory, nvml):
+    def __init__(self, folder, uuids, memory, nvml, serial):
+        self.first_address = (1 << 60) + (serial << 48)  # no host can read there
         self.folder, self.uuids, self.memory, self.has_nvml = folder, uuids, memory, nvml
         self.lock = threading.RLock()
         self.thread = threading.local()
@@ -141,7 +142,7 @@ class Machine:
     def map(self, name, device):
         with open(f"{self.folder}/{name}", "r+b") as file:
             data = mmap.mmap(file.fileno(), 0)
-        address = (1 << 60) + (next(self.numbers) << 36)  # no host can read there
+        address = self.first_address + (next(self.numbers) << 31)
         self.blocks[address] = Block(data, device, name)
         return address
 

@@ -137,6 +137,7 @@ def _copy(call, dst, dpitch, src, spitch, width, height, kind, stream):
     machine.enter(call)
     if kind not in (memcpyHostToDevice, memcpyDeviceToHost):
         raise CUDARuntimeError(1)
+    machine.calls["upload"] += kind == memcpyHostToDevice
     # CUDA would take pageable memory too, but copy it synchronously.
     target = _rows(dst, dpitch, width, height, on_device=kind == memcpyHostToDevice)
     source = _rows(src, spitch, width, height, on_device=kind == memcpyDeviceToHost)
