@@ -143,11 +143,12 @@ def _freeing_at_once() -> Iterator[None]:
     if _PURGE_DELAY in os.environ:
         yield
         return
-    os.environ[_PURGE_DELAY] = "0"
+    # Not through `os.environ`: a thread that walks it, as for the proxies, fails if a name goes meanwhile.
+    os.putenv(_PURGE_DELAY, "0")
     try:
         yield
     finally:
-        del os.environ[_PURGE_DELAY]
+        os.unsetenv(_PURGE_DELAY)
 
 
 @functools.lru_cache(maxsize=16)
