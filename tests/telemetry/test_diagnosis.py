@@ -41,6 +41,10 @@ def test_a_slow_host_is_named_even_if_it_holds_half_the_ranks(ranks):
     assert diagnose(snapshot).endswith("8 ranks fell behind, all on host node-1.")
 
 
+def test_the_only_host_is_not_blamed():
+    assert diagnose(Scripted(description()).run(1, [2, 2, 20, 20])).endswith("; 2 ranks fell behind.")
+
+
 def test_a_slow_node_is_found_among_ranks_that_wait_for_its_shared_reads():
     load = Scripted(description())
     load.run(4, [5, 5, 5, 4.9], lambda rank: {"read": 1 if rank == 1 else 0.1})

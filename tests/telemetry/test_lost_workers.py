@@ -35,7 +35,7 @@ def test_the_page_and_health_follow_a_worker_through_death_restart_and_freezing(
         cluster.kill(victim)
         port = client.sync(client.scheduler.identity)["services"]["dashboard"]
         page.goto(f"http://127.0.0.1:{port}/weights")
-        says("#diagnosis", f"Rank 1 is lost: worker {name} ({victim}) died or left the cluster.")
+        says("#diagnosis", f"Rank 1 is lost: {name} ({victim}) died or left the cluster.")
         link.configure(link_rate=None)
         victim = restart()
         model = loading.result()

@@ -57,7 +57,9 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
     if quiet := [pace for pace in stalled if pace.rank["worker_silence"] >= QUIET]:
         silence = duration(quiet[0].rank["worker_silence"])
         text = f"Rank {_who(quiet[0])} has stalled: its worker has been silent for {silence}"
-        return Diagnosis(printable(text + _company(quiet, "are silent") + "."), "slow", _numbers(quiet))
+        return Diagnosis(
+            printable(text + _company(snapshot, quiet, "are silent") + "."), "slow", _numbers(quiet)
+        )
     slow = stalled or _stragglers(snapshot, ranked)
     feeder = _slow_feeder(snapshot, ranked)
     if feeder and [pace.rank["rank"] for pace in slow] != [feeder[0].rank["rank"]]:
@@ -74,7 +76,8 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
 
 
 def node_label(rank: dict[str, Any]) -> str:
-    return f"worker {rank['worker']} ({rank['node']})" if rank["worker"] else rank["node"]
+    name = rank["worker"]
+    return f"{'worker ' * ('worker' not in name.lower())}{name} ({rank['node']})" if name else rank["node"]
 
 
 def _who(pace: Pace) -> str:
@@ -99,7 +102,7 @@ def _lost(snapshot: Snapshot, lost: list[Pace]) -> str:
     outcome = "is waiting for a spare or restarted worker" if live else "ended with the other ranks"
     if live and snapshot["kind"] == "reload":
         outcome = "needs a spare worker for it, unless another replica is whole"
-    return f"{text}{_company(lost, 'were lost')}. The {_noun(snapshot)} {outcome}"
+    return f"{text}{_company(snapshot, lost, 'were lost')}. The {_noun(snapshot)} {outcome}"
 
 
 def _stragglers(snapshot: Snapshot, ranked: list[Pace]) -> list[Pace]:
@@ -150,7 +153,7 @@ def _stalled(snapshot: Snapshot, stalled: list[Pace], total: int) -> str:
     text = f"Rank {_who(worst)} has finished no read for {duration(worst.silence)}"
     if worst.rank["began"] is None:
         text += " and has not reported a start, so its worker may be busy or paused"
-    return text + _retries(worst.rank["counts"]) + _company(stalled, "have stalled")
+    return text + _retries(worst.rank["counts"]) + _company(snapshot, stalled, "have stalled")
 
 
 def _straggling(snapshot: Snapshot, slow: list[Pace], others: list[Pace]) -> str:
@@ -173,7 +176,7 @@ def _straggling(snapshot: Snapshot, slow: list[Pace], others: list[Pace]) -> str
         text += f", at {byte_size(worst.rate)}/s against {byte_size(usual_rate)}/s for the others"
         if phase := _phase_to_blame(rank, [pace.rank for pace in others]):
             text += f": {_time_spent(snapshot, rank['counts'], phase, 'its')}"
-    return text + _retries(rank["counts"]) + _company(slow, "fell behind")
+    return text + _retries(rank["counts"]) + _company(snapshot, slow, "fell behind")
 
 
 def _even(snapshot: Snapshot, ranked: list[Pace]) -> str:
@@ -269,9 +272,10 @@ def _retries(counts: dict[str, float]) -> str:
     return f", with {counted(causes.total(), 'retry', 'retries')} ({cause})"
 
 
-def _company(slow: list[Pace], state: str) -> str:
+def _company(snapshot: Snapshot, slow: list[Pace], state: str) -> str:
     if len(slow) == 1:
         return ""
     hosts = {pace.rank["host"] for pace in slow}
-    where = f", all on host {min(hosts)}" if len(hosts) == 1 and min(hosts) else ""
+    telling = len(hosts) == 1 and min(hosts) and any(rank["host"] not in hosts for rank in snapshot["ranks"])
+    where = f", all on host {min(hosts)}" if telling else ""
     return f"; {len(slow)} ranks {state}{where}"
