@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from dask_weights.errors import ConfigError
 from dask_weights.memory.cuda.runtime import DeviceTensor, device_array, device_dtype, import_cupy
 from dask_weights.memory.cuda.staging import common_ring
 from dask_weights.memory.cuda.uploads import Uploads
-from dask_weights.memory.destination import Destination, HostMemory, Writer
+from dask_weights.memory.destination import Destination, DeviceMemory, HostMemory, Writer
 from dask_weights.memory.geometry import uncovered
 from dask_weights.memory.handover import from_torch
 from dask_weights.memory.host_writer import HostWriter
@@ -58,6 +58,14 @@ class Borrowed(Destination):
         low, high = np.lib.array_utils.byte_bounds(target)
         everything = np.lib.stride_tricks.as_strided(target.view(f"V{size}"), [(high - low) // size], [size])
         return HostMemory(as_bytes(everything), 0, target.strides)
+
+    def device_memory(self, index: int) -> DeviceMemory | None:
+        target = self._targets[index]
+        return (
+            None
+            if isinstance(target, np.ndarray)
+            else DeviceMemory(target.gpu, target.address, target.strides)
+        )
 
     @contextmanager
     def writer(self, context: TaskContext) -> Iterator[Writer]:
@@ -114,6 +122,9 @@ class _EitherWriter(Writer):
 
     def place(self, index: int, offset: Shape, values: np.ndarray) -> None:
         self._writer(index).place(index, offset, values)
+
+    def upload(self, staged: np.ndarray, first: int, copies: Iterable[Sequence[int]]) -> None:
+        self._device.upload(staged, first, copies)
 
     def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
         return self._writer(index).read(index, offset, shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -22,6 +23,14 @@ class HostMemory(NamedTuple):
     strides: Shape  # in bytes
 
 
+class DeviceMemory(NamedTuple):
+    """Where a slice lies on a GPU, so that its copies can be worked out ahead."""
+
+    gpu: int
+    address: int
+    strides: Shape  # in bytes
+
+
 class Writer(ABC):
     """One reader thread's way into a destination. `index` is a position in its slices."""
 
@@ -36,6 +45,13 @@ class Writer(ABC):
         The copy may still be under way on return if `values` is a view of `scratch`; any other array
         is the caller's again at once.
         """
+
+    def upload(self, staged: np.ndarray, first: int, copies: Iterable[Sequence[int]]) -> None:
+        """Copy from the latest `scratch` into `device_memory`, if the destination has any.
+
+        A copy is: GPU, address, pitch, position in `staged` plus `first`, pitch there, width, height.
+        """
+        raise TypeError("This destination has no device memory.")
 
     @abstractmethod
     def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
@@ -68,6 +84,9 @@ class Destination(ABC):
 
     def host_memory(self, index: int) -> HostMemory | None:
         """None if the slice can be filled only through a writer."""
+        return None
+
+    def device_memory(self, index: int) -> DeviceMemory | None:
         return None
 
     def prepare(self, regions: np.ndarray, nbytes: int) -> None:  # noqa: B027

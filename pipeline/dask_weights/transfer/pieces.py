@@ -16,14 +16,15 @@ import numpy as np
 from dask_weights.boxes import Box, Shape, cells, extent, selection
 from dask_weights.checkpoint.index import CHUNK, DIGEST_BYTES, block_shape
 from dask_weights.dtypes import ITEMSIZE
+from dask_weights.memory.cuda.copies import MAX_PITCH
 from dask_weights.memory.destination import Destination
 from dask_weights.memory.geometry import check_region
 from dask_weights.native import HASH
 from dask_weights.planning.reads import ReadItem
 
-# How a piece gets into its slices: by the data plane alone; through a writer's scratch, for a cast, a GPU or
-# odd strides; or through a codec.
-PLACED, STAGED, ENCODED = range(3)
+# How a piece gets into its slices: by the data plane alone; through a writer's scratch, for a cast or odd
+# strides; through a codec; or through the scratch and on to a GPU, by copies that are in the tables.
+PLACED, STAGED, ENCODED, UPLOADED = range(4)
 SCRATCH = 0  # the target that stands for the writer's scratch
 
 
@@ -38,6 +39,7 @@ class Pieces:
         """A flat tensor's pieces span at most `limit` bytes."""
         self.items = items
         self.targets: list[Any] = [b""]
+        self.uploads: list[list[int]] = []  # as `Writer.upload` takes them
         self._dims = max([1, *[len(item.box) for item in items]])
         wanted, ways = self._wanted(destination)
         self._cut(*self._stored(limit, verify))
@@ -63,23 +65,31 @@ class Pieces:
     def regions_of(self, pieces: range) -> slice:
         return slice(self._first_region[pieces.start], self._first_region[pieces.stop])
 
+    def uploads_of(self, pieces: range) -> list[list[int]]:
+        return self.uploads[self._first_upload[pieces.start] : self._first_upload[pieces.stop]]
+
     def _wanted(self, destination: Destination) -> tuple[np.ndarray, list[int]]:
         """A row for each target of each item, and each item's way. The rows also collect `targets`."""
         rows, ways, numbers = [], [], {}
         for position, item in enumerate(self.items):
             ones, zeros = self._padding(item)
             slices = [destination.slices[target.position] for target in item.targets]
-            places = [destination.host_memory(target.position) for target in item.targets]
-            plain = None not in places and all([piece.dtype == item.tensor.dtype for piece in slices])
-            ways.append(ENCODED if item.tensor.codec else PLACED if plain else STAGED)
+            places: list[Any] = [destination.host_memory(target.position) for target in item.targets]
+            way = PLACED if all([piece.dtype == item.tensor.dtype for piece in slices]) else STAGED
+            if None in places:
+                places = [destination.device_memory(target.position) for target in item.targets]
+                way = UPLOADED if way == PLACED and None not in places else STAGED
+            ways.append(ENCODED if item.tensor.codec else way)
             for (_, _, box, offset), piece, place in zip(item.targets, slices, places, strict=True):
                 check_region(piece.shape, offset, extent(box))
-                buffer, start, strides = place or (None, 0, offset)
-                if id(buffer) not in numbers:
-                    numbers[id(buffer)] = len(self.targets)
-                    self.targets.append(buffer)
+                where, start, strides = place or (0, 0, offset)  # a GPU's number, or a buffer
+                if way == PLACED:
+                    if id(where) not in numbers:
+                        numbers[id(where)] = len(self.targets)
+                        self.targets.append(where)
+                    where = numbers[id(where)]
                 low, high = zip(*box, strict=True) if box else ((), ())
-                head = (position, numbers[id(buffer)], start, ITEMSIZE[piece.dtype])
+                head = (position, where if way != STAGED else 0, start, ITEMSIZE[piece.dtype])
                 rows.append(head + low + zeros + high + ones + tuple(offset) + zeros + tuple(strides) + zeros)
         return np.array(rows, np.int64).reshape(-1, 4 + 4 * self._dims), ways
 
@@ -146,15 +156,46 @@ class Pieces:
         copies = self._regions(piece, wanted[:, 1], start, place, shape, strides)
         placed = (kept > 0) & (ways[piece] == PLACED)
 
-        every, shape = np.arange(len(self)), self.high - self.low
-        staged = self._regions(every, SCRATCH, 0, 0, shape, _strides(shape) * self._itemsize[:, None])
-        hashes, is_staged = staged[self._hashed], ways == STAGED
+        every, whole = np.arange(len(self)), self.high - self.low
+        dense, at = _strides(whole) * self._itemsize[:, None], np.cumsum(self.sizes) - self.sizes
+        # Where each piece would begin if all were staged in one buffer, and where the last would end.
+        self.staged_at: list[int] = [*at.tolist(), int(self.sizes.sum())]
+        if len(sent := np.flatnonzero((kept > 0) & (ways[piece] == UPLOADED))):
+            own = piece[sent]
+            source = at[own] + ((low[sent] - self.low[own]) * dense[own]).sum(1)
+            self._tabulate_uploads(own, copies[sent], source, dense[own], ways)
+        else:
+            ways[ways == UPLOADED] = STAGED
+
+        staged = self._regions(every, SCRATCH, 0, at, whole, dense)
+        hashes, is_staged = staged[self._hashed], (ways == STAGED) | (ways == UPLOADED)
         hashes[:, 0] = HASH
         owners = np.concatenate([every[self._hashed], piece[placed], every[is_staged]])
         regions = np.concatenate([hashes, copies[placed], staged[is_staged]])
         self.regions = regions[np.argsort(owners, kind="stable")]
         self.reads[:, 3] = np.bincount(owners, minlength=len(self))
         self._first_region = [0, *np.cumsum(self.reads[:, 3]).tolist()]
+
+    def _tabulate_uploads(
+        self, piece: np.ndarray, regions: np.ndarray, source: np.ndarray, dense: np.ndarray, ways: np.ndarray
+    ) -> None:
+        """Each region as a 2-D copy. A piece that has one of another form becomes STAGED."""
+        shape, strides, itemsize = regions[:, 4::3], regions[:, 6::3], regions[:, 3]
+        last = np.array([max(0, len(item.box) - 1) for item in self.items])[self._item[piece]]
+        across = np.arange(self._dims) == last[:, None]
+        down = (shape > 1) & ~across
+        columns = shape[across]
+        width, height = columns * itemsize, shape.prod(1) // columns
+        pitches = np.where(height > 1, [(strides * down).sum(1), (dense * down).sum(1)], width)
+        fits = (down.sum(1) <= 1) & ((columns == 1) | (strides[across] == itemsize))
+        ways[piece[~(fits & (width <= pitches[0]) & (pitches[0] <= MAX_PITCH))]] = STAGED
+        run = (pitches == width).all(0)
+        width, height = np.where(run, width * height, width), np.where(run, 1, height)
+        pitches = np.where(run, width, pitches)
+        rows = np.stack([regions[:, 0], regions[:, 2], pitches[0], source, pitches[1], width, height], 1)
+        sent = ways[piece] == UPLOADED
+        self.uploads = rows[sent].tolist()
+        self._first_upload = [0, *np.cumsum(np.bincount(piece[sent], minlength=len(self))).tolist()]
 
     def _regions(
         self, piece: np.ndarray, target: Any, start: Any, place: Any, shape: np.ndarray, strides: np.ndarray

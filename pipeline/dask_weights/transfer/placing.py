@@ -20,7 +20,7 @@ from dask_weights.progress import (
     VERIFIED_BYTES,
     TaskContext,
 )
-from dask_weights.transfer.pieces import SCRATCH, STAGED, Pieces
+from dask_weights.transfer.pieces import PLACED, UPLOADED, Pieces
 
 
 class PieceWriter:
@@ -39,10 +39,11 @@ class PieceWriter:
         """
         pieces, part = self._pieces, slice(step.start, step.stop)
         regions, targets, staged = pieces.regions[pieces.regions_of(step)], pieces.targets, None
-        if pieces.ways[step.start] == STAGED:
-            sizes, regions = pieces.sizes[part], regions.copy()
-            regions[regions[:, 0] == SCRATCH, 2] = np.cumsum(sizes) - sizes
-            staged = self._writer.scratch(int(sizes.sum()))
+        way, first = pieces.ways[step.start], pieces.staged_at[step.start]
+        if way != PLACED:
+            regions = regions.copy()
+            regions[:, 2] -= first  # a region that is only hashed has no use for it
+            staged = self._writer.scratch(pieces.staged_at[step.stop] - first)
             targets = [staged]
         else:
             self._destination.prepare(regions, sum(pieces.kept[part]))
@@ -55,7 +56,9 @@ class PieceWriter:
             raise OSError("a file failed or ended early")
         if copying:
             self._context.add(SECONDS + "place", copying)
-        if staged is not None:
+        if staged is not None and way == UPLOADED:
+            self._writer.upload(staged, first, pieces.uploads_of(step))
+        elif staged is not None:
             box = pieces.box(step.start)
             box = with_dim(box, 0, box[0][0], pieces.box(step[-1])[0][1]) if box else box
             item = pieces.items[pieces.item[step.start]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from dask_weights.transfer.pieces import ENCODED, PLACED, Pieces
+from dask_weights.transfer.pieces import ENCODED, PLACED, UPLOADED, Pieces
 
 MOST_FILES = 32  # that one reader has open
 # Between two calls a reader takes the GIL, and looks whether the load was stopped.
@@ -45,6 +45,7 @@ def steps(pieces: Pieces, request: range, limit: int, buffered: bool) -> Iterato
     """What one call takes of a request. Only what passes through a buffer is held to `limit` bytes.
 
     Staged pieces go together only where they make one array, by following each other in the first dim.
+    Uploaded ones need not, as each brings its own copies.
     """
     part = slice(request.start, request.stop)
     ways = pieces.ways[part]
@@ -57,7 +58,8 @@ def steps(pieces: Pieces, request: range, limit: int, buffered: bool) -> Iterato
         if ways[at] == PLACED:
             joins = ways[at - 1] == PLACED and (lengths[at] <= room or not buffered)
         else:
-            joins = lengths[at] <= room and pieces.is_below(request[at])
+            joins = ways[at - 1] == ways[at] and lengths[at] <= room
+            joins = joins and (ways[at] == UPLOADED or pieces.is_below(request[at]))
         if not joins:
             yield request[start:at]
             start, room = at, limit

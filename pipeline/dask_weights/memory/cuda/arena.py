@@ -23,7 +23,7 @@ from dask_weights.memory.cuda.runtime import (
     on_gpu,
 )
 from dask_weights.memory.cuda.uploads import Uploads
-from dask_weights.memory.destination import Writer
+from dask_weights.memory.destination import DeviceMemory, Writer
 from dask_weights.memory.geometry import c_strides, uncovered
 from dask_weights.models.slices import Slices
 from dask_weights.progress import TaskContext
@@ -44,6 +44,12 @@ class CudaArena(Arena):
         with on_gpu(gpu, f"Cannot allocate {format_bytes(self.nbytes)}") as runtime:
             self._memory = self._reserve(runtime)
             self._zero_padding(runtime)
+
+    def device_memory(self, index: int) -> DeviceMemory:
+        piece = self.slices[index]
+        return DeviceMemory(
+            self.gpu, self._held().ptr + self.starts[index], c_strides(piece.shape, piece.dtype)
+        )
 
     @contextmanager
     def writer(self, context: TaskContext) -> Iterator[Writer]:

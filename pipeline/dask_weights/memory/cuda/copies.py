@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +77,24 @@ def copies(
         dims.remove(rows)
     for to, of in _offsets(dims):
         yield Copy(target + to, rows[1], source + of, rows[2], width, rows[0])
+
+
+def joined(rows: Iterable[Sequence[int]], source: int) -> dict[int, list[Copy]]:
+    """`Writer.upload`'s copies by GPU, as fewer where one continues the last. `source` is position 0."""
+    found: dict[int, list[Copy]] = {}
+    for gpu, target, target_pitch, at, pitch, width, height in rows:
+        done, at = found.setdefault(gpu, []), source + at
+        if done:
+            to, to_pitch, of, of_pitch, wide, high = done[-1]
+            if height == high == 1 and target - to == at - of == wide:
+                done[-1] = Copy(to, wide + width, of, wide + width, wide + width, 1)
+                continue
+            alike = (to_pitch, of_pitch, wide) == (target_pitch, pitch, width)
+            if alike and target - to == high * to_pitch and at - of == high * pitch:
+                done[-1] = Copy(to, to_pitch, of, pitch, width, high + height)
+                continue
+        done.append(Copy(target, target_pitch, at, pitch, width, height))
+    return found
 
 
 def planes(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from dask_weights.boxes import Shape
 from dask_weights.dtypes import DTYPES, ITEMSIZE, OPAQUE, with_real_dtype
 from dask_weights.memory.casting import check_patch, copy_values
-from dask_weights.memory.cuda.copies import Copy, copies, in_target_order, pieces
+from dask_weights.memory.cuda.copies import Copy, copies, in_target_order, joined, pieces
 from dask_weights.memory.cuda.kernels import CAST_TYPES, kernels_for
 from dask_weights.memory.cuda.runtime import (
     DeviceTensor,
@@ -77,6 +77,21 @@ class CudaWriter(Writer):
         except error_types() as error:
             raise failure(f"Cannot copy {values.nbytes} bytes to GPU {target.gpu}", error) from error
         self._context.add(UPLOAD, perf_counter() - began - on_host)
+
+    def upload(self, staged: np.ndarray, first: int, copies: Iterable[Sequence[int]]) -> None:
+        began, buffer = perf_counter(), self._lent
+        if buffer is None:  # no pinned buffer could be spared, so the bytes take the longer way
+            for gpu, address, target_pitch, at, pitch, *shape in copies:
+                rows = np.ndarray(shape[::-1], np.uint8, staged, at - first, (pitch, 1))
+                self.send(DeviceTensor(gpu, address, rows.shape, (target_pitch, 1), "uint8"), (0, 0), rows)
+            return
+        for gpu, moves in joined(copies, buffer.address - first).items():
+            try:
+                with buffer.used_by(stream := self._use(gpu), gpu):
+                    self._copy(moves, self._cuda.runtime.memcpyHostToDevice, stream)
+            except error_types() as error:
+                raise failure(f"Cannot copy {len(staged)} bytes to GPU {gpu}", error) from error
+        self._context.add(UPLOAD, perf_counter() - began)
 
     def read(self, index: int, offset: Shape, shape: Shape) -> np.ndarray:
         target = self._locate(index)

@@ -84,6 +84,7 @@ class Event:
         return self._queue.done >= self._place and "synchronize" not in machine.failures
 
     def record(self, stream=None):
+        machine.check("eventRecord")
         queue = machine.queue(0 if stream is None else stream.ptr)
         if queue.device != self._queue.device:
             raise CUDARuntimeError(400)
