@@ -76,6 +76,9 @@ def test_the_command_writes_a_smaller_store_that_verifies_opens_and_exports(root
     assert contents(tmp_path / "store") == contents(root / "small")
     assert result["stored_bytes"] == stored_bytes(root / "small") < 0.8 * result["nbytes"]
     assert dw.verify(root / "small").problems == ()
+    for name in ("small", "raw"):
+        shown = CliRunner().invoke(weights, ["inspect", str(root / name)]).stdout
+        assert ("compressed store, with digests" in shown) == (name == "small")
     with dw.open(root / "small") as checkpoint:
         found = checkpoint["lm_head.weight"][100:1500:3, 7:99]
     assert found.tobytes() == TENSORS["lm_head.weight"][100:1500:3, 7:99].tobytes()

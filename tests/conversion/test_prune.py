@@ -111,11 +111,13 @@ def test_nothing_but_the_files_of_old_stores_is_deleted(root, tmp_path):
 
 
 def test_names_that_tell_no_order_are_not_ordered(root):
-    publish(root, 0, name="best")
+    unordered = ("at-12e4567", "at-98e7654", "best")
+    for name in unordered:
+        publish(root, 0, name=name)
     publish(root, 3, base=10)
     result = dw.prune(root, keep=1)
-    assert (result.kept, result.deleted) == (("best", "step-3", "step-10"), ("step-1", "step-2"))
-    assert "2 series" in result.notes[0]
+    assert (result.kept, result.deleted) == ((*unordered, "step-3", "step-10"), ("step-1", "step-2"))
+    assert "4 series" in result.notes[0]
 
 
 @pytest.mark.parametrize("user", ["latest", "eval/run/step-3"])

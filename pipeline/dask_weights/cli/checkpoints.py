@@ -109,9 +109,10 @@ def inspect(
     if as_json:
         return output.print_json(facts)
     dtypes = ", ".join(f"{dtype} {byte_size(size)}" for dtype, size in facts["dtypes"].items())
+    kind = "compressed " * facts["compressed"] + facts["format"]
     rows = {
         "Source": facts["source"],
-        "Format": f"{facts['format']}, {'with digests' if facts['has_digests'] else 'unverified'}",
+        "Format": f"{kind}, {'with digests' if facts['has_digests'] else 'unverified'}",
         "Family": f"{facts['family'] or 'unknown'}, {counted(facts['total_layers'], 'layer')}",
         "Size": f"{byte_size(facts['nbytes'])} in {counted(len(facts['tensors']), 'tensor')} ({dtypes})",
         "Valid tp": ", ".join(map(str, facts["valid_tp"])) or "unknown",
@@ -143,6 +144,7 @@ def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
     from dask_weights import plugins
     from dask_weights.checkpoint.open import open_checkpoint
     from dask_weights.plugins import catalog
+    from dask_weights.storage.base import CompressedObject
 
     checkpoint = open_checkpoint(loading, plugins.formats, converting=True)
     notes = list(checkpoint.notes)
@@ -152,6 +154,7 @@ def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
     except dw.PlanError as error:  # all the more reason to look inside
         model = None
         notes += str(error).splitlines()
+    stores_objects = checkpoint.objects if checkpoint.format == "store" else ()
     dtypes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         dtypes[tensor.dtype] += tensor.nbytes
@@ -159,6 +162,7 @@ def _facts(loading: Any, family: Any, tp_plan: Any) -> dict[str, Any]:
         "source": checkpoint.location.label,
         "format": checkpoint.format,
         "has_digests": checkpoint.has_digests,
+        "compressed": any(isinstance(obj, CompressedObject) for obj in stores_objects),
         "family": model and model.family,
         "total_layers": model.total_layers if model else 0,
         "valid_tp": model.valid_tp if model else [],

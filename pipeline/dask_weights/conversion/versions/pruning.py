@@ -34,6 +34,7 @@ from dask_weights.errors import ConfigError, NotFoundError, StorageError
 from dask_weights.storage.sources import filesystem
 
 _NUMBER = re.compile(r"[0-9]+")
+_HASH = re.compile(r"(?<![a-z0-9])(?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{7,}(?![a-z0-9])", re.IGNORECASE)
 
 
 class Pruned(NamedTuple):
@@ -90,6 +91,8 @@ def _check_folder(target: Output) -> None:
 
 def _age(entry: Subfolder) -> tuple[list[str], list[int], str]:
     """Its series, and its place there. A copy has new times, and a manifest has none, so names decide."""
+    if _HASH.search(entry.path):  # its digits tell no order
+        return [entry.path], [], entry.path
     return _NUMBER.split(entry.path), list(map(int, _NUMBER.findall(entry.path))), entry.path
 
 
