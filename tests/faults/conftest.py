@@ -44,3 +44,11 @@ def newer(medium, tmp_path_factory):
 def update(newer):
     with slow_link(newer[0]) as proxy:
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def second(tiny_store, tmp_path_factory):
+    """(store, tensors) of another version of the tiny model."""
+    store, tensors = tmp_path_factory.mktemp("second") / "model.zarr", llama(seed=1)[0]
+    dw.convert(tensors, store, like=tiny_store[0])
+    return store, tensors

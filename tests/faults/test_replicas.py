@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dask_weights as dw
-from tests.support.checkpoints import assert_shards, llama
+from tests.support.checkpoints import assert_shards
 from tests.support.clusters import midway, private_cluster, small_steps, wait_until
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
@@ -18,14 +18,6 @@ def unharmed():
     """A test that kills a worker leaves another in its place."""
     with private_cluster(4) as cluster:
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def second(tiny_store, tmp_path_factory):
-    """(store, tensors) of another version of the tiny model."""
-    store, tensors = tmp_path_factory.mktemp("second") / "model.zarr", llama(seed=1)[0]
-    dw.convert(tensors, store, like=tiny_store[0])
-    return store, tensors
 
 
 def sources(model):
