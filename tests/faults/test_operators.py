@@ -97,35 +97,39 @@ def test_the_scheduler_uses_credentials_for_their_host_and_shows_them_to_nobody(
         proxy.reset()
         return seen
 
-    with http_server(tiny_store[0]) as old, http_server(second[0]) as new:
-        with fault_proxy(old.url) as own, fault_proxy(new.url) as other:
-            options = {"storage_options": {"headers": {"Authorization": TOKEN}}, "auto_repair": True}
-            dw.load(f"{own.url}?Signature={TOKEN}", name="m", scheduler=cluster.address, **options).close()
+    with (
+        http_server(tiny_store[0]) as old,
+        http_server(second[0]) as new,
+        fault_proxy(old.url) as own,
+        fault_proxy(new.url) as other,
+    ):
+        options = {"storage_options": {"headers": {"Authorization": TOKEN}}, "auto_repair": True}
+        dw.load(f"{own.url}?Signature={TOKEN}", pp=1, name="m", scheduler=cluster.address, **options).close()
+        own.reset()
+
+        cluster.kill(dw.resident_models(client=cluster.client)[0]["ranks"][0]["node"])
+        wait_until(lambda: dw.resident_models(client=cluster.client)[0]["state"] == "ready")
+        assert tokens(own) == {TOKEN}
+        cluster.add_workers()
+
+        with dw.connect("m", scheduler=cluster.address) as model:
+            assert_shards(model.run(dict), tiny_store[1])
+            model.reload(other.url)
+            assert (tokens(own), tokens(other)) == (set(), {None})
+            own.script("403", forever=True)
+            with pytest.raises(dw.WeightsError, match="403") as refusal:
+                model.reload(own.url)
             own.reset()
+            seen = []
+            model.reload(own.url, progress=seen.append)
+            assert (tokens(own), tokens(other)) == ({TOKEN}, set())
+            assert seen[-1]["state"] == "done" and model.stats.bytes_transferred > 0
+            assert_shards(model.run(dict), tiny_store[1])
 
-            cluster.kill(dw.resident_models(client=cluster.client)[0]["ranks"][0]["node"])
-            wait_until(lambda: dw.resident_models(client=cluster.client)[0]["state"] == "ready")
-            assert tokens(own) == {TOKEN}
-            cluster.add_workers()
-
-            with dw.connect("m", scheduler=cluster.address) as model:
-                assert_shards(model.run(dict), tiny_store[1])
-                model.reload(other.url)
-                assert (tokens(own), tokens(other)) == (set(), {None})
-                own.script("403", forever=True)
-                with pytest.raises(dw.WeightsError, match="403") as refusal:
-                    model.reload(own.url)
-                own.reset()
-                seen = []
-                model.reload(own.url, progress=seen.append)
-                assert (tokens(own), tokens(other)) == ({TOKEN}, set())
-                assert seen[-1]["state"] == "done" and model.stats.bytes_transferred > 0
-                assert_shards(model.run(dict), tiny_store[1])
-
-                registry = model._controller.registry
-                given = cluster.client.sync(cluster.client.scheduler.weights_health, name="m", since=-1)
-                held = cloudpickle.dumps((given, registry.state, registry.definition, str(refusal.value)))
-                assert own.url.encode() in held and TOKEN.encode() not in held
+            registry = model._controller.registry
+            given = cluster.client.sync(cluster.client.scheduler.weights_health, name="m", since=-1)
+            held = cloudpickle.dumps((given, registry.state, registry.definition, str(refusal.value)))
+            assert own.url.encode() in held and TOKEN.encode() not in held
 
 
 def test_options_that_came_with_a_local_path_go_to_no_host_that_another_process_names(tiny_store, cluster):
@@ -189,7 +193,7 @@ def test_a_reload_waits_for_the_calls_of_another_client(tiny_store, second, clus
         return dict(shard)
 
     with (
-        dw.load(tiny_store[0], name="m", client=cluster.client) as model,
+        dw.load(tiny_store[0], pp=1, name="m", client=cluster.client) as model,
         dw.connect("m", scheduler=cluster.address) as server,
         ThreadPoolExecutor(1) as thread,
     ):

@@ -28,7 +28,6 @@ class HeldModel:
     """What is pickled stays so here: only the processes that operate the model read it."""
 
     info: Info
-    frozen_after: float
     owner: str  # the id of the client that loaded it
     definition: bytes | None = None  # None if no other process may operate it
     versions: dict[str, bytes] = field(default_factory=dict)  # by id, without their credentials
@@ -43,6 +42,10 @@ class HeldModel:
     # Slots that were lost or freed. Their address proves nothing: a worker may return to it, empty.
     gone: set[str] = field(default_factory=set)
     repair_error: str | None = None  # why the latest automatic repair failed
+
+    @property
+    def frozen_after(self) -> float:
+        return float(self.info["frozen_after"])
 
     @property
     def kept(self) -> list[Info]:

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from dask_weights.batch import Progress
 from dask_weights.cluster.client.calls import Calls
-from dask_weights.cluster.client.load_operation import LoadOperation, new_load_id
 from dask_weights.cluster.client.model import reloading, repairing
 from dask_weights.cluster.client.model.admission import Admission, Target
 from dask_weights.cluster.client.model.delegation import delegate
+from dask_weights.cluster.client.model.load_operation import LoadOperation, new_load_id
 from dask_weights.cluster.client.model.packing import ModelDefinition, new_version, remote_options
 from dask_weights.cluster.client.model.refusals import listed_if_refused
 from dask_weights.cluster.client.model.registry_client import RegistryClient
@@ -153,6 +153,8 @@ class ModelController:
         if "storage_options" not in options and await self._lacks_options(source, options):
             source, *mirrors = map(_absolute, _places(source, options))
             options = {**options, "mirrors": mirrors}
+            if "cache_dir" in options:  # the scheduler's working folder is another
+                options["cache_dir"] = WeightLoadingConfig(source, cache_dir=options["cache_dir"]).cache_dir
             await self._delegate(progress, "reload", source, options, full, rolling)
             return
         async with self._turn("reload", progress, options.get("timeout"), source) as writer:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 from typing import Any
 
-from dask_weights.cluster.client.load_operation import new_load_id
+from dask_weights.cluster.client.model.load_operation import new_load_id
 from dask_weights.cluster.client.scheduler_client import SchedulerClient
 from dask_weights.errors import WeightsError
 from dask_weights.storage.secrets import label_of, redact

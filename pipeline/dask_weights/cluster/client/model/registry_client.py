@@ -17,7 +17,7 @@ from dask_weights.cluster.client.model.packing import (
     unpack_state,
     unpack_version,
 )
-from dask_weights.cluster.client.model.state import ModelState
+from dask_weights.cluster.client.model.state import ModelState, ModelVersion
 from dask_weights.cluster.client.scheduler_client import SchedulerClient
 from dask_weights.cluster.client.supervisor import Status, frozen_after
 from dask_weights.cluster.scheduler.model_access import RENEW_SECONDS
@@ -41,12 +41,12 @@ class RegistryClient:
         self.options_for: Sequence[str] = ()  # the URLs for whose services the scheduler keeps options
         self._private = {} if private is None else private  # versions with their credentials, by id
         self._revision = 0
+        self._earlier: dict[str, ModelVersion] = {}
         self._turn: str | None = None
         self._closed: Collection[int] = ()
         self._first: dict[str, Any] | None = None  # until the scheduler has the model
         if model is None:
-            packed = definition.pack() if definition.shared else None
-            self._first = {"frozen_after": frozen_after(state.job.loading), "definition": packed}
+            self._first = {"definition": definition.pack() if definition.shared else None}
 
     @classmethod
     async def connect(cls, client: Any, private: Mapping[str, bytes] | None = None, **which: str) -> Self:
@@ -55,13 +55,10 @@ class RegistryClient:
         await scheduler.install()
         news = await scheduler.request("health", since=-1, **which)
 
-        def unpack() -> Self:
-            definition: ModelDefinition = pickle.loads(news["definition"])
-            state = _state_in(news, {}, private or {}, definition)
-            scheduler = SchedulerClient(client, state.job.loading)
-            return cls(scheduler, definition, state, news["health"]["model"], private)
-
-        registry = await asyncio.to_thread(unpack)
+        definition: ModelDefinition = await asyncio.to_thread(pickle.loads, news["definition"])
+        state = await asyncio.to_thread(_state_in, news, {}, private or {}, definition)
+        scheduler = SchedulerClient(client, state.job.loading)
+        registry = cls(scheduler, definition, state, news["health"]["model"], private)
         if not registry.state.loaded:
             raise ModelStateError(f"The model {registry.name!r} is still loading. Connect when it is ready.")
         registry._revision, registry.options_for = news["revision"], news["options_for"]
@@ -75,7 +72,7 @@ class RegistryClient:
         If this process goes before it holds another, the model becomes `orphaned`.
         """
         first, self._first = self._first, None
-        sent = () if first else self.state.known_versions
+        sent = {} if first else self.state.known_versions
         versions = {
             key: it.packed for key, it in state.known_versions.items() if it.packed and key not in sent
         }
@@ -94,14 +91,15 @@ class RegistryClient:
                 "hold", client=self.scheduler.client.id, turn=self._turn, **fields
             )
         except BaseException:
-            self._revision = 0  # so that the next answer brings the record
+            # The next answer brings the record, which may be the earlier one after all.
+            self._revision, self._earlier = 0, sent
             raise
-        self._revision = answer["revision"]
+        self._revision, self._earlier = answer["revision"], {}
         return answer
 
     async def ask(self, op: str, through: Callable[..., Awaitable[Any]], **fields: Any) -> Any:
         """A handler's answer, with the model's `state` at that moment."""
-        state, known = self.state, self.state.known_versions
+        state, known = self.state, self._earlier | self.state.known_versions
         answer = await through(op, model=self.model, since=self._revision, have=list(known), **fields)
         if "record" in answer:
             if answer["revision"] > self._revision:
@@ -166,7 +164,12 @@ class RegistryClient:
         return any(rank in ranks for rank in self._closed)
 
     def info(self, state: ModelState) -> dict[str, Any]:
-        own = {"model": self.model, "name": self.name, "auto_repair": self.definition.distributed.auto_repair}
+        own: dict[str, Any] = {
+            "model": self.model,
+            "name": self.name,
+            "auto_repair": self.definition.distributed.auto_repair,
+        }
+        own |= {"frozen_after": frozen_after(state.job.loading)}
         return own | state.describe() | {"record": pack_state(state), "versions": list(state.known_versions)}
 
     async def _renew(self, token: str) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 
+from dask_weights.cluster.client.model.spares import SpareSearch
 from dask_weights.cluster.client.model.writer import RankWriter
 from dask_weights.cluster.client.probe import probe_cluster
 from dask_weights.cluster.client.scheduler_client import POLL_SECONDS
-from dask_weights.cluster.client.spares import SpareSearch
 from dask_weights.errors import ModelStateError, NodeLostError
 from dask_weights.planning.fit import Need
 from dask_weights.planning.place import Placer

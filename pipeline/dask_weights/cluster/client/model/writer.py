@@ -11,7 +11,7 @@ from typing import Any
 
 from dask_weights.batch import Progress
 from dask_weights.cluster.client.attachers import withdraw_ranks
-from dask_weights.cluster.client.load_operation import LoadOperation, new_load_id
+from dask_weights.cluster.client.model.load_operation import LoadOperation, new_load_id
 from dask_weights.cluster.client.model.registry_client import RegistryClient
 from dask_weights.cluster.client.model.state import ModelState, ModelVersion
 from dask_weights.cluster.client.scheduler_client import POLL_SECONDS

@@ -15,8 +15,8 @@ from distributed import span
 from dask_weights.cluster.client.connection import background
 from dask_weights.cluster.client.graph import LoadGraph, first_failure
 from dask_weights.cluster.client.model.registry_client import RegistryClient
+from dask_weights.cluster.client.model.spares import SpareSearch
 from dask_weights.cluster.client.model.state import ModelState, ModelVersion
-from dask_weights.cluster.client.spares import SpareSearch
 from dask_weights.cluster.client.supervisor import Losses, Operation, Status
 from dask_weights.cluster.worker.peers import PeerError
 from dask_weights.cluster.worker.shard_state import ShardSpec
