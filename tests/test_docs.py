@@ -237,14 +237,20 @@ def test_the_recipe_for_a_cluster_runs(stand_ins, monkeypatch, capsys):
 
 
 def test_the_page_on_loaded_models_runs(folder, tiny_store, client, monkeypatch, capsys):
-    count, attach, reload, _ = listings("docs/loaded-models.md", "python")
-    scope = {"address": client.scheduler.address}
+    *examples, _ = listings("docs/loaded-models.md", "python")
     monkeypatch.chdir(folder)
     with client.as_current():
-        exec(count + attach + reload, scope)
+        exec("".join(examples), scope := {"address": client.scheduler.address})
     tensors = tiny_store[1]
     unchanged = dw.plan("gpt2.zarr", tp=2).bytes_kept - tensors[min(tensors)].nbytes
-    assert capsys.readouterr().out.splitlines() == ["[2, 2, 2, 2]", str(unchanged)]
+    shown = ["[2, 2, 2, 2]", "[2]", f"0 {folder / 'gpt2.zarr'}", "1", str(unchanged)]
+    assert capsys.readouterr().out.splitlines() == shown
+
+    start, stop = listings("docs/runbook.md", "console")  # which reloads the version that was just written
+    monkeypatch.setenv("SCHEDULER", scope["address"])
+    monkeypatch.setattr(sys, "argv", ["", start])
+    exec(COMMANDS + blocks("docs/runbook.md", "python") + f"sys.argv[1] = {stop!r}" + COMMANDS, scope)
+    assert capsys.readouterr().out.endswith("[1]\nUnloaded 'chat'.\n")
 
 
 def test_the_page_on_patches_runs(folder, client, monkeypatch, capsys):

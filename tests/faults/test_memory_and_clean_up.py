@@ -215,6 +215,10 @@ def test_fifty_loads_leak_nothing(tiny):
 
     def look():
         assert cluster.await_clean() == {}
+        # A worker keeps the records of released shards for a moment, to sweep up after them once more.
+        wait_until(
+            lambda: not any("ShardState" in it["objects"] for it in cluster.client.run(census).values())
+        )
         return [cluster.client.run_on_scheduler(census), *cluster.client.run(census).values()]
 
     def load(times):
