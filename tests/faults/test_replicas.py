@@ -184,3 +184,34 @@ def test_mistakes_are_named_and_statistics_follow_the_scaling(tiny_store, cluste
         assert list(after.memory_usage_per_device.values()) == model.run(lambda shard: shard.nbytes)
         model.scale(dp=1)
         assert model.tensor_parallel_stats(1) == before
+
+
+def test_a_rolling_reload_whose_storage_fails_after_one_replica_is_finished_from_that(
+    tiny_store, second, cluster
+):
+    with (
+        http_server(second[0]) as server,
+        fault_proxy(server.url) as proxy,
+        dw.load(tiny_store[0], dp=2, share=False, client=cluster.client) as model,
+    ):
+        proxy.script(*["ok"] * len(second[1]), "403", match=r"/c\.", forever=True)
+        model.reload(proxy.url, rolling=True)
+        assert 403 in {request.status for request in proxy.requests} and model.stats.bytes_from_peers > 0
+        assert_shards(model.run(dict), second[1])
+
+
+def test_a_repair_whose_peer_cannot_be_reached_reads_the_storage(tiny_store, cluster):
+    def refuse(dask_worker):
+        def unreachable(comm, **fields):
+            comm.abort()
+
+        dask_worker.handlers["weights_list_blocks"] = dask_worker.handlers["weights_send_block"] = unreachable
+
+    with small_steps(timeout=4), dw.load(tiny_store[0], dp=2, client=cluster.client) as model:
+        donor, victim = model.health().nodes
+        cluster.client.run(refuse, workers=[donor])
+        cluster.kill(victim)
+        assert model.repair() == [1] and model.stats.bytes_transferred > 0
+        assert_shards(model.run(dict), tiny_store[1])
+    cluster.kill(donor)
+    cluster.add_workers(2)

@@ -35,6 +35,8 @@ class Load(Operation):
         allowed = self.faults.versions if finished else [self.held]
         if self.trial.fault.name == "interruption" and not finished:
             allowed = [self.held, NEW]  # it may have come when the work was all but done
+        elif not finished and {it.version for it in self.model.health().replicas} - {None} == {1}:
+            allowed = [self.held, NEW]  # a rolling reload whose last replica was restored from the others
         self._check_replicas(allowed if finished else [*allowed, *self.faults.versions])
         if not self.trial.recoverable:
             self.bed.staff(max(self.faults.workers, self.trial.ranks))

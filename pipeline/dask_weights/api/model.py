@@ -38,7 +38,7 @@ _RELOAD_OPTIONS = (
 )
 
 
-class _Ranks:
+class _CallTarget:
     """Ranks on which functions can be called."""
 
     def __init__(self, connection: Connection, controller: ModelController, target: Target = None) -> None:
@@ -61,14 +61,14 @@ class _Ranks:
         return self._connection.call(self._controller.submit(call, self._target))
 
 
-class Replica(_Ranks):
+class Replica(_CallTarget):
     """One copy of a model. It serves whatever becomes of the others."""
 
     def __repr__(self) -> str:
         return f"<Replica: {self._target}>"
 
 
-class DistributedModel(_Ranks):
+class DistributedModel(_CallTarget):
     """With an asynchronous Client, every method that talks to the cluster returns an awaitable."""
 
     def __init__(self, connection: Connection, controller: ModelController) -> None:

@@ -106,16 +106,24 @@ class SchedulerClient:
         self, arguments: Mapping[str, Any], function: Callable[..., Any], seconds: float
     ) -> dict[str, Any]:
         """`function(argument)` on each worker. Those that do not answer in time are left out."""
-        results: dict[str, Any] = {}
-
-        async def ask(node: str) -> None:
-            with suppress(OSError, KeyError):
-                results[node] = await asyncio.wait_for(
-                    self.on_worker(node, function, arguments[node]), seconds
-                )
-
-        await asyncio.gather(*map(ask, arguments))
-        return results
+        asking = {node: background(self.on_worker(node, function, own)) for node, own in arguments.items()}
+        waiting = list(asking)
+        try:
+            with suppress(TimeoutError, ClusterError):
+                async with asyncio.timeout(seconds):
+                    while (
+                        waiting and (await asyncio.wait([asking[node] for node in waiting], timeout=0.5))[1]
+                    ):
+                        # Dask would go on dialling a worker that has died.
+                        waiting = await self.request("present", nodes=waiting)
+            ended = {node: task for node, task in asking.items() if task.done()}
+            failed = [
+                node for node, task in ended.items() if isinstance(task.exception(), OSError | KeyError)
+            ]
+            return {node: task.result() for node, task in ended.items() if node not in failed}
+        finally:
+            for task in asking.values():
+                task.cancel()
 
     async def _answer(self, asking: asyncio.Future[Any], at_least: float = 0.0) -> Any:
         """Dask would go on dialling a dead scheduler for half a minute, and wait on a frozen one for ever."""

@@ -29,11 +29,15 @@ class WorkerMonitor(SchedulerPlugin):
     def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         scheduler.handlers["weights_workers"] = self.workers
+        scheduler.handlers["weights_present"] = self.present
         scheduler.handlers["weights_cancel"] = self.cancel
 
     def workers(self) -> dict[str, float]:
         """Running workers, with the seconds that each has been silent."""
         return {ws.address: dask_private.silence(self.scheduler, ws) for ws in self.scheduler.running}
+
+    def present(self, nodes: list[str]) -> list[str]:
+        return [node for node in nodes if node in self.scheduler.workers]
 
     def condition(self, node: str) -> tuple[str, float]:
         ws = self.scheduler.workers.get(node)

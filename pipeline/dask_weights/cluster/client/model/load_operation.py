@@ -30,6 +30,10 @@ logger = logging.getLogger(__name__)
 MAX_MOVES = 3  # of one rank in one operation; more, and it is the rank that kills its workers
 
 
+class DonorLostError(NodeLostError):
+    """No rank is left that a new one could be copied from."""
+
+
 def new_load_id() -> str:
     return uuid.uuid4().hex[:12]
 
@@ -208,7 +212,7 @@ class LoadOperation(Operation):
     def _do_without_donors(self, lost: Losses) -> bool:
         self.donors = {rank: tuple(it for it in own if it not in lost) for rank, own in self.donors.items()}
         if not all(self.donors.values()):
-            raise NodeLostError(f"{self.state.describe_loss(lost)} Call model.repair(), then try again.")
+            raise DonorLostError(f"{self.state.describe_loss(lost)} No other rank holds the same slices.")
         self._release()
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from time import perf_counter
 
@@ -11,12 +12,14 @@ from dask_weights.cluster.client.connection import in_own_thread
 from dask_weights.cluster.client.model.packing import new_version
 from dask_weights.cluster.client.model.repairing import find_spares, restore
 from dask_weights.cluster.client.model.state import ModelState, ModelVersion
-from dask_weights.cluster.client.model.writer import Donors, RankWriter
+from dask_weights.cluster.client.model.writer import RankWriter
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.errors import WeightsError
+from dask_weights.errors import IntegrityError, StorageError, WeightsError
 from dask_weights.planning.placement import Placement
 from dask_weights.planning.revisions import check_reloadable
 from dask_weights.transfer.job import LoadJob
+
+logger = logging.getLogger(__name__)
 
 _UNUSABLE = "The model is unusable until model.repair() or a reload succeeds."
 
@@ -54,8 +57,7 @@ def _open(writer: RankWriter, loading: WeightLoadingConfig) -> ModelVersion:
     checkpoint, old = open_checkpoint(loading, plugins.formats), state.current.job.checkpoint
     assignment = state.job.assignment
     check_reloadable(old, assignment, checkpoint, definition.distributed, loading.dtype, plugins.catalog())
-    number = max(*state.generations, *[it.number for it in state.known_versions.values()]) + 1
-    return new_version(checkpoint, loading, assignment, number, definition.shared)
+    return new_version(checkpoint, loading, assignment, state.reloads + 1, definition.shared)
 
 
 def _in_rolling_order(state: ModelState, lost: dict[int, str]) -> list[range]:
@@ -72,12 +74,17 @@ async def _step(
     await writer.give_up([*gone, *new])
     if ranks := [rank for rank in step if rank not in gone]:
         job = await writer.reading(version, ranks, full)
-        donors: Donors = writer.donors(version, ranks, lost)
-        if len(donors) == len(ranks) and _is_better_copied(writer, job, ranks):
-            job = version.idle_job(job.assignment)
+        donors = writer.donors(version, ranks, lost)
+        if len(donors) < len(ranks):
+            await writer.write(version, job, ranks, new, {})
+        elif _is_better_copied(writer, job, ranks):
+            await writer.copy_or_read(version, ranks, new, donors)
         else:
-            donors = {}
-        await writer.write(version, job, ranks, new, donors)
+            try:
+                await writer.write(version, job, ranks, new, {})
+            except (StorageError, IntegrityError) as error:
+                logger.warning("%s A replica that has the new version is copied instead.", error)
+                await writer.write(version, version.idle_job(job.assignment), ranks, new, donors)
 
 
 def _is_better_copied(writer: RankWriter, job: LoadJob, ranks: list[int]) -> bool:

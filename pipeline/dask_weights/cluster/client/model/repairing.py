@@ -53,9 +53,7 @@ async def restore(
                 moved = {rank: new[rank] for rank in step if rank in new}
                 await writer.give_up(moved)
                 if step[0] in donors:
-                    await writer.write(
-                        version, version.idle_job(writer.state.job.assignment), step, moved, donors
-                    )
+                    await writer.copy_or_read(version, step, moved, donors)
                 else:
                     await writer.write(version, await writer.reading(version, step), step, moved, {})
 

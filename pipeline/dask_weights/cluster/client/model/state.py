@@ -20,7 +20,7 @@ class ModelVersion:
     """A checkpoint that ranks may hold, and how it is read."""
 
     job: LoadJob  # which reads nothing
-    number: int  # 0 for the first load's, and higher for each reload's
+    number: int  # 0 for the first load's, 1 for the first reload's, and so on
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     withheld: bool = False  # whether it has credentials that this process was not given
     packed: Mapping[str, Any] | None = None  # for the scheduler, in the process that opened it
@@ -41,6 +41,7 @@ class ModelState:
     slots: tuple[str, ...] = ()  # one names a rank on one worker, and is never used again
     generations: tuple[int, ...] = ()  # one grows each time that its slot is written
     versions: tuple[ModelVersion | None, ...] = ()  # None from a write's first byte until its last
+    reloads: int = 0  # that began to write, whatever became of them
     loaded: bool = False  # whether the first load has ended
     load: str = ""  # the id of the latest record in telemetry
 

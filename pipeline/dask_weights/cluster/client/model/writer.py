@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,16 +12,20 @@ from typing import Any
 
 from dask_weights.batch import Progress
 from dask_weights.cluster.client.attachers import withdraw_ranks
-from dask_weights.cluster.client.model.load_operation import LoadOperation, new_load_id
+from dask_weights.cluster.client.model.load_operation import DonorLostError, LoadOperation, new_load_id
 from dask_weights.cluster.client.model.registry_client import RegistryClient
 from dask_weights.cluster.client.model.state import ModelState, ModelVersion
 from dask_weights.cluster.client.scheduler_client import POLL_SECONDS
 from dask_weights.cluster.client.supervisor import frozen_after, supervise
-from dask_weights.errors import ModelStateError, WeightsError
+from dask_weights.cluster.worker.peers import PeerError
+from dask_weights.config import WeightLoadingConfig
+from dask_weights.errors import ModelStateError, NodeLostError, WeightsError
 from dask_weights.planning.placement import Placement
 from dask_weights.storage.secrets import redact
 from dask_weights.telemetry.record import Snapshot
 from dask_weights.transfer.job import LoadJob
+
+logger = logging.getLogger(__name__)
 
 Donors = Mapping[int, tuple[int, ...]]  # a rank -> those that it can be copied from
 
@@ -120,9 +125,10 @@ class RankWriter:
         registry, before = self.registry, self.state
         in_place = [rank for rank in ranks if rank not in new]
         await registry.close_ranks(ranks, job.loading.patience)
-        generation, load = max(version.number, max(before.generations) + 1), self.account.load
-        failed = replace(before, load=load).writing(in_place, generation)
-        wanted = replace(before, job=job, load=load).placed(new).writing(ranks, generation)
+        generation = max(before.generations) + 1
+        before = replace(before, load=self.account.load, reloads=max(before.reloads, version.number))
+        failed = before.writing(in_place, generation)
+        wanted = replace(before, job=job).placed(new).writing(ranks, generation)
         operation = await asyncio.to_thread(self._operation, version, wanted, ranks)
         operation.orphaned, operation.donors = failed, donors
         # The job may rely on what most of the ranks hold. A rank that holds anything else reads it all.
@@ -130,8 +136,7 @@ class RankWriter:
             operation.bases = {
                 rank: before.generations[rank] for rank in in_place if before.versions[rank] is held
             }
-        if registry.name is not None:
-            await withdraw_ranks(registry.scheduler, before.slots_by_node(in_place), job.loading)
+        await self._withdraw(in_place, job.loading)
         self.begun = True
         self._on_begin(self.kind, self.account)
         try:
@@ -141,6 +146,34 @@ class RankWriter:
                 with suppress(WeightsError):
                     await registry.hold(failed, failed)
             raise
+
+    async def copy_or_read(
+        self, version: ModelVersion, ranks: Sequence[int], new: Mapping[int, Placement], donors: Donors
+    ) -> None:
+        """A step from peers, or from storage if they are lost or cannot be reached."""
+        try:
+            await self.write(version, version.idle_job(self.state.job.assignment), ranks, new, donors)
+        except (PeerError, DonorLostError) as error:
+            logger.warning("%s The ranks are read from storage instead.", error)
+            await self.write(version, await self.reading(version, ranks), ranks, new, {})
+
+    async def _withdraw(self, ranks: Sequence[int], loading: WeightLoadingConfig) -> None:
+        """Keep attached processes away. A rank that has just been lost is left to the step, if it may be."""
+        lost = await self.lost()
+        while True:
+            if (gone := {rank: lost[rank] for rank in ranks if rank in lost}) and not self.state.whole_groups(
+                lost
+            ):
+                raise NodeLostError(f"{self.state.describe_loss(gone)} Call model.repair(), then try again.")
+            if self.registry.name is None:
+                return
+            try:
+                slots = self.state.slots_by_node(rank for rank in ranks if rank not in lost)
+                return await withdraw_ranks(self.registry.scheduler, slots, loading)
+            except NodeLostError:
+                earlier, lost = lost, await self.lost()
+                if lost.keys() <= earlier.keys():
+                    raise
 
     def _operation(self, version: ModelVersion, state: ModelState, ranks: Sequence[int]) -> LoadOperation:
         summary = "" if self.begun else state.job.plan(state.placements).summary()
