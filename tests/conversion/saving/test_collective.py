@@ -1,6 +1,8 @@
 """`save` under real torchrun, with gloo on loopback. The checks themselves are in saving_ranks.py."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from safetensors.torch import save_file
 from tests.binding.test_dtensors import OPTIONS
 from tests.support.servers import shared_s3
 from tests.support.transformers_models import saved
+from workflows import follow_training
 
 TORCHRUN = "import tests.conversion.saving.saving_ranks, torch.distributed.run as run; run.main()"
 CHECKS = [
@@ -66,3 +69,16 @@ def test_every_rank_passes(launch, check):
     root, _, result = launch
     outcomes = [path.read_text() for path in sorted(root.glob(f"{check}-*.txt"))]
     assert outcomes == ["passed"] * 4, "\n".join(outcomes) or result.stderr[-3000:]
+
+
+def test_two_replicas_follow_the_training_bit_for_bit_while_answering(launch, client, capsys):
+    _, run, result = launch
+    written = [float(share) for share in re.findall(r"step \d: wrote \S+ bytes \(([\d.]+)%\)", result.stdout)]
+    assert len(written) == 3 and written[0] >= 100 and 0 < max(written[1:]) < 10
+
+    arguments = [run, "--steps=2", "--tp=2", "--patience=0", f"--scheduler={client.scheduler.address}"]
+    answers = follow_training.main([*arguments, f"--storage-options={json.dumps(shared_s3().options)}"])
+
+    whole, *steps = map(int, re.findall(r"fetched (\d+)", capsys.readouterr().out.replace(",", "")))
+    assert len(steps) == 2 and 0 < max(steps) < 0.1 * whole
+    assert answers and all(len(tokens) == 1 for tokens in answers)

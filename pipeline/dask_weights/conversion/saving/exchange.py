@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_weights.batch import THREADS, ByteProgress
-from dask_weights.boxes import Box, Shape, extent, intersect, relative, selection
+from dask_weights.boxes import Box, extent, intersect, relative, selection
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.conversion.objects import Item
 from dask_weights.conversion.saving.local_state import LocalState
@@ -74,6 +74,7 @@ class Exchange:
         self._running: dict[Future[Sequence[Any]], list[Assembly]] = {}
         self._written: dict[int, Any] = {}
         self._done_bytes = 0
+        self._spare: deque[np.ndarray] = deque()
 
     def run(self, rounds: Sequence[Round], total: int, progress: ByteProgress | None) -> dict[int, Any]:
         """The writer's result for each of this rank's items, by number. On return no thread is at work."""
@@ -121,6 +122,14 @@ class Exchange:
         held = sum(map(buffered, self._running.values()))
         return len(self._running) < 2 * THREADS and (not held or held + buffered(writes) <= WINDOW_BYTES)
 
+    def _buffer(self, item: Item) -> np.ndarray:
+        """One that has served before if it fits, as fresh pages cost more than the copy into them."""
+        dtype, shape = DTYPES[item.entry.tiling.dtype], extent(_key(item)[1])
+        while self._spare:
+            if (spare := self._spare.popleft()).nbytes == item.nbytes:
+                return spare.reshape(-1).view(dtype).reshape(shape)
+        return np.empty(shape, dtype)
+
     def _collect(self, seconds: float) -> None:
         for future in wait(self._running, seconds, FIRST_COMPLETED).done:
             for assembly, result in zip(self._running.pop(future), future.result(), strict=True):
@@ -132,7 +141,7 @@ class Exchange:
         ranks, gathered, arriving = self._ranks, {}, deque()
         for assembly in filter(self._needs_buffer, step.writes):
             key = _key(assembly.item)
-            values = gathered[key] = np.empty(extent(key[1]), DTYPES[assembly.item.entry.tiling.dtype])
+            values = gathered[key] = self._buffer(assembly.item)
             for part, giver in assembly.parts:
                 if giver != ranks.rank:
                     place = values[selection(relative(part, key[1]))]
@@ -161,16 +170,16 @@ class Exchange:
                 self._state.read(name, part, item.entry.tiling.dtype, place)
         source = SavedSource(self._checkpoint, state=self._state, gathered=gathered)
         items = [assembly.item for assembly in writes]
-        earlier = {key: self._base.pop(key, None) for key in [_key(item) for item in items if item.nbytes]}
+        earlier = {key: self._base.pop(key) for key in map(_key, items) if key in self._base}
         results = write_items(source, items, self._job, self._context, lambda item: earlier.get(_key(item)))
         if self._keep:
             self.kept.update(gathered)
+        self._spare.extend((earlier if self._keep else gathered).values())
         return results
 
 
 def _key(item: Item) -> tuple[str, Box]:
-    cell: Shape = item.cell or ()
-    return item.entry.name, item.entry.tiling.object_box(cell)
+    return item.entry.name, () if item.cell is None else item.entry.tiling.object_box(item.cell)
 
 
 def _dense(values: np.ndarray) -> np.ndarray:
