@@ -19,6 +19,7 @@ import dask_weights as dw
 from workflows.parallel_forward import generate
 
 REPLICAS = 2
+PROMPT = [1, 2, 3]
 
 
 def published(url, patience, storage):
@@ -57,7 +58,7 @@ def check(model, url, storage):
 def answer(model, answers, done):
     """Stands for the users: one request after another, to whichever replica is free."""
     while not done.is_set():
-        answers.append(model.replica().run(generate, [1, 2, 3], 1, process_group=True)[0])
+        answers.append(model.replica().run(generate, PROMPT, 1, process_group=True)[0])
 
 
 def main(arguments=None):
@@ -81,6 +82,7 @@ def main(arguments=None):
         try:
             print(f"step 0: fetched {model.stats.bytes_transferred:,} bytes")
             check(model, first, storage)
+            model.run(generate, PROMPT, 1, process_group=True)  # the workers import torch
             serving = users.submit(answer, model, answers, done)
             for number in range(1, args.steps + 1):
                 url = published(f"{args.folder}/step-{number}", args.patience, storage)

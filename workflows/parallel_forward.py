@@ -23,8 +23,8 @@ class Stage:
         self.weights = {self.short(name): tensor for name, tensor in shard.to_torch().items()}
         self.slices = {self.short(piece.name): piece for piece in shard.slices}
         self.layers = sorted({int(n.split(".")[1]) for n in self.weights if n.startswith(self.LAYERS)})
-        replica, self.stage, tp_rank = shard.coordinates
-        self.pipeline = [shard.layout.rank(replica, stage, tp_rank) for stage in range(shard.layout.pp)]
+        _, self.stage, _ = shard.coordinates
+        self.pipeline = dist.get_process_group_ranks(self.groups.pipeline)
         self.is_last = self.stage == shard.layout.pp - 1
         self.like = next(t for n, t in self.weights.items() if n.endswith(".weight"))
         # gloo sends from host memory only.

@@ -15,9 +15,9 @@ from dask_weights.config import switch
 from dask_weights.conversion.claims import SAVED
 from dask_weights.conversion.options import loading_options, writing_options
 from dask_weights.conversion.saving.coordinator import Coordinator, SaveRequest
-from dask_weights.conversion.saving.exchange import Exchange, Kept
+from dask_weights.conversion.saving.exchange import SaveExchange, Kept
 from dask_weights.conversion.saving.local_state import LocalState
-from dask_weights.conversion.saving.ranks import Ranks
+from dask_weights.conversion.saving.ranks import SaveRanks
 from dask_weights.errors import ConfigError, WeightsError
 from dask_weights.storage.secrets import label_of
 from dask_weights.storage.sources import scheme_of
@@ -88,7 +88,8 @@ def save(
     keep = switch("keep", keep, if_none=isinstance(base, ConvertResult))
     loading = loading_options("save", SAVED, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
-    url = str(writing.source) if scheme_of(str(writing.source)) else os.path.abspath(writing.source)
+    url = str(writing.source)
+    url = url if scheme_of(url) else os.path.abspath(os.path.expanduser(url))
     if base is not None and like is not None:
         raise ConfigError("Pass base= or like=, not both: a base lends all that like= does.")
     earlier = like if base is None else base
@@ -105,17 +106,16 @@ def save(
         family,
         switch("strict", strict),
     )
-    ranks = Ranks(group, switch("collective", collective), loading.patience)
-    fields, kept = _take_part(
-        ranks, state, request, label_of(url), sequel.kept if sequel else {}, keep, progress
-    )
+    with SaveRanks(group, switch("collective", collective), loading.patience) as ranks:
+        old = sequel.kept if sequel else {}
+        fields, kept = _take_part(ranks, state, request, label_of(url), old, keep, progress)
     result = SaveResult(**fields, seconds=time.perf_counter() - began)
     object.__setattr__(result, "_sequel", _Sequel(url, loading.dtype, compress, kept))
     return result
 
 
 def _take_part(
-    ranks: Ranks,
+    ranks: SaveRanks,
     state: Any,
     request: SaveRequest,
     label: str,
@@ -130,7 +130,7 @@ def _take_part(
     try:
         orders = ranks.consult(lambda: local.digests(names), coordinator.begin)
         local.use(orders.used)
-        exchange = Exchange(ranks, local, orders.checkpoint, orders.job, base, keep)
+        exchange = SaveExchange(ranks, local, orders.checkpoint, orders.job, base, keep)
         written = exchange.run(orders.rounds, orders.nbytes, progress)
         base.clear()
         return ranks.consult(lambda: written, coordinator.finish), exchange.kept

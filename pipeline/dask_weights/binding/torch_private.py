@@ -38,6 +38,13 @@ def reordered_dim(tensor: Any) -> int | None:
     return None
 
 
+def store_of(group: Any) -> Any:
+    """The key-value store through which a process group's ranks met."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return sys.modules["torch.distributed.distributed_c10d"]._get_process_group_store(group)
+
+
 def without_fsdp(module: Any) -> Any:
     """A twin of the module tree with the classes that it had before `fully_shard`.
 

@@ -70,6 +70,11 @@ def rename(
     return made
 
 
+def never_saved(model: Any) -> set[str]:
+    """The names of tensors that the model computes when it is built."""
+    return set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
 def as_saved(model: Any, own: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
     """The tensors that `save_pretrained` would write, each as boxes of the model's `own`."""
     try:

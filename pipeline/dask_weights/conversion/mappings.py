@@ -138,10 +138,6 @@ def host_values(piece: Any, held: str, dtype: str, out: np.ndarray | None = None
     return out
 
 
-def is_lazy(array: Any) -> bool:
-    return not (isinstance(array, np.ndarray) or is_torch(array) or _is_cupy(array))
-
-
 def await_devices(arrays: Iterable[Any]) -> None:
     """Our threads copy on the default stream, which does not wait for what the caller has queued."""
     arrays = list(arrays)

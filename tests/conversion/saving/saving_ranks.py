@@ -195,6 +195,14 @@ def a_rank_is_interrupted_between_messages(root, out, line, grid):
     same_weights(out / "next", root / "plain.safetensors")
 
 
+def a_second_save_meanwhile(root, out, line, grid):
+    def another(done, total):
+        with pytest.raises(dw.ConfigError, match="Wait for it"):
+            dw.save({"w": torch.ones(1)}, out / "second")
+
+    dw.save({"w": torch.ones(1)}, out / "first", progress=another)
+
+
 def a_rank_never_comes(root, out, line, grid):
     pair = dist.new_group([0, 1])
     if dist.get_rank() == 0:

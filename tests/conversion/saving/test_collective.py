@@ -27,6 +27,7 @@ CHECKS = [
     "copies_and_slices",
     "a_rank_fails",
     "a_rank_is_interrupted_between_messages",
+    "a_second_save_meanwhile",
     "a_rank_never_comes",
     "training",
     "ranks_die",

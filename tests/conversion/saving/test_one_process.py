@@ -58,6 +58,13 @@ def test_a_module_comes_out_as_transformers_saves_it(tmp_path, family):
     )
 
 
+def test_tensors_that_transformers_computes_are_left_out(tied, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tied)
+    model._keys_to_ignore_on_save = {"model.norm.weight"}
+    dw.save(model, tmp_path)
+    assert loaded(tied).keys() - loaded(tmp_path).keys() == {"model.norm.weight"}
+
+
 def test_masters_are_published_rounded_and_compressed(tied, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tied)
     dw.save(model, tmp_path, dtype="bfloat16", compress=True)

@@ -14,7 +14,7 @@ from dask_weights.boxes import Box, extent, intersect, relative, selection
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.conversion.objects import Item
 from dask_weights.conversion.saving.local_state import LocalState
-from dask_weights.conversion.saving.ranks import Pending, Ranks
+from dask_weights.conversion.saving.ranks import Pending, SaveRanks
 from dask_weights.conversion.saving.schedule import Assembly, Round
 from dask_weights.conversion.stores import StoreJob, write_items
 from dask_weights.dtypes import DTYPES
@@ -60,11 +60,17 @@ class SavedSource:
         return dict(self._files)
 
 
-class Exchange:
+class SaveExchange:
     """The calling thread moves each round's messages while other threads write the rounds before it."""
 
     def __init__(
-        self, ranks: Ranks, state: LocalState, checkpoint: Checkpoint, job: StoreJob, base: Kept, keep: bool
+        self,
+        ranks: SaveRanks,
+        state: LocalState,
+        checkpoint: Checkpoint,
+        job: StoreJob,
+        base: Kept,
+        keep: bool,
     ) -> None:
         """What `base` holds is given up as it is used, so that there is only ever one copy."""
         self.kept: Kept = {}

@@ -14,10 +14,15 @@ from dask_weights.binding.dtensors import is_dtensor, local_runs
 from dask_weights.binding.stored_names import stored_names
 from dask_weights.binding.symbolic_tensor import SymbolicTensor
 from dask_weights.binding.targets import as_module, is_torch, module_state
-from dask_weights.binding.transformers_private import declared_ties, is_transformers_model, saved_settings
+from dask_weights.binding.transformers_private import (
+    declared_ties,
+    is_transformers_model,
+    never_saved,
+    saved_settings,
+)
 from dask_weights.boxes import Box, Shape, extent, intersect, relative, selection, tiles, whole
 from dask_weights.checkpoint import limits
-from dask_weights.checkpoint.index import block_shape
+from dask_weights.checkpoint.index import block_shape, digest
 from dask_weights.conversion.mappings import await_devices, checked_array, described, host_values, identity
 from dask_weights.conversion.sources import PIECE_BYTES
 from dask_weights.dtypes import DTYPES, ITEMSIZE, as_bytes
@@ -133,14 +138,17 @@ class LocalState:
         if is_transformers_model(module):
             self.config, self.side_files = saved_settings(module)
             self.inventory.ties.extend(declared_ties(module))
+            computed = never_saved(module) - earlier.keys()
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in computed}
         buffers = set() if module is None else set(map(id, module.buffers()))
         made, shapes = stored_names(module, tensors, earlier)
         self.inventory.shapes.update(shapes)
         for name, tensor in tensors.items():
-            array, symbolic, source = tensor, made[name], self._rank
+            array, symbolic = tensor, made[name]
+            source: Hashable = self._rank
             if is_dtensor(tensor):
                 array = checked_array(name, tensor.detach().to_local())
-                source = tuple(sorted(tensor.device_mesh.mesh.flatten().tolist()))  # type: ignore[assignment]
+                source = _ranks_of(tensor.device_mesh)
                 if (runs := local_runs(f"Cannot save {name}", tensor, array.shape)) is None:
                     self.inventory.absent.append(name)
                     continue
@@ -163,3 +171,8 @@ class LocalState:
         self._arrays[name], self._views[name] = array, views
         boxes = tuple((placed.name, placed.box) for placed in symbolic.boxes)
         self.inventory.tensors[name] = held._replace(boxes=boxes)
+
+
+def _ranks_of(mesh: Any) -> bytes:
+    """As a digest, since a list for each tensor would grow with the square of the number of ranks."""
+    return digest(np.sort(mesh.mesh.numpy(), axis=None).astype("<i8").tobytes())

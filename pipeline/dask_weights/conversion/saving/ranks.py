@@ -9,16 +9,18 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dask_weights import errors
+from dask_weights.binding.torch_private import store_of
 from dask_weights.cluster.worker.process_groups import sever_gloo
 from dask_weights.errors import ClusterError, ConfigError, NodeLostError, WeightsError
 from dask_weights.memory.handover import to_torch
@@ -34,6 +36,7 @@ _TALK, _DATA = 0, 1  # tags
 class _GlooGroup:
     gloo: Any = None
     attempts: int = 0
+    in_use: threading.Lock = field(default_factory=threading.Lock)
 
 
 _links: WeakKeyDictionary[Any, _GlooGroup] = WeakKeyDictionary()
@@ -60,7 +63,7 @@ class Pending(NamedTuple):
     data: np.ndarray  # which must outlive the transfer
 
 
-class Ranks:
+class SaveRanks:
     """With no process group there is one rank, and nothing is sent."""
 
     def __init__(self, group: Any, collective: bool, patience: float) -> None:
@@ -77,6 +80,14 @@ class Ranks:
                 "This process is one of several ranks, but torch.distributed is not initialised. Call "
                 "init_process_group first, or pass collective=False if this process holds the whole model."
             )
+
+    def __enter__(self) -> Self:
+        if not self._link.in_use.acquire(blocking=False):
+            raise ConfigError("Another thread's save is using this process group. Wait for it to end.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.in_use.release()
 
     @property
     def can_confer(self) -> bool:
@@ -154,7 +165,7 @@ class Ranks:
         if self.size == 1 or link.gloo is not None:
             return
         link.attempts += 1
-        store = dist.PrefixStore(f"dask-weights/save/{link.attempts}", group.get_group_store())
+        store = dist.PrefixStore(f"dask-weights/save/{link.attempts}", store_of(group))
         try:
             link.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self._patience))
         except RuntimeError as error:
