@@ -24,12 +24,16 @@ class Stage:
         self.slices = {self.short(piece.name): piece for piece in shard.slices}
         self.layers = sorted({int(n.split(".")[1]) for n in self.weights if n.startswith(self.LAYERS)})
         _, self.stage, _ = shard.coordinates
-        self.pipeline = dist.get_process_group_ranks(self.groups.pipeline)
         self.is_last = self.stage == shard.layout.pp - 1
         self.like = next(t for n, t in self.weights.items() if n.endswith(".weight"))
         # gloo sends from host memory only.
         self.wire = self.like.device if self.groups.backend == "nccl" else torch.device("cpu")
         self.cache, self.seen = {}, 0
+
+    @property
+    def pipeline(self):
+        """By torch's numbers, which in a replica's own call begin with that replica."""
+        return dist.get_process_group_ranks(self.groups.pipeline)
 
     @staticmethod
     def short(name):

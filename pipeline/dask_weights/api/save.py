@@ -15,7 +15,7 @@ from dask_weights.config import switch
 from dask_weights.conversion.claims import SAVED
 from dask_weights.conversion.options import loading_options, writing_options
 from dask_weights.conversion.saving.coordinator import Coordinator, SaveRequest
-from dask_weights.conversion.saving.exchange import SaveExchange, Kept
+from dask_weights.conversion.saving.exchange import Kept, SaveExchange
 from dask_weights.conversion.saving.local_state import LocalState
 from dask_weights.conversion.saving.ranks import SaveRanks
 from dask_weights.errors import ConfigError, WeightsError

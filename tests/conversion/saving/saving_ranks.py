@@ -4,6 +4,8 @@ A store is compared, file by file, with the one that `convert` made of transform
 """
 
 import errno
+import gc
+import importlib
 import json
 import os
 import signal
@@ -21,13 +23,26 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.distributed import DistributedConfig
 
 import dask_weights as dw
+from dask_weights import plugins
 from dask_weights.conversion import outputs
 from dask_weights.conversion.saving import exchange, schedule
 from tests.support.files import assert_same, contents, force_grids, loaded
 from workflows import fill_dtensors, train_and_publish
+
+
+def preload():
+    """What each rank would otherwise import for itself after the fork."""
+    for module in ("s3fs", "zarr", "torch._dynamo", "dask_weights.api.save", "dask_weights.api.rank"):
+        importlib.import_module(module)
+    for family in ("llama", "mixtral"):
+        get_checkpoint_conversion_mapping(family)
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    plugins.catalog()
+    gc.freeze()
 
 
 def same_weights(store, source):

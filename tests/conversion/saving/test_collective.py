@@ -16,7 +16,11 @@ from tests.support.servers import shared_s3
 from tests.support.transformers_models import saved
 from workflows import follow_training
 
-TORCHRUN = "import tests.conversion.saving.saving_ranks, torch.distributed.run as run; run.main()"
+TORCHRUN = """
+import tests.conversion.saving.saving_ranks as ranks, torch.distributed.run as run
+ranks.preload()
+run.main()
+"""
 CHECKS = [
     "every_placement",
     "fsdp_over_tensor_parallel_with_ties",
