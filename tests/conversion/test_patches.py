@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from contextlib import suppress
 
 import dask.config
 import numpy as np
@@ -9,10 +11,13 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 import dask_weights as dw
+from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store import manifest
+from dask_weights.checkpoint.store.patches import decode_patch
 from dask_weights.cli import weights
 from dask_weights.conversion import patches, stores
 from dask_weights.dtypes import DTYPES
+from tests.golden.test_golden_patches import GOLDEN
 from tests.support.checkpoints import assert_shards, llama, save
 from tests.support.files import assert_same, contents, flip, force_grids, loaded, opened, random_bits
 from tests.support.proxy import fault_proxy
@@ -290,11 +295,38 @@ def test_a_malformed_header_is_refused(run, edit, message):
         opened(run[0] / "v1")
 
 
+def test_mutated_tables_and_patches_give_our_errors_or_the_right_values(tmp_path):
+    folder, random = shutil.copytree(GOLDEN, tmp_path / "golden"), np.random.default_rng(0)
+    path, expected = folder / "v2" / "dask-weights.manifest", loaded(GOLDEN / "v2")
+    body, rounds, refused = path.read_bytes()[:-16], int(os.environ.get("FUZZ_ROUNDS", 100)), 0
+    for _ in range(rounds):
+        data = bytearray(body)
+        data[random.integers(40 + int.from_bytes(body[16:24], "little"), len(body))] = random.choice(
+            [0, 1, 2, 40, 255]
+        )
+        path.write_bytes(data + digest(data))
+        try:
+            assert_same(loaded(folder / "v2", retries=0), expected)
+        except dw.WeightsError:
+            refused += 1
+    assert 0 < refused < rounds
+
+    old = random_bits(5000, "uint16")
+    patch = patches.encode_patch(old, stepped({"": old}, 1, 0.1)[""], b"", b"")
+    for _ in range(10 * rounds):
+        data = bytearray(patch)
+        data[random.integers(16, len(data))] = random.integers(256)
+        with suppress(ValueError):
+            positions, values = decode_patch(bytes(data), 5000, 2)
+            assert len(positions) == len(values) and (np.diff([-1, *positions, 5000]) > 0).all()
+
+
 def test_a_mirror_of_the_folder_stands_in_for_a_damaged_patch_and_base(published, run):
     folder, versions = run
     flip(packs(folder / "v2")[0], 20)
     flip(folder / "v0" / UP / "c.0.0", 9)
-    assert_same(loaded(folder / "v3", mirrors=[published[0] / "v3"], retries=0), versions[3])
+    renamed = (folder / "v3").rename(folder / "newest")
+    assert_same(loaded(renamed, mirrors=[published[0] / "v3"], retries=0), versions[3])
 
 
 def test_over_http_bits_flipped_on_the_way_are_fetched_again_and_the_cache_keeps_all(published, tmp_path):
@@ -308,6 +340,21 @@ def test_over_http_bits_flipped_on_the_way_are_fetched_again_and_the_cache_keeps
         shard = dw.load_rank(f"{proxy.url}/v3", cache_dir=tmp_path)
     assert_same(shard, versions[3])
     assert shard.stats.bytes_transferred == 0
+
+
+def test_warming_a_cache_takes_the_bases_chunks_and_the_patches(published, tmp_path):
+    shown = CliRunner().invoke(
+        weights, ["cache", "warm", str(published[0] / "v2"), "--cache-dir", str(tmp_path)]
+    )
+    assert shown.exit_code == 0, shown.output
+    shard = dw.load_rank(published[0] / "v2", cache_dir=tmp_path)
+    assert_same(shard, published[1][2])
+    assert shard.stats.bytes_transferred == 0
+
+
+def test_from_pretrained_takes_it(published):
+    model = dw.from_pretrained(published[0] / "v3")
+    assert_same({name: each.numpy() for name, each in model.state_dict().items()}, published[1][3])
 
 
 def test_versions_in_a_bucket_may_lie_in_different_folders(published):

@@ -51,7 +51,7 @@ def resolved(location: Location, relative: str) -> Location:
 def relative_url(location: Location, origin: Location) -> str | None:
     """Such as `../step-4`. None if they are on different servers, or one lies in the other."""
     there, here = _split(location), _split(origin)
-    if not same_service(location.url, origin.url) or _bucket(there) != _bucket(here):
+    if not same_service(there.head, here.head) or _bucket(there) != _bucket(here):
         return None
     common = len(list(takewhile(bool, map(eq, there.folders, here.folders))))
     if common in (len(there.folders), len(here.folders)):
