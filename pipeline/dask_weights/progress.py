@@ -14,7 +14,6 @@ PEER_BYTES = "peer_bytes"
 PLACED_BYTES = "placed_bytes"  # bytes of the shard that are done, those that a reload kept included
 REUSED_BYTES = "reused_bytes"  # the part of PLACED_BYTES that a reload found unchanged
 VERIFIED_BYTES = "verified_bytes"
-HELD_BYTES = "held_bytes"  # hashed where they lie in a shard; on a GPU they are copied back for that
 WRITTEN_BYTES = "written_bytes"  # what a convert or an export has handed to its destination
 CACHE_HITS = "cache_hits"
 CACHE_MISSES = "cache_misses"

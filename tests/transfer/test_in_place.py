@@ -51,7 +51,7 @@ def test_parts_of_chunks_and_casts_fetch_nothing_but_their_patches(run, dtype):
             == stats.bytes_of_patches
             <= 0.75 * patch_bytes(*map(folder.joinpath, behind))
         )
-        assert stats.bytes_patched + stats.bytes_reused == stats.bytes_placed == shard.nbytes
+        assert stats.bytes_patched + stats.bytes_reused == stats.bytes_verified == shard.nbytes
 
 
 def test_strided_tensors_of_the_caller_are_patched(run):

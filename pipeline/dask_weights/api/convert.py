@@ -75,9 +75,12 @@ def convert(
     began, in_memory = time.perf_counter(), isinstance(source, Mapping)
     if hasattr(source, "state_dict"):
         raise ConfigError("Pass the model's state_dict(), and its config as config=.")
+    if base is not None and not (isinstance(base, str | os.PathLike) and os.fspath(base)):
+        raise ConfigError("base must be the path or URL of a store.")
     if like is not None and base is not None:
         raise ConfigError("Pass like= or base=, not both: a base lends all that like= does.")
-    like, compress = like if base is None else base, switch("compress", compress)
+    like = like if base is None else base
+    compress = switch("compress", compress)
     loading = loading_options("convert", mappings.LABEL if in_memory else source, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
     target, file = locate_output(writing)

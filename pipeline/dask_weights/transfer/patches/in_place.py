@@ -21,11 +21,11 @@ from dask_weights.memory.destination import Destination, Writer
 from dask_weights.planning.reads import ReadItem, Target
 from dask_weights.progress import (
     DEVICE_CHECKED_BYTES,
-    HELD_BYTES,
     PATCHED_BYTES,
     RETRY,
     REUSED_BYTES,
     SECONDS,
+    VERIFIED_BYTES,
     TaskContext,
 )
 from dask_weights.transfer.batch import Batch
@@ -149,6 +149,7 @@ class _Update:
         self.done = True
         placed = count_placed([self.chunk.read], self._destination, self._context)
         self._context.add(PATCHED_BYTES if self.due else REUSED_BYTES, placed)
+        self._context.add(VERIFIED_BYTES, placed)
         # A part that was patched has no digest to be compared with.
         if (self.is_whole or not self.due) and all(writer.on_device(it.position) for it, _ in self._parts):
             self._context.add(DEVICE_CHECKED_BYTES, placed)
@@ -161,9 +162,8 @@ class _Update:
     def _patch(self, writer: Writer, target: Target, positions: np.ndarray, bits: np.ndarray) -> None:
         box, stored = self.chunk.box, self.chunk.item.tensor.dtype
         if target.box != box:
-            spans = list(
-                zip(np.unravel_index(positions, extent(box)), relative(target.box, box), strict=True)
-            )
+            indexes = np.unravel_index(positions, extent(box))
+            spans = list(zip(indexes, relative(target.box, box), strict=True))
             inside = np.logical_and.reduce([(at >= start) & (at < stop) for at, (start, stop) in spans])
             where = tuple(at[inside] - start for at, (start, _) in spans)
             positions, bits = np.ravel_multi_index(where, extent(target.box)), bits[inside]
@@ -175,10 +175,7 @@ class _Update:
 
     def _digest(self, writer: Writer, target: Target) -> bytes:
         began = perf_counter()
-        values = np.ascontiguousarray(
-            as_bits(writer.read(target.position, target.offset, extent(target.box)))
-        )
-        found = digest(as_bytes(values))
+        values = as_bits(writer.read(target.position, target.offset, extent(target.box)))
+        found = digest(as_bytes(np.ascontiguousarray(values)))
         self._context.add(SECONDS + "verify", perf_counter() - began)
-        self._context.add(HELD_BYTES, values.nbytes)
         return found
