@@ -34,7 +34,7 @@ async def withdraw_ranks(
         while held := await _round(scheduler, slots, min(deadline, monotonic() + round_seconds), seconds):
             if monotonic() >= deadline:
                 raise ModelStateError(
-                    f"{held[0]} It has not let go in {loading.patience:g} s, so nothing was changed. Try "
+                    f"{held[0]} It has not let go in {loading.patience:g} s, so it was not written. Try "
                     "again when it has left `shard.hold()`, or raise `timeout`."
                 )
             await scheduler.on_workers(slots, shard_store.publish, seconds)
@@ -53,7 +53,9 @@ async def _round(
         refusals = await _ask(scheduler, slots, seconds)
         for node in slots:
             if node not in refusals:
-                raise NodeLostError(f"Worker {node} does not answer, so nothing was changed. Try again.")
+                raise NodeLostError(
+                    f"Worker {node} does not answer, so its ranks were not written. Try again."
+                )
             if refusals[node] is not None and not isinstance(refusals[node], ShardHeldError):
                 raise refusals[node]
         slots = {node: own for node, own in slots.items() if refusals[node] is not None}

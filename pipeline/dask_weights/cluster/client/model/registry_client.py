@@ -155,8 +155,8 @@ class RegistryClient:
         while "wait" in await self.scheduler.change("close_ranks", ranks=list(ranks), **fields):
             if monotonic() > deadline:
                 raise ModelStateError(
-                    f"A function is still running on the model after {seconds:g} s, so nothing was changed. "
-                    "Wait for it and try again."
+                    f"A function is still running after {seconds:g} s, so the ranks that it uses were left "
+                    "as they are. Wait for it and try again."
                 )
 
     def is_writing(self, ranks: range) -> bool:
