@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 import dask_weights as dw
 from dask_weights import preload
+from dask_weights.memory.devices import visible_gpus
 from tests.support.checkpoints import MEDIUM, llama, save
 from tests.support.clusters import private_cluster
 
@@ -23,6 +25,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 preload.dask_setup()
 os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr([preload.__name__])
 dask.config.refresh()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs an NVIDIA GPU and CuPy")
+
+
+@functools.cache
+def _has_gpu():
+    return bool(visible_gpus())
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,8 +31,6 @@ NORM = "model.norm.weight"
 @pytest.fixture(scope="module", params=TWINS)
 def machine(request):
     with cupy_double(memory=16 << 20) if request.param == "double" else contextlib.nullcontext() as double:
-        if not visible_gpus():
-            pytest.skip("needs an NVIDIA GPU and CuPy")
         yield double
 
 

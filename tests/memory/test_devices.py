@@ -68,7 +68,7 @@ def test_the_current_gpu_is_the_one_that_the_caller_chose(gpus):
 
 @pytest.mark.gpu
 def test_uuids_are_those_of_nvidia_smi():
-    gpus = visible_gpus() or pytest.skip("needs an NVIDIA GPU and CuPy")
+    gpus = visible_gpus()
     listing = subprocess.check_output(["nvidia-smi", "-L"], text=True)
     assert all(gpu.uuid in listing and 0 < gpu.free <= gpu.total for gpu in gpus)
 

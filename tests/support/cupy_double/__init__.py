@@ -112,4 +112,4 @@ def gpus(request):
     """The visible GPUs: two of the double's, or the real ones."""
     with cupy_double() if request.param == "double" else contextlib.nullcontext():
         start_cuda()  # or a process would be started to list them
-        yield visible_gpus() or pytest.skip("needs an NVIDIA GPU and CuPy")
+        yield visible_gpus()
