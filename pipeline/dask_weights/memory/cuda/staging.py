@@ -38,7 +38,7 @@ class PinnedBuffer:
         self._busy: set[int] = set()
         memory = (ctypes.c_uint8 * nbytes).from_address(self.address)
         weakref.finalize(memory, _unpin, gpu, self.address, self._events).atexit = False
-        self.bytes = np.frombuffer(memory, np.uint8)
+        self.bytes = np.frombuffer(memoryview(memory), np.uint8)
 
     @property
     def is_idle(self) -> bool:
