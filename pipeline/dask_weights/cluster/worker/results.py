@@ -37,7 +37,7 @@ class _TensorBits:
 
 
 def pack_result(result: Any, on_gpu: bool) -> Any:
-    """For the caller, who may have no GPU: every array and tensor in `result` goes as a host array."""
+    """For the caller, who may have no GPU: what Dask could not send of `result` goes as host arrays."""
     if not on_gpu and "torch" not in sys.modules:
         return result
     finder = _ArrayFinder(file := io.BytesIO())
@@ -45,7 +45,7 @@ def pack_result(result: Any, on_gpu: bool) -> Any:
         finder.dump(result)
     except Exception:  # Dask may know another way, and else it says why the result cannot leave
         return result
-    if all(isinstance(array, np.ndarray) for array in finder.arrays):
+    if all(map(_travels, finder.arrays)):
         return result
     return PackedResult(file.getvalue(), list(map(_on_host, finder.arrays)))
 
@@ -74,24 +74,28 @@ class _ArrayFinder(cloudpickle.Pickler):
         super().__init__(file)
         self.arrays: list[Any] = []
         self._numbers: dict[int, int] = {}
-        cupy, self._torch = _if_in_use("cupy"), _if_in_use("torch")
+        cupy, torch = _if_in_use("cupy"), _if_in_use("torch")
         self._arrays = (np.ndarray, cupy.ndarray) if cupy else (np.ndarray,)
         # A subclass, such as DTensor, is pickled in its own way, down to the plain tensors that it holds.
-        self._tensors = (self._torch.Tensor, self._torch.nn.Parameter) if self._torch else ()
+        self._tensors = (torch.Tensor, torch.nn.Parameter) if torch else ()
 
     def persistent_id(self, value: Any) -> int | None:
-        if not (self._is_awkward(value) if type(value) in self._tensors else isinstance(value, self._arrays)):
+        if type(value) not in self._tensors and not isinstance(value, self._arrays):
             return None
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self.arrays)
             self.arrays.append(value)
         return self._numbers[id(value)]
 
-    def _is_awkward(self, tensor: Any) -> bool:
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in ITEMSIZE or str(tensor.layout) != "torch.strided" or tensor.is_nested:
-            return False
-        return tensor.is_cuda or (tensor.is_cpu and dtype.startswith(("bfloat", "float8")))
+
+def _travels(array: Any) -> bool:
+    """Whether it may be left to Dask."""
+    if not hasattr(array, "is_cuda"):
+        return isinstance(array, np.ndarray)
+    dtype = str(array.dtype).removeprefix("torch.")
+    if dtype not in ITEMSIZE or str(array.layout) != "torch.strided" or array.is_nested:
+        return True
+    return not (array.is_cuda or (array.is_cpu and dtype.startswith(("bfloat", "float8"))))
 
 
 def _if_in_use(library: str) -> Any:
@@ -100,7 +104,7 @@ def _if_in_use(library: str) -> Any:
 
 
 def _on_host(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
+    if _travels(array):
         return array
     if not hasattr(array, "is_cuda"):
         return array.get()
