@@ -64,6 +64,6 @@ def test_from_pretrained_fills_a_model_on_the_gpu(tmp_path, kind, dtype):
     expected = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path, kind), dtype=dtype)
     with dw.open(tmp_path) as checkpoint:
         model = dw.from_pretrained(checkpoint, device_map="cuda", dtype=dtype)
-        assert checkpoint.stats.communication_time > 0
+        assert "upload" in checkpoint.stats.phase_seconds
     assert all(parameter.is_cuda for parameter in model.parameters())
     torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=0, atol=0)
