@@ -46,7 +46,8 @@ def _as_earlier(
     found: dict[str, SymbolicTensor] = {}
     with suppress(PlanError):
         found = rename(module, {name: SymbolicTensor.of_tensor(name, earlier[name]) for name in earlier}, own)
-    made, shapes = {}, {}
+    made: dict[str, SymbolicTensor] = {}
+    shapes: dict[str, Shape] = {}
     for name, symbolic in found.items():
         sources = [placed.name for placed in symbolic.boxes]
         if symbolic.shape == own[name].shape:

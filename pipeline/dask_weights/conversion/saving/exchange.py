@@ -144,7 +144,7 @@ class SaveExchange:
 
     def _transfer(self, step: Round) -> Kept:
         """Every rank asks for all that it expects before it sends, so no two can wait for each other."""
-        ranks, gathered, arriving = self._ranks, {}, deque()
+        ranks, gathered, arriving = self._ranks, {}, deque[tuple[Pending, np.ndarray]]()
         for assembly in filter(self._needs_buffer, step.writes):
             key = _key(assembly.item)
             values = gathered[key] = self._buffer(assembly.item)

@@ -158,13 +158,13 @@ class WholeModel:
                         )
                     holders[stored][box].append(rank)
         limits.check_count(len(self.tensors), limits.TENSORS, "tensors", "The model to save")
-        for name, tensor in self.tensors.items():
-            parts, gaps = _partition(tensor.shape, tuple(holders[name]))
+        for name, described in self.tensors.items():
+            parts, gaps = _partition(described.shape, tuple(holders[name]))
             if gaps:
                 index = ", ".join(f"{start}:{stop}" for start, stop in gaps[0])
                 raise PlanError(
                     f"This is not a whole model: no rank of this save holds [{index}] of {name!r}, whose "
-                    f"shape is {list(tensor.shape)}. {EVERY_RANK}."
+                    f"shape is {list(described.shape)}. {EVERY_RANK}."
                 )
             self.covers[name] = [(part, holders[name][box]) for part, box in parts]
         unseen = {name for each in self._inventories for name in each.shapes} - self.tensors.keys()
