@@ -11,6 +11,7 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import fsspec
 import numpy as np
@@ -19,6 +20,7 @@ import pytest
 import dask_weights as dw
 from dask_weights.checkpoint.folder import Folder
 from dask_weights.conversion import budget, claims, objects, outputs
+from dask_weights.progress import TaskContext
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened, random_bits
 from tests.support.proxy import fault_proxy
@@ -305,6 +307,53 @@ def test_a_busy_bucket_is_retried_and_a_refusal_shows_no_secret(source):
     dw.convert(first.url, second.url + "-copy", **first.options)
     shown = str(caught.value).encode() + b"".join(Place(second.url + "-copy", s3.options).files().values())
     assert s3.options["secret"].encode() not in shown
+
+
+@pytest.fixture
+def flaky_bucket(monkeypatch):
+    """A proxy, and a folder behind it. botocore makes one attempt, so every retry is ours."""
+    monkeypatch.setattr(outputs, "PART_BYTES", 5 << 20)
+    place = on_s3()
+    with fault_proxy(shared_s3().endpoint) as proxy:
+        once = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+        yield proxy, place, {"storage_options": shared_s3().options_via(proxy.url) | once}
+
+
+def test_every_kind_of_write_is_retried(flaky_bucket):
+    proxy, place, options = flaky_bucket
+    tensors = {"w": random_bits((11, 1 << 20), "uint8"), "small": random_bits((3,), "uint8")}
+    proxy.script("500", match=r"claim")
+    proxy.script("500", "500", match=r"small/c\.0")
+    proxy.script("500", match=r"w/c\.0\.0\?uploads")
+    proxy.script("500", match=r"w/c\.0\.0\?.*partNumber=2")
+    proxy.script("404", "500", match=r"w/c\.0\.0\?uploadId=[^&]*$")  # the abort of that one, then a commit
+    proxy.script("500", match=r"model.safetensors\?.*partNumber=1")
+    dw.convert(tensors, place.url, **options)
+    dw.export(place.url, place.url + "-exported", **options)
+
+    place.assert_holds(tensors)
+    assert_same(loaded(place.url + "-exported", **place.options), tensors)
+    assert [request.method for request in proxy.requests if request.fault == "500"].count("POST") == 2
+    assert sum(request.fault == "500" for request in proxy.requests) == 7
+
+
+def test_writes_and_deletes_keep_to_the_retries_and_the_timeout(flaky_bucket):
+    proxy, place, options = flaky_bucket
+    context = TaskContext()
+    target, _ = outputs.locate_output(dw.WeightLoadingConfig(place.url, retries=2, **options))
+    target = outputs.open_output(target.location, target.policy, context)
+    proxy.script("500", "500", "ok", "503", match="/file")
+    target.put("file", b"x")
+    assert place.files() == {"file": b"x"}
+    target.remove("file")
+    assert (place.files(), context.drain()) == ({}, {"retry:server": 2, "retry:throttled": 1})
+
+    proxy.script("500", match="/never", forever=True)
+    with pytest.raises(dw.StorageError, match=r"Cannot write .*/never: .*after 3 attempts"):
+        target.put("never", b"x")
+    proxy.script("hang", match="/silent")
+    with pytest.raises(dw.StorageError, match=r"`timeout` of 0\.2 s"):
+        outputs.open_output(target.location, replace(target.policy, timeout=0.2)).put("silent", b"x")
 
 
 def test_a_signed_url_is_not_recorded(source, tmp_path):

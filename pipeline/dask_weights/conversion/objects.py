@@ -118,8 +118,9 @@ def _write(
     name, _, tiling = item.entry
     bands = bands_of(tiling, tiling.object_box(cell), piece_limit(source.checkpoint, name, tiling.dtype))
     memory = box_bytes(bands[0], tiling.dtype) + min(target.buffer_bytes, 3 * item.nbytes)
-    chunks = []
-    with reserved(memory), target.writing(item.path) as write:
+
+    def produce(write: Write) -> Written:
+        chunks = []
         for band in bands:
             context.check()
             chunks += _write_chunks(source.read(name, band, tiling.dtype, context), tiling, write, context)
@@ -127,7 +128,10 @@ def _write(
         write(trailer(tiling, cell, digests, lengths))
         if item.nbytes >= _CHECK_CLAIM_BYTES:  # it took long enough for the folder to change hands
             check_held(target, claim)
-    return Written(digests, lengths, False)
+        return Written(digests, lengths, False)
+
+    with reserved(memory):
+        return target.write(item.path, produce)
 
 
 def bands_of(tiling: Tiling, box: Box, limit: int) -> list[Box]:

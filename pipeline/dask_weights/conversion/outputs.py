@@ -9,37 +9,58 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.errors import ConfigError, NotFoundError, StorageError, WeightsError
+from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy
+from dask_weights.storage.remote.waiting import call_in_thread
+from dask_weights.storage.retries import CONNECTION, Attempts, Fault, classify, request_deadline
 from dask_weights.storage.secrets import label_of, redact
 from dask_weights.storage.sources import connect, filesystem, locate, scheme_of
 
+T = TypeVar("T")
 Write = Callable[[Any], object]
 
 PART_BYTES = 16 << 20
 _PARTIAL = ".dask-weights-partial-"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 class Output(ABC):
     buffer_bytes = 0  # what one open file holds in memory
 
-    def __init__(self, location: Location, policy: Policy) -> None:
+    def __init__(self, location: Location, policy: Policy, context: TaskContext) -> None:
         self.location, self.policy, self.label = location, policy, location.label
-        self.storage = connect(location, policy)
+        self.storage, self._context = connect(location, policy), context
 
-    @contextmanager
-    def writing(self, path: str, *, exclusive: bool = False) -> Iterator[Write]:
-        """If another writer was first, either file may stay; with `exclusive`, theirs does."""
-        with self._reporting(path), self._writing(path, exclusive) as write:
-            yield write
+    def write(self, path: str, produce: Callable[[Write], T], *, exclusive: bool = False) -> T:
+        """`produce` gives the file's bytes, and starts again if an upload fails in a way that may pass.
+
+        If another writer was first, either file may stay; with `exclusive`, theirs does.
+        """
+        furthest = 0
+
+        def attempt(attempts: Attempts) -> T:
+            def counted(data: Any) -> None:
+                nonlocal furthest, position
+                write(data)
+                position += len(data)
+                if position >= furthest + PART_BYTES:
+                    furthest = position
+                    attempts.progressed()
+
+            position = 0
+            with self._writing(path, exclusive) as write:
+                return produce(counted)
+
+        return self._retrying("write", path, attempt)
 
     def put(self, path: str, data: bytes, *, exclusive: bool = False) -> None:
-        with self.writing(path, exclusive=exclusive) as write:
-            write(data)
+        self.write(path, lambda write: write(data), exclusive=exclusive)
 
     def get(self, path: str, limit: int) -> bytes | None:
         try:
@@ -57,8 +78,11 @@ class Output(ABC):
         return [name for name in names if not name.startswith(_PARTIAL) and name != "lost+found/"]
 
     def remove(self, path: str) -> None:
-        with self._reporting(path), suppress(FileNotFoundError):
-            self._remove(path)
+        def attempt(_: Attempts) -> None:
+            with suppress(FileNotFoundError):
+                self._remove(path)
+
+        self._retrying("delete", path, attempt)
 
     def remove_folder(self, path: str) -> None:
         """If it is empty. Object stores have none to remove."""
@@ -76,16 +100,28 @@ class Output(ABC):
     @abstractmethod
     def _remove(self, path: str) -> None: ...
 
+    def _retrying(self, verb: str, path: str, attempt: Callable[[Attempts], T]) -> T:
+        """Only a Fault is retried. `Attempts.run` would also retry the errors of what is being written."""
+        attempts = Attempts(self.policy, self._context, f"{verb} {self.label}/{path}")
+        while True:
+            try:
+                with self._reporting(path):
+                    return attempt(attempts)
+            except Fault as error:
+                fault = classify(error)
+            attempts.failed(fault)
+            self._context.check()
+
     @contextmanager
     def _reporting(self, path: str) -> Iterator[None]:
         try:
             yield
             return
-        except WeightsError:
+        except (WeightsError, Fault):
             raise
         except Exception as error:  # each filesystem has errors of its own
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            full = getattr(error, "errno", None) in _FULL
         advice = " Free some space and run the same command again." * full
         # Raised out here to leave the original behind, which may quote a signed URL.
         raise StorageError(redact(f"Cannot write {self.label}/{path}: {str(reason).rstrip('.')}.{advice}"))
@@ -100,8 +136,10 @@ def locate_output(writing: WeightLoadingConfig) -> tuple[Output, str | None]:
     return open_output(location, policy), file
 
 
-def open_output(location: Location, policy: Policy) -> Output:
-    return (_FsspecOutput if scheme_of(location.url) else _LocalOutput)(location, policy)
+def open_output(location: Location, policy: Policy, context: TaskContext | None = None) -> Output:
+    """`context` counts the retries, and can stop them."""
+    kind = _FsspecOutput if scheme_of(location.url) else _LocalOutput
+    return kind(location, policy, context or TaskContext())
 
 
 class _LocalOutput(Output):
@@ -188,7 +226,7 @@ class _FsspecOutput(Output):
         fs, root = filesystem(self.location)
         full = posixpath.join(root, path)
         if not fs.async_impl:  # object stores have no folders, and would make a mistyped bucket
-            fs.makedirs(posixpath.dirname(full), exist_ok=True)
+            self._request(fs.makedirs, posixpath.dirname(full), exist_ok=True)
         pending, upload = bytearray(), None
 
         def write(data: Any) -> None:
@@ -197,33 +235,39 @@ class _FsspecOutput(Output):
                 pending.extend(data)
                 return
             if upload is None:
-                upload = fs.open(full, "wb", block_size=PART_BYTES, autocommit=False)
-                upload.write(bytes(pending))
+                upload = self._request(fs.open, full, "wb", block_size=PART_BYTES, autocommit=False)
+                self._request(upload.write, bytes(pending))
                 pending.clear()
             view = memoryview(data)
             for start in range(0, len(view), PART_BYTES):
-                upload.write(view[start : start + PART_BYTES])
+                self._request(upload.write, view[start : start + PART_BYTES])
 
         try:
             yield write
             if upload is not None:
-                upload.close()
-                upload.commit()
+                self._request(upload.close)
+                self._commit(upload)
             elif exclusive:
                 self._create(fs, path, full, bytes(pending))
             else:
-                fs.pipe_file(full, bytes(pending))
+                self._request(fs.pipe_file, full, bytes(pending))
         except BaseException:
             if upload is not None:
                 with suppress(Exception):
-                    upload.discard()
+                    call_in_thread(upload.discard, request_deadline(self.policy), TaskContext())
                 with suppress(AttributeError):
                     upload.closed = True  # or its finaliser would upload the rest
             raise
 
+    def _commit(self, upload: Any) -> None:
+        try:
+            self._request(upload.commit)
+        except FileNotFoundError:  # as when the answer was lost, and the library asked a second time
+            raise Fault("the server no longer knows the upload", CONNECTION) from None
+
     def _create(self, fs: Any, path: str, full: str, data: bytes) -> None:
         try:
-            fs.pipe_file(full, data, mode="create")
+            self._request(fs.pipe_file, full, data, mode="create")
         except Exception:
             # Servers word a lost race in many ways; the file itself tells.
             if self.get(path, PART_BYTES) is None:
@@ -231,4 +275,17 @@ class _FsspecOutput(Output):
 
     def _remove(self, path: str) -> None:
         fs, root = filesystem(self.location)
-        fs.rm_file(posixpath.join(root, path))
+        self._request(fs.rm_file, posixpath.join(root, path))
+
+    def _request(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """A failure that may pass becomes a Fault.
+
+        A call that is left behind could land after a later one, so only the whole `timeout` ends the wait.
+        """
+        try:
+            return call_in_thread(partial(call, *args, **kwargs), self.policy.timeout, TaskContext())
+        except Exception as error:
+            fault = classify(error)
+            if fault.cause is None or getattr(error, "errno", None) in (*_FULL, errno.ENOSYS):
+                raise
+        raise fault

@@ -13,7 +13,7 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.safetensors import DTYPE_NAMES
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.outputs import Output
+from dask_weights.conversion.outputs import Output, Write, open_output
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
 from dask_weights.dtypes import ITEMSIZE, as_bytes
 from dask_weights.errors import CheckpointError
@@ -65,12 +65,16 @@ def write_file(
     members = sorted(members, key=lambda member: -ITEMSIZE[member.dtype])
     limit_of = {member.name: piece_limit(source.checkpoint, member.name, member.dtype) for member in members}
     memory = max(min(limit_of[member.name], member.nbytes) for member in members) + target.buffer_bytes
-    with reserved(memory), target.writing(path) as write:
+
+    def produce(write: Write) -> None:
         write(_header(members, source.checkpoint.annotations, f"{target.label}/{path}"))
         for name, dtype, *_ in members:
             for box in runs(source.checkpoint.tensors, name, dtype, limit_of[name]):
                 context.check()
                 write(as_bytes(np.ascontiguousarray(source.read(name, box, dtype, context))))
+
+    with reserved(memory):
+        open_output(target.location, target.policy, context).write(path, produce)
 
 
 def _header(members: Sequence[Member], annotations: Mapping[str, str], where: str) -> bytes:

@@ -91,7 +91,7 @@ def write_items(
     earlier: KeptValues | None = None,
 ) -> Sequence[Any]:
     """Write any of the plan's items, in any process. Gives a result for each, for `finish_store`."""
-    target = open_output(job.location, job.policy)
+    target = open_output(job.location, job.policy, context)
     claims.check_held(target, job.claim)
     claims.check_compressor(job.claim)
     if job.base is None:

@@ -32,6 +32,7 @@ STOP_POLL = 0.1  # how soon a waiting request notices that the load was stopped,
 
 _RETRIED = {408: TIMEOUT, 425: SERVER, 429: THROTTLED, 503: THROTTLED}
 _CONNECTION_ERRORS = ("Connection", "HTTPException", "HTTPClient", "ServiceRequest", "ServiceResponse")
+_S3FS_ERRNOS: dict[object, str] = {errno.EBUSY: THROTTLED, getattr(errno, "EREMOTEIO", errno.EIO): SERVER}
 _LASTING = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS}
 
 
@@ -101,6 +102,8 @@ def _cause(error: Exception) -> str | None:
         return TRUNCATED
     if isinstance(error, PermissionError) or getattr(error, "errno", None) in _LASTING:
         return None
+    if cause := _S3FS_ERRNOS.get(getattr(error, "errno", None)):
+        return cause
     if isinstance(error, OSError) or any(word in names for word in _CONNECTION_ERRORS):
         return CONNECTION
     return None

@@ -17,7 +17,7 @@ from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.side_files import CONFIG
-from dask_weights.checkpoint.store.paths import CLAIM, MANIFEST
+from dask_weights.checkpoint.store.paths import CLAIM
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion import claims
 from dask_weights.conversion.objects import items_of
@@ -129,7 +129,8 @@ class Coordinator:
         assert self._job is not None
         written = {number: result for report in reports for number, result in report.items()}
         plan, items = self._plan, self._items
-        outcome = finish_store(plan, self._job, items, [written[number] for number in range(len(items))])
+        job, self._job = self._job, None  # a manifest that seems to have failed may yet land
+        outcome = finish_store(plan, job, items, [written[number] for number in range(len(items))])
         fields = {
             "source": claims.SAVED,
             "destination": self._target.label,
@@ -137,7 +138,7 @@ class Coordinator:
             "tensors": len(plan.entries),
             **outcome._asdict(),
             "side_files": tuple(sorted(plan.side_files)),
-            "notes": (*plan.notes, *self._job.notes),
+            "notes": (*plan.notes, *job.notes),
         }
         return [fields] * len(reports)
 
@@ -147,8 +148,7 @@ class Coordinator:
             with suppress(WeightsError):
                 # The folder was empty when it was claimed, and no other writer has this claim.
                 claims.check_held(self._target, self._job.claim)
-                if MANIFEST not in (names := self._target.names()):
-                    _remove(self._target, "", [*(name for name in names if name != CLAIM), CLAIM])
+                _remove(self._target, "", [*(name for name in self._target.names() if name != CLAIM), CLAIM])
         return reports
 
 
