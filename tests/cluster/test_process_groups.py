@@ -62,6 +62,7 @@ def test_replicas_form_the_data_group(tiny, client):
     with dw.load(tiny[0], client=client, pp=2, dp=2) as model:
         expected = [[15, 1, 3, 5], [15, 2, 3, 10], [15, 4, 12, 5], [15, 8, 12, 10]]
         assert model.run(sums, process_group=True) == expected
+        assert model.replica(1).run(sums, process_group=True) == [[12, 4, 12, 4], [12, 8, 12, 8]]
 
 
 def test_a_local_cluster_listens_on_loopback_and_a_run_leaves_nothing_behind(model):

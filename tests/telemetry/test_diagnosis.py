@@ -57,6 +57,17 @@ def test_a_slow_node_is_found_among_ranks_that_wait_for_its_shared_reads():
     assert (view["slowest"], view["nodes"][0]["node"]) == (1, node(1))
 
 
+def test_a_rank_that_only_waits_for_a_shared_read_sets_neither_blame_nor_time_left():
+    described = description(ranks=3)
+    described["ranks"][0]["bytes_to_read"] = 30 * MIB
+    load = Scripted(described)
+    load.record.apply(event(2, {"peer_bytes": MIB}))
+    load.run(2, [15, 2, 20])
+    view = overview(load.run(8, [0, 2, 0]))
+    assert (view["diagnosis"]["blamed"], view["seconds_left"]) == ((1,), pytest.approx(10))
+    assert "Rank 0" in diagnose(load.run(10, [0, 2, 0]))  # now it has nobody to wait for
+
+
 def test_a_rank_that_holds_more_is_not_called_slow():
     described = description()
     described["ranks"][3]["bytes_kept"] *= 3
@@ -146,9 +157,9 @@ def test_ranks_that_wait_for_their_turn_are_neither_stalled_nor_slow():
     view = overview(load.run(1, [0, 0, 10, 10]))
     assert (view["diagnosis"]["blamed"], view["rate"], view["seconds_left"]) == ((), 20 * MIB, 3)
     assert view["node_rates"][0] == [0] * 20 + [10 * MIB] * 2
-    assert "No rank has finished a read from other workers" in diagnose(load.run(6, [0] * 4))
+    assert "no rank has finished a read from other workers" in diagnose(load.run(6, [0] * 4))
     load.run(3, [0, 0, 10, 10])
-    assert diagnose(load.end()).startswith("No rank stood out")
+    assert diagnose(load.end()).startswith("In the longest of 2 steps, no rank stood out")
 
 
 def test_an_even_load_blames_the_phase_and_no_node():

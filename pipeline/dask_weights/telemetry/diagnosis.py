@@ -51,6 +51,7 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
     if lost := [pace for pace in ranked if pace.lost]:
         return Diagnosis(printable(_lost(snapshot, lost) + "."), "failed", _numbers(lost))
     waiting = sum(pace.rank["turn"] is None for pace in ranked)
+    steps = len({pace.rank["turn"] for pace in ranked})
     ranked = one_step(snapshot, ranked)
     stalled = [pace for pace in ranked if pace.stalled]
     # Ranks that share reads all stall with the one whose worker has stopped.
@@ -62,6 +63,8 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         )
     slow = stalled or _stragglers(snapshot, ranked)
     feeder = _slow_feeder(snapshot, ranked)
+    if feeder and feeder[0].done and stalled:  # nobody waits for it any more
+        feeder = None
     if feeder and [pace.rank["rank"] for pace in slow] != [feeder[0].rank["rank"]]:
         slow, text = [feeder[0]], _feeding(snapshot, *feeder)
     elif stalled:
@@ -72,6 +75,9 @@ def examine(snapshot: Snapshot, ranked: list[Pace]) -> Diagnosis:
         text = _even(snapshot, ranked)
     if waiting and snapshot["state"] == "loading":
         text += f". {counted(waiting, 'more rank')} will follow"
+    elif steps > 1:
+        which = "latest" if snapshot["state"] == "loading" else "longest"
+        text = f"In the {which} of {steps} steps, {text[0].lower()}{text[1:]}"
     return Diagnosis(printable(text + "."), "slow" if slow else "fine", _numbers(slow))
 
 

@@ -50,6 +50,8 @@ def paces(snapshot: Snapshot) -> list[Pace]:
     """One for each rank, the one that finishes last first."""
     now, live = snapshot["seconds"], snapshot["state"] == "loading"
     found = [_pace(rank, now, live, snapshot["state"] == "done") for rank in snapshot["ranks"]]
+    if live and snapshot["counts"].get(progress.PEER_BYTES):
+        found = _excusing_receivers(found)
     return sorted(found, key=lambda pace: (not pace.lost, not pace.stalled, -pace.finish, -pace.silence))
 
 
@@ -70,6 +72,24 @@ def burst_seconds(counts: dict[str, float]) -> float:
     """Readers that start together end together. A mean over less than this would show that rhythm."""
     reads = max(1, counts.get(progress.REQUESTS, 0), counts.get(progress.SOURCE_BYTES, 0) / _PIECE_BYTES)
     return 3 * counts.get(progress.SECONDS + "read", 0.0) / reads
+
+
+def _excusing_receivers(found: list[Pace]) -> list[Pace]:
+    """A rank that has done its own reads waits for those that others share. Their pace is what counts."""
+
+    def has_read_all(pace: Pace) -> bool:
+        counts = pace.rank["counts"]
+        read = counts.get(progress.SOURCE_BYTES, 0) + counts.get(progress.CACHE_BYTES, 0)
+        return bool(read >= pace.rank["bytes_to_read"])
+
+    busy = [pace for pace in found if not pace.done and not pace.lost and pace.rank["turn"] is not None]
+    waiting = {pace.rank["rank"] for pace in busy if has_read_all(pace)}
+    if len(waiting) == len(busy):
+        return found
+    return [
+        replace(pace, finish=pace.rank["heard"], silence=0.0) if pace.rank["rank"] in waiting else pace
+        for pace in found
+    ]
 
 
 def _pace(rank: dict[str, Any], now: float, live: bool, ended_well: bool) -> Pace:

@@ -272,6 +272,11 @@ def test_a_report_is_one_file_in_which_names_stay_text(page, tmp_path):
     assert page.requested == [report.as_uri()]
 
 
+def test_a_load_that_failed_in_planning_has_a_report_too():
+    snapshot = Telemetry().refused({"load": "a", "source": "s3://models/llama"}, "Cannot cut it 3 ways.")
+    assert "failed before it read any weights: Cannot cut it 3 ways." in render_report(snapshot)
+
+
 def test_a_report_gives_its_verdict_plan_and_statistics_without_scripts():
     load = Scripted(description())
     load.run(20, [20, 20, 2, 20])

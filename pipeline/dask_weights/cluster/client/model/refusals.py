@@ -31,8 +31,13 @@ async def listed_if_refused(
     except Exception as error:
         if not unless():
             label = redact(label_of(str(source))) if isinstance(source, str | os.PathLike) else ""
-            description = {"load": new_load_id(), "kind": kind, "source": label, "name": name}
-            description |= {"planning_seconds": perf_counter() - began}
+            description = {
+                "load": new_load_id(),
+                "kind": kind,
+                "source": label,
+                "name": name,
+                "planning_seconds": perf_counter() - began,
+            }
             message = redact(str(error) or type(error).__name__)
             with suppress(WeightsError, TimeoutError):
                 async with asyncio.timeout(_SECONDS):
