@@ -34,7 +34,7 @@ def test_a_share_of_85_percent_of_the_memory_limit_is_refused_with_the_numbers(t
         numbers = r"Rank 0 needs 8\d\d.* MiB .* can take \d+.* MiB before Dask pauses it .*limit is 1.* GiB"
         with pytest.raises(dw.CapacityError, match=numbers):
             dw.load(tmp_path, client=cluster.client)
-        assert not dw.telemetry_of(client=cluster.client)["loads"]
+        assert not any(load["ranks"] for load in dw.telemetry_of(client=cluster.client)["loads"])
 
 
 def test_room_that_another_load_took_after_planning_is_missed_before_allocating(medium):

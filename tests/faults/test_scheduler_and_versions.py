@@ -103,7 +103,7 @@ def test_nodes_without_this_version_are_named_before_anything_is_read(tiny):
         client.run_on_scheduler(downgrader())
         with pytest.raises(dw.ClusterError, match=f"The scheduler has dask-weights 0.0.1. {install}"):
             dw.load(tiny[0], client=client)
-        assert not dw.telemetry_of(client=client)["loads"]
+        assert [load["world_size"] for load in dw.telemetry_of(client=client)["loads"]] == [0, 0]
         client.run_on_scheduler(uninstaller())
         with pytest.raises(dw.ClusterError, match=f"The scheduler cannot run dask-weights.*{install}"):
             dw.load(tiny[0], client=client)
