@@ -1,6 +1,6 @@
 """Many workers in one process, for a real scheduler. They speak Dask's protocol over TCP and run nothing.
 
-They answer the probe as empty nodes, eight to a host, and finish each task as it arrives. They send no
+They answer the probe as empty nodes, and finish each task as it arrives. They send no
 heartbeats and no progress reports. What the tasks would have read and sent is worked out from the tasks.
 """
 
@@ -26,7 +26,6 @@ from dask_weights.dtypes import ITEMSIZE
 from dask_weights.planning.placement import Node
 from dask_weights.transfer.batch import unpack
 
-RANKS_PER_HOST = 8
 _METRICS = {
     "bandwidth": {"total": 1e8, "workers": {}, "types": {}},
     "digests_total_since_heartbeat": {},
@@ -45,12 +44,12 @@ class Traffic(NamedTuple):
 
 
 @contextmanager
-def simulated_workers(scheduler, count):
+def simulated_workers(scheduler, count, per_host):
     """Gives a function, to be called once after a load, that gives its `Traffic`."""
     _allow_many_files()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_main, args=(scheduler, count, theirs), daemon=True)
+    process = context.Process(target=_main, args=(scheduler, count, per_host, theirs), daemon=True)
     process.start()
     theirs.close()
     try:
@@ -66,10 +65,10 @@ def _allow_many_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _main(scheduler, count, pipe):
+def _main(scheduler, count, per_host, pipe):
     async def serve():
         seen, versions = [], get_versions()
-        workers = [_Worker(number, seen) for number in range(count)]
+        workers = [_Worker(str(number), f"host-{number // per_host}", seen) for number in range(count)]
         for worker in workers:
             await worker.join(scheduler, versions)
         pipe.send(None)
@@ -81,8 +80,8 @@ def _main(scheduler, count, pipe):
 
 
 class _Worker:
-    def __init__(self, number, seen):
-        self._name, self._host, self._seen = str(number), f"host-{number // RANKS_PER_HOST}", seen
+    def __init__(self, name, host, seen):
+        self._name, self._host, self._seen = name, host, seen
 
     async def join(self, scheduler, versions):
         self._listener = await listen("tcp://127.0.0.1:0", self._answer)

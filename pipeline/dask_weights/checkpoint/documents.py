@@ -41,7 +41,11 @@ def parse_json(data: bytes, where: str, *, exact: bool = False) -> Any:
     if problem := impostor(data):
         raise CheckpointError(f"{where} {problem}.")
     try:
-        return json.loads(data, object_pairs_hook=_unambiguous(where) if exact else None)
+        value = json.loads(data)
+        if not exact or _has_every_key(value, data):
+            return value
+        del value
+        return json.loads(data, object_pairs_hook=_unambiguous(where))
     except RecursionError:
         raise _too_deep(where) from None
     except UnicodeDecodeError as error:
@@ -71,6 +75,13 @@ def check_nesting(document: object, where: str) -> None:
 
 def _too_deep(where: str) -> CheckpointError:
     return CheckpointError(f"{where} is nested past the limit of {limits.NESTING} levels.")
+
+
+def _has_every_key(value: Any, data: bytes) -> bool:
+    """Each key has a colon, so none was repeated if the top two levels account for all the colons."""
+    if type(value) is not dict:
+        return False
+    return len(value) + sum([len(each) for each in value.values() if type(each) is dict]) == data.count(b":")
 
 
 def _unambiguous(where: str) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:

@@ -99,6 +99,23 @@ def merge(
 ) -> dict[str, StoredTensor]:
     """The tensors of all files of the set. The index decides between two of one name."""
     by_file = dict(zip(chosen.files, contents, strict=True))
+    tensors: dict[str, StoredTensor] = {}
+    for content in contents:
+        tensors.update(content)
+    # Nearly always each tensor is in one file, which the index names, and that is quick to see.
+    homes = [file for file, content in by_file.items() for _ in range(len(content))]
+    if len(chosen.weight_map) != len(tensors) or list(map(chosen.weight_map.get, tensors)) != homes:
+        tensors = _merge_by_index(folder, chosen, by_file)
+    limits.check_count(len(tensors), limits.TENSORS, "tensors", folder.label())
+    if chosen.is_index and len(tensors) > len(chosen.weight_map):
+        extra = [repr(name) for name in tensors if name not in chosen.weight_map]
+        chosen.notes.append(f"{chosen.title} does not list {_some(extra)}, which its files hold; read too.")
+    return tensors
+
+
+def _merge_by_index(
+    folder: Folder, chosen: FileSet, by_file: Mapping[str, Mapping[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
     for name, file in chosen.weight_map.items():
         if name not in by_file[file]:
             raise CheckpointError(
@@ -114,10 +131,6 @@ def merge(
                 first = next(other for other in by_file if name in by_file[other])
                 raise CheckpointError(f"{folder.label()}: tensor {name!r} is in both {first} and {file}.")
             tensors[name] = tensor
-    limits.check_count(len(tensors), limits.TENSORS, "tensors", folder.label())
-    if chosen.is_index and len(tensors) > len(chosen.weight_map):
-        extra = [repr(name) for name in tensors if name not in chosen.weight_map]
-        chosen.notes.append(f"{chosen.title} does not list {_some(extra)}, which its files hold; read too.")
     return tensors
 
 

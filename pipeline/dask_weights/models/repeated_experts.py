@@ -5,7 +5,6 @@ A large mixture has tens of thousands of tensors, and nearly all repeat those of
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import repeat
 
@@ -18,19 +17,24 @@ _EXPERTS = ".experts."
 
 def repeated_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[str, int]]:
     """For each tensor of an expert that is stored like expert 0: that expert's tensor, and its own number."""
-    experts: dict[tuple[str, str], list[str]] = defaultdict(list)
-    forms: dict[tuple[str, str], list[object]] = defaultdict(list)
+    experts: dict[str, tuple[list[str], list[object]]] = {}  # names and forms, by all up to the number
+    prefix = ""
     for name, tensor in tensors.items():
-        module, _, rest = name.partition(_EXPERTS)
-        if rest:
-            number, _, rest = rest.partition(".")
-            experts[module, number].append(name)
-            forms[module, number] += (rest, tensor.dtype, tensor.shape)
+        # An expert's tensors mostly follow each other.
+        if not prefix or not name.startswith(prefix):
+            module, found, rest = name.partition(_EXPERTS)
+            if not found:
+                continue
+            prefix = f"{module}{_EXPERTS}{rest.partition('.')[0]}."
+            names, forms = experts.setdefault(prefix, ([], []))
+        names.append(name)
+        forms += (name[len(prefix) :], tensor.dtype, tensor.shape)
     repeats: dict[str, tuple[str, int]] = {}
-    for (module, number), names in experts.items():
-        if number != "0" and is_number(number) and forms[module, number] == forms.get((module, "0")):
-            firsts = zip(experts[module, "0"], repeat(int(number)))
-            repeats.update(zip(names, firsts, strict=True))
+    for prefix, (names, forms) in experts.items():
+        module, _, number = prefix[:-1].partition(_EXPERTS)
+        firsts, first_forms = experts.get(f"{module}{_EXPERTS}0.", ((), None))
+        if number != "0" and is_number(number) and forms == first_forms:
+            repeats.update(zip(names, zip(firsts, repeat(int(number))), strict=True))
     return repeats
 
 

@@ -21,6 +21,7 @@ from workflows.testbed.servers import http_server
 
 # The prediction's assumptions, in bytes a second. docs/benchmark.md gives the rest.
 STORAGE_RATE = HOST_RATE = 100e9 / 8
+RANKS_PER_HOST = 8
 
 # Simulated workers have no heartbeat.
 _PATIENT = {"distributed.scheduler.worker-ttl": None, "weights.frozen-after": "1h", "weights.timeout": "2h"}
@@ -42,12 +43,10 @@ def thousand_ranks(bench, llama=LLAMA_405B, tp=8, pp=4, dp=32):
     with http_server(folder) as server:
         few, many = (_in_new_process(server.url, tp=tp, pp=pp, dp=n) for n in (max(1, dp // 10), dp))
     traffic, ranks = many.traffic, tp * pp * dp
-    tasks, sent = traffic.tasks.total(), max(traffic.sent[rank] / traffic.kept[rank] for rank in range(ranks))
-    tenth = f"{ranks:,} ranks over {len(few.traffic.kept):,}"
+    sent = max(traffic.sent[rank] / traffic.kept[rank] for rank in range(ranks))
+    tenth, in_all = f"{ranks:,} ranks over {len(few.traffic.kept):,}", f"{traffic.tasks.total():,} in all"
     figures = [
-        Figure(
-            "most tasks of a rank", max(traffic.tasks.values()), "", at_most=32, detail=f"{tasks:,} in all"
-        ),
+        Figure("the most for one rank", max(traffic.tasks.values()), "tasks", at_most=32, detail=in_all),
         Figure("storage traffic over the checkpoint", traffic.read.total() / llama.nbytes, at_most=1.05),
         Figure("the most that a worker sends, over what it keeps", sent, at_most=2),
         Figure("CPU time of client and scheduler", many.cpu_seconds, "s", at_most=10),
@@ -65,8 +64,6 @@ def thousand_ranks(bench, llama=LLAMA_405B, tp=8, pp=4, dp=32):
 
 
 def _prediction(bench, few, many, dp):
-    from workflows.benchmark.simulated_workers import RANKS_PER_HOST
-
     traffic = many.traffic
     per_task = (many.cpu_seconds - few.cpu_seconds) / (traffic.tasks.total() - few.traffic.tasks.total())
     read_rate, link_rate = _rates(bench)
@@ -121,6 +118,7 @@ def _in_new_process(url, **layout):
 
 
 def cost_of_load(url, tp, pp, dp):
+    # Late, because an earlier release, run for comparison, lacks what that imports.
     from workflows.benchmark.simulated_workers import simulated_workers
 
     options = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
@@ -128,7 +126,7 @@ def cost_of_load(url, tp, pp, dp):
         dask.config.set(_PATIENT | PROFILER_PRELOAD),
         LocalCluster(n_workers=0, host="127.0.0.1", silence_logs=logging.CRITICAL, **options) as cluster,
         Client(cluster, set_as_default=False) as client,
-        simulated_workers(cluster.scheduler_address, tp * pp * dp) as traffic,
+        simulated_workers(cluster.scheduler_address, tp * pp * dp, RANKS_PER_HOST) as traffic,
     ):
         gc.collect()
         idle, began = rss.current(), time.process_time()

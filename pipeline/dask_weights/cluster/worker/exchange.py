@@ -23,7 +23,7 @@ from dask_weights.transfer.blocks import Contents, PeerBlock, copy_block, whole_
 from dask_weights.transfer.patches.parts import known_parts
 
 # A request for what is not there yet is answered with nothing after this long, and then made again.
-_WAIT_SECONDS = 1.0
+WAIT_SECONDS = 1.0
 _BEGUN_POLL_SECONDS = 0.005
 
 
@@ -81,7 +81,7 @@ class Lender:
         """The keys of the blocks that the shard has placed, from the `start`th on."""
         with suppress(TimeoutError):
             exchange = await self._begun(slot, generation, whole)
-            async with asyncio.timeout(_WAIT_SECONDS):
+            async with asyncio.timeout(WAIT_SECONDS):
                 await exchange.until(lambda: len(exchange.order) > start)
             return {"keys": exchange.order[start:]}
         return {}
@@ -114,7 +114,7 @@ class Lender:
             if not wanted:
                 exchange.deliver(key, taker)
                 return {"noted": True}
-            async with asyncio.timeout(_WAIT_SECONDS):
+            async with asyncio.timeout(WAIT_SECONDS):
                 await exchange.until(lambda: (key, taker) in exchange.offers)
         except (TimeoutError, ModelStateError):
             return {}
@@ -152,7 +152,7 @@ class Lender:
             state = self._slots.get(slot)
             return state if state and state.generation == generation and (state.sealed or not whole) else None
 
-        async with asyncio.timeout(_WAIT_SECONDS):
+        async with asyncio.timeout(WAIT_SECONDS):
             while (state := begun()) is None:
                 await asyncio.sleep(_BEGUN_POLL_SECONDS)
         if whole is None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from distributed.core import send_recv
 
+from dask_weights.cluster.worker.exchange import WAIT_SECONDS
 from dask_weights.cluster.worker.shard_store import ShardRef
 from dask_weights.cluster.worker.shm_blocks import open_buffer
 from dask_weights.errors import ClusterError, IntegrityError
@@ -45,7 +46,7 @@ class PeerClient:
     def __init__(self, worker: Any, ref: ShardRef, patience: float, context: TaskContext) -> None:
         self._pool, self._ref, self._context = worker.rpc, ref, context
         # Longer than it takes to notice a dead or frozen worker, and short of the load's own deadline.
-        self._seconds = 0.75 * patience
+        self._seconds = max(0.75 * patience, 3 * WAIT_SECONDS)
         self._shm_works = True
 
     async def keys(self, peer: Peer, start: int) -> list[int]:
