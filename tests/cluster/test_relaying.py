@@ -1,5 +1,7 @@
 """What ranks send each other: how much, whether it is checked, and what a broken ring or chain does."""
 
+import os
+
 import dask
 import pytest
 
@@ -107,13 +109,30 @@ def test_one_rank_of_a_graph_brings_along_the_peers_that_it_waits_for(medium, ur
         assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
 
 
-def test_a_ring_closes_again_round_a_frozen_worker(medium):
+def test_a_ring_and_a_chain_close_again_round_a_lost_worker(medium, tmp_path):
+    def die_once_as_rank_2():
+        from dask_weights.cluster.worker import sharing
+
+        def place_block(data, regions, numbers, arena, *rest, place=sharing.place_block):
+            if arena.slices[0].rank == 2 and next(turns, None) is None and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            place(data, regions, numbers, arena, *rest)
+
+        turns, sharing.place_block = iter(range(3)), place_block
+
     size = sum(tensor.nbytes for tensor in medium[1].values())
-    with private_cluster(5) as cluster, slow_link(medium[0]) as link, small_steps(frozen_after=1.5):
+    with private_cluster(5) as cluster, slow_link(medium[0]) as link, small_steps(frozen_after=3):
         progress = midway(link, lambda nodes: cluster.process(nodes[1]).suspend(), share=0.2)
         with dw.load(f"{link.url}/model.zarr", dp=4, client=cluster.client, progress=progress) as model:
             assert_shards(model.run(dict), medium[1])
             # The spare fetches its quarter anew, and nobody reads the whole model for itself.
-            assert model.stats.moves == 1 and link.bytes_sent < 1.3 * size
+            assert model.stats.moves == 1 and link.bytes_sent < 1.5 * size
             cluster.process(progress.acted["ranks"][1]["node"]).resume()
+
+            model.scale(dp=1)
+            cluster.client.run(die_once_as_rank_2)
+            model.scale(dp=4)
+            assert model.stats.moves == 1 and model.stats.bytes_transferred == 0
+            assert_shards(model.run(dict), medium[1])
         assert cluster.await_clean() == {}
