@@ -90,6 +90,13 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
         views = dict(shard)
         views["cycle"] = views
 
+    def break_off_a_transfer(shard):
+        from dask_weights.cluster.worker.shm_blocks import new_buffer, open_buffer, reference_to
+
+        sent = new_buffer(MiB, shared=True)
+        frames = [open_buffer(reference_to(sent))[1:]]
+        frames.append(frames)
+
     def watch(dask_worker):
         gc.disable()
         [state] = dask_worker.plugins[WORKER_PLUGIN].slots.values()
@@ -100,12 +107,13 @@ def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
         return freed.is_set(), gc.get_stats()[2]["collections"] > collections
 
     with private_cluster(1) as cluster:  # on which no earlier error has a collection pending
-        for function, collects in ((len, False), (tangle, True)):
+        for function, collects in ((len, False), (tangle, True), (break_off_a_transfer, True)):
             model = dw.load(medium[0] / "plain", name=name, client=cluster.client)
             cluster.client.run(watch)
             model.run(function)
             model.unload()
             assert list(cluster.client.run(look).values()) == [(True, collects)]
+        assert cluster.await_clean(10) == {}
 
 
 def test_a_cancelled_asyncio_task_leaves_nothing(link, cluster):

@@ -17,6 +17,7 @@ from dask_weights.cluster.dask_private import worker_threshold
 from dask_weights.cluster.names import PLUGIN_ADDED_TOPIC, WORKER_PLUGIN
 from dask_weights.cluster.worker.exchange import Lender
 from dask_weights.cluster.worker.shard_state import ShardSpec, ShardState
+from dask_weights.cluster.worker.shm_blocks import any_buffer_alive
 from dask_weights.errors import CancelledError, ModelStateError
 from dask_weights.memory.arena import allocate
 from dask_weights.memory.shard import Shard
@@ -179,7 +180,7 @@ async def _writers_gone(states: Sequence[ShardState], seconds: float) -> None:
 
 async def _sweep(states: Sequence[ShardState]) -> None:
     """An idle worker would keep for ever what errors' frames, or a user's views, hold in cycles."""
-    if any(state.saw_error or not state.arena.freed.is_set() for state in states):
+    if any_buffer_alive() or any(state.saw_error or not state.arena.freed.is_set() for state in states):
         await asyncio.to_thread(gc.collect)
 
 

@@ -12,20 +12,21 @@ from contextlib import suppress
 import numpy as np
 
 from dask_weights.errors import DeviceError
-from dask_weights.memory.pages import HUGE_PAGE, file_pages, make_huge
+from dask_weights.memory.pages import HUGE_PAGE, file_pages, first_array, make_huge
 from dask_weights.memory.shared.memfd import create_memfd, open_memfd
 
 ShmRef = tuple[int, int, str, int]  # the process, its descriptor, the file's label and its size
 
 _refs: dict[int, ShmRef] = {}  # by the id of a live array
+_alive: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def new_buffer(nbytes: int, shared: bool) -> np.ndarray:
     """Zeros to fill before they are sent; private ones if there is no shared memory to be had."""
     with suppress(OSError, DeviceError):
         if shared:
-            return _shared_buffer(nbytes)
-    return np.zeros(nbytes, np.uint8)
+            return _tracked(_shared_buffer(nbytes))
+    return _tracked(np.zeros(nbytes, np.uint8))
 
 
 def reference_to(buffer: np.ndarray) -> ShmRef | None:
@@ -38,8 +39,19 @@ def open_buffer(reference: ShmRef) -> np.ndarray | None:
     with suppress(OSError, DeviceError):
         if file := open_memfd(pid, descriptor, label):
             with file:
-                return file_pages(file.fileno(), nbytes, attached=True)
+                return _tracked(file_pages(file.fileno(), nbytes, attached=True))
     return None
+
+
+def any_buffer_alive() -> bool:
+    """A transfer that was broken off, at either end, may have left one in a cycle of frames."""
+    return bool(_alive)
+
+
+def _tracked(buffer: np.ndarray) -> np.ndarray:
+    whole = first_array(buffer)
+    _alive[id(whole)] = whole
+    return buffer
 
 
 def _shared_buffer(nbytes: int) -> np.ndarray:
