@@ -14,6 +14,7 @@ PEER_BYTES = "peer_bytes"
 PLACED_BYTES = "placed_bytes"  # bytes of the shard that are done, those that a reload kept included
 REUSED_BYTES = "reused_bytes"  # the part of PLACED_BYTES that a reload found unchanged
 VERIFIED_BYTES = "verified_bytes"
+DERIVED_CHECKED_BYTES = "derived_checked_bytes"  # of VERIFIED_BYTES: by a digest that the store does not have
 WRITTEN_BYTES = "written_bytes"  # what a convert or an export has handed to its destination
 CACHE_HITS = "cache_hits"
 CACHE_MISSES = "cache_misses"

@@ -256,12 +256,36 @@ def test_damage_anywhere_in_the_chain_is_found(run, damage):
             dw.load_rank(folder / "v3", retries=0)
 
 
+def test_no_patch_is_written_of_a_tensor_that_changes_meanwhile(tmp_path, monkeypatch):
+    tensors, encode = {"w": np.zeros(1000, "f4")}, patches.encode_patch
+    dw.convert(tensors, tmp_path / "v0")
+
+    def train_and_encode(*args):
+        tensors["w"][7] += 1
+        return encode(*args)
+
+    tensors["w"][3] = 1
+    monkeypatch.setattr(patches, "encode_patch", train_and_encode)
+    with pytest.raises(dw.SourceChangedError, match="'w' changed while it was being written"):
+        dw.save(tensors, tmp_path / "v1", base=tmp_path / "v0")
+    assert not contents(tmp_path / "v1")
+
+
+def test_a_chunk_that_is_said_to_be_unchanged_must_have_its_bases_digest(tmp_path, monkeypatch):
+    dw.convert({"w": np.zeros(1000, "f4")}, tmp_path / "v0")
+    monkeypatch.setattr(patches._Pack, "add", lambda _, chunk, data: patches.ChunkRecord(chunk))
+    dw.convert({"w": np.ones(1000, "f4")}, tmp_path / "v1", base=tmp_path / "v0")
+    with pytest.raises(dw.CheckpointError, match="an unchanged chunk has another digest"):
+        opened(tmp_path / "v1")
+
+
 def test_an_intact_patch_that_gives_other_values_is_caught_by_the_new_digest(run, monkeypatch):
     folder, versions = run
     encode = patches.encode_patch
     monkeypatch.setattr(
         patches, "encode_patch", lambda old, new, *ends: encode(old, new + (new != old), *ends)
     )
+    monkeypatch.setattr(patches, "_gives", lambda *_: True)  # as a writer that does not try its patches
     dw.convert(stepped(versions[3], 4), folder / "v4", base=folder / "v3")
     with pytest.raises(dw.IntegrityError, match="do not give the chunk"):
         dw.load_rank(folder / "v4")

@@ -49,12 +49,13 @@ def test_patches_are_applied_in_place_and_the_result_is_read_back_and_checked(gp
     assert checks(shard).startswith("2.93 MiB read back and checked")
 
 
-def test_cast_weights_take_patches_but_are_not_said_to_be_checked_on_the_gpu(gpus, run):
+def test_cast_weights_take_patches_and_are_checked_on_the_gpu(gpus, run):
     folder, versions = run
     held = {"wide": dw.load_rank(folder / "v0", device="cuda", dtype="float32")["wide"]}
     stats = dw.load_rank(folder / "v1", into=held).stats
     assert bits(held["wide"]) == bits(versions[1]["wide"].astype(np.float32))
-    assert (stats.bytes_patched, stats.bytes_checked_on_gpu) == (held["wide"].nbytes, 0)
+    assert stats.bytes_patched == stats.bytes_checked_on_gpu == held["wide"].nbytes
+    assert stats.bytes_verified_by_derived_digests == held["wide"].nbytes
 
 
 def test_wrong_bytes_on_the_gpu_are_found_and_replaced(gpus, run):

@@ -74,6 +74,34 @@ def test_an_element_that_was_edited_costs_its_chunk(run, dtype, row):
     assert stats.bytes_transferred - stats.bytes_of_patches == 27 * 29 * 2
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("fault", ["lost", "misplaced"])
+def test_a_patch_that_does_not_land_where_it_should_is_noticed(run, monkeypatch, dtype, fault):
+    folder, versions = run
+    shard, patch = load(folder / "v0", dtype=dtype), HostWriter.patch
+
+    def faulty(writer, index, offset, shape, positions, values):
+        if fault == "misplaced":
+            patch(writer, index, offset, shape, (positions + 1) % np.prod(shape), values)
+
+    monkeypatch.setattr(HostWriter, "patch", faulty)
+    stats = load(folder / "v1", into=shard).stats
+    assert_same(shard, expected(versions[1], dtype))
+    assert stats.bytes_transferred > stats.bytes_of_patches
+
+
+def test_the_statistics_tell_the_stores_digests_from_derived_ones(run):
+    folder = run[0]
+    whole, cut, cast = (
+        dw.load_rank(folder / "v1", 0, into=dw.load_rank(folder / "v0", 0, **layout, dtype=dtype), **layout).stats
+        for layout, dtype in (({}, None), ({"tp": 2}, None), ({}, "float32"))
+    )
+    assert whole.bytes_verified_by_derived_digests == 0 and "derived" not in dict(whole.rows())["Verified"]
+    assert 0 < cut.bytes_verified_by_derived_digests < cut.bytes_verified == cut.bytes_placed
+    assert cast.bytes_verified_by_derived_digests == cast.bytes_verified == cast.bytes_placed
+    assert "of it by derived digests" in dict(cut.rows())["Verified"]
+
+
 def test_parts_that_were_never_verified_are_fetched(run):
     folder, versions = run
     shard = load(folder / "v0", verify=False)

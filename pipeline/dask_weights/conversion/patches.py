@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_weights.boxes import Box, relative, selection, whole
 from dask_weights.checkpoint.index import CHUNK, StoredTensor, digest
-from dask_weights.checkpoint.store.patches import as_bits, encode_patch
+from dask_weights.checkpoint.store.patches import as_bits, decode_patch, encode_patch
 from dask_weights.checkpoint.store.paths import PATCHES, WHOLE_CHUNKS
 from dask_weights.checkpoint.store.tiling import RAW, Tiling
 from dask_weights.conversion.budget import reserved
@@ -19,6 +19,7 @@ from dask_weights.conversion.objects import Item, bands_of, put_anew
 from dask_weights.conversion.outputs import Output
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
 from dask_weights.dtypes import as_bytes
+from dask_weights.errors import SourceChangedError
 from dask_weights.progress import WRITTEN_BYTES, TaskContext
 from dask_weights.storage.compressed import compress
 
@@ -155,13 +156,18 @@ class _Differ:
         before = base.chunks["digest"][cell].tobytes()
         if before == after:
             return ChunkRecord(after)
-        # A part of a chunk is patched on trust in the patch, so that is made only from the true base.
+        # A rank with a part of a chunk must trust the patch, so that is tied to the digests at both ends.
         earlier = np.asarray(as_bits(old()), order="C")
         patch = encode_patch(earlier, new, before, after) if digest(as_bytes(earlier)) == before else None
         # A fresh load reads a chunk and all its patches, which so stay within twice the chunk.
         room = new.nbytes - (0 if base.patches is None else int(base.patches["length"][cell].sum()))
         if patch is None or len(patch) > min(room, _MOST_OF_A_CHUNK * new.nbytes):
             return self._whole(new, after)
+        if not _gives(earlier, patch, after):
+            raise SourceChangedError(
+                f"{base.name!r} changed while it was being written. Do not train or edit a model until its "
+                "save or convert has returned."
+            )
         return self._patches.add(after, patch)
 
     def _whole(self, values: np.ndarray, chunk: bytes) -> ChunkRecord:
@@ -169,3 +175,14 @@ class _Differ:
         stored[selection(whole(values.shape))] = values
         data = as_bytes(stored)
         return self._chunks.add(chunk, data if self._tiling.codec == RAW else compress(data, stored.itemsize))
+
+
+def _gives(old: np.ndarray, patch: bytes, after: bytes) -> bool:
+    """Whether a reader who applies the patch to this chunk gets the one with that digest."""
+    try:
+        positions, bits = decode_patch(patch, old.size, old.itemsize)
+    except ValueError:
+        return False
+    result = old.flatten()
+    result[positions] = bits
+    return digest(as_bytes(result)) == after

@@ -53,6 +53,7 @@ class DistributedStats:
     bytes_of_patches: int = 0  # the part of bytes_transferred that was patches
     bytes_patched: int = 0  # the part of bytes_placed that patches brought up to date in place
     bytes_checked_on_gpu: int = 0  # the part of bytes_placed that was read back from a GPU, and checked
+    bytes_verified_by_derived_digests: int = 0  # of bytes_verified: held parts of chunks, and cast chunks
 
     def average_load_time(self) -> float:
         return _ratio(self.total_load_time, self.successful_loads)
@@ -86,7 +87,7 @@ class DistributedStats:
             "From peers": self.bytes_from_peers and byte_size(self.bytes_from_peers),
             "Unchanged": self.bytes_reused and byte_size(self.bytes_reused),
             **dict(self.savings()),
-            "Verified": byte_size(self.bytes_verified) if self.verified else "unverified",
+            "Verified": self._checks() if self.verified else "unverified",
             "On the GPU": self.gpu_checks(),
             "Tasks": f"{self.successful_loads:,} succeeded, {self.failed_loads:,} failed",
             "Retries": ", ".join(f"{cause} {n:,}" for cause, n in self.retries_by_cause.items()),
@@ -94,6 +95,11 @@ class DistributedStats:
             "Reader time": ", ".join(f"{name} {duration(s)}" for name, s in self.phase_seconds.items()),
         }
         return [(label, str(value)) for label, value in rows.items() if value]
+
+    def _checks(self) -> str:
+        derived = self.bytes_verified_by_derived_digests
+        how = f", {byte_size(derived)} of it by derived digests (parts of chunks, or cast ones)"
+        return byte_size(self.bytes_verified) + how * bool(derived)
 
     def gpu_checks(self) -> str:
         """What was and was not checked in a GPU's own memory. Empty for a load on the host, or unverified."""
@@ -191,6 +197,7 @@ def distributed_stats(snapshot: Snapshot) -> DistributedStats:
         bytes_of_patches=whole(progress.PATCH_BYTES),
         bytes_patched=whole(progress.PATCHED_BYTES),
         bytes_checked_on_gpu=whole(progress.DEVICE_CHECKED_BYTES),
+        bytes_verified_by_derived_digests=whole(progress.DERIVED_CHECKED_BYTES),
     )
 
 

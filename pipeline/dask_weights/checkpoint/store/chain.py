@@ -85,6 +85,9 @@ def trace(links: Sequence[Link], tables: Sequence[np.ndarray]) -> tuple[np.ndarr
     for age, (link, table) in enumerate(zip(links, tables, strict=True)):
         step, whole = depth - age, link.manifest.is_whole[rows]  # `step` patches lead up to this version
         if age:
+            later = patches[pending, step]
+            if ((later["length"] == 0) & (later["digest"] != table["digest"][rows])).any():
+                raise malformed(links[age - 1].where, "an unchanged chunk has another digest in its base")
             patches["digest"][pending, step] = table["digest"][rows]
         origins[pending[whole]] = first + rows[whole]
         patches["digest"][pending[whole], :step] = table["digest"][rows[whole], None]

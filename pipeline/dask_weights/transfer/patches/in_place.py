@@ -1,25 +1,27 @@
 """Bringing what a destination holds up to date. Its bytes decide, so nothing rests on what it was told.
 
-A part is done only when its digest shows it, or when intact patches were applied to a version that its digest
-showed. Whatever else it holds, garbage or half a patch, is left to an ordinary read.
+A part is done only when it is read back and has the digest that it should. Whatever else it holds, garbage or
+half a patch, is left to an ordinary read.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 
 import numpy as np
 
-from dask_weights.boxes import extent, relative
+from dask_weights.boxes import extent, relative, selection, volume
 from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store.patches import as_bits
-from dask_weights.dtypes import OPAQUE, as_bytes
+from dask_weights.dtypes import ITEMSIZE, OPAQUE, as_bytes
 from dask_weights.memory.casting import copy_values
 from dask_weights.memory.destination import Destination, Writer
 from dask_weights.planning.reads import ReadItem, Target
 from dask_weights.progress import (
+    DERIVED_CHECKED_BYTES,
     DEVICE_CHECKED_BYTES,
     PATCHED_BYTES,
     RETRY,
@@ -37,6 +39,8 @@ from dask_weights.transfer.pool import Observer, Ticking, on_readers
 from dask_weights.transfer.source import Source
 
 WRONG_BYTES = "held"  # the cause of a retry: a rank did not hold what it should have
+
+_Edit = tuple[np.ndarray, np.ndarray]  # positions in the C order of a chunk, and their new bits
 
 
 def update_held(
@@ -128,54 +132,98 @@ class _Update:
         versions = [*(patch.before for patch in patches), self.chunk.digest]
         expected = [[part.expected(version) for _, part in self._parts] for version in versions]
         if self._parts and any(None not in each for each in expected):
-            found = [self._digest(writer, target) for target, _ in self._parts]
+            found = [self._digest_held(writer, target) for target, _ in self._parts]
             matches = [at for at, each in enumerate(expected) if each == found]
             self.due, self.is_wrong = patches[matches[-1] :] if matches else None, not matches
 
     def apply(self, writer: Writer, fetched: Mapping[PatchRef, bytes]) -> None:
-        began = perf_counter()
-        for patch in self.due or ():
-            positions, bits = changes(self.chunk, fetched[patch])
-            for target, _ in self._parts:
-                self._patch(writer, target, positions, bits)
-        if self.due:
-            self._context.add(SECONDS + "patch", perf_counter() - began)
         if self.due or self.is_foreseen:
-            wholes = [target for target, part in self._parts if part.is_whole]
-            self.is_wrong = any(self._digest(writer, target) != self.chunk.digest for target in wholes)
+            self.is_wrong = not self._patch_and_check(writer, fetched)
             if self.is_wrong:
                 return
-            self.remember(writer)
         self.done = True
         placed = count_placed([self.chunk.read], self._destination, self._context)
         self._context.add(PATCHED_BYTES if self.due else REUSED_BYTES, placed)
         self._context.add(VERIFIED_BYTES, placed)
-        # A part that was patched has no digest to be compared with.
-        if (self.is_whole or not self.due) and all(writer.on_device(it.position) for it, _ in self._parts):
-            self._context.add(DEVICE_CHECKED_BYTES, placed)
+        for target, part in self._parts:
+            nbytes = volume(target.box) * ITEMSIZE[self._destination.slices[target.position].dtype]
+            if not part.is_whole:
+                self._context.add(DERIVED_CHECKED_BYTES, nbytes)
+            if writer.on_device(target.position):
+                self._context.add(DEVICE_CHECKED_BYTES, nbytes)
 
     def remember(self, writer: Writer) -> None:
         for target, part in self._parts:
             if not part.is_whole:
-                part.remember(self.chunk.digest, self._digest(writer, target))
+                part.remember(self.chunk.digest, self._digest_held(writer, target))
+
+    def _patch_and_check(self, writer: Writer, fetched: Mapping[PatchRef, bytes]) -> bool:
+        with self._timed("patch"):
+            stored = [changes(self.chunk, fetched[patch]) for patch in self.due or ()]
+        for target, part in self._parts:
+            with self._timed("patch"):
+                edits = [(positions, self._cast(bits, target)) for positions, bits in stored]
+            expected = self.chunk.digest if part.is_whole else self._derive(writer, target, part, edits)
+            with self._timed("patch"):
+                for edit in edits:
+                    self._patch(writer, target, *edit)
+            if self._digest_held(writer, target) != expected:
+                return False
+            if expected is not None and not part.is_whole:
+                part.remember(self.chunk.digest, expected)
+        return True
+
+    def _derive(self, writer: Writer, target: Target, part: HeldPart, edits: list[_Edit]) -> bytes | None:
+        """The digest that a part must have after the edits, or None if it is not the version before them.
+
+        It comes from a copy that lies where it does in its chunk, and is patched as a whole chunk is. So it
+        owes nothing to `_patch` or to the writer, whose work it is to judge.
+        """
+        assert self.due
+        with self._timed("verify"):
+            held = _held(writer, target)
+            chunk = np.empty(extent(self.chunk.box), held.dtype)
+            copy = chunk[selection(relative(target.box, self.chunk.box))]
+            copy[...] = held
+        if self._digest(copy) != part.expected(self.due[0].before):
+            return None
+        for positions, bits in edits:
+            chunk.reshape(-1)[positions] = bits
+        return self._digest(copy)
+
+    def _cast(self, bits: np.ndarray, target: Target) -> np.ndarray:
+        stored, dtype = self.chunk.item.tensor.dtype, self._destination.slices[target.position].dtype
+        if dtype == stored:
+            return bits
+        copy_values(cast := np.empty(len(bits), OPAQUE[dtype]), bits.view(OPAQUE[stored]))
+        return as_bits(cast)
 
     def _patch(self, writer: Writer, target: Target, positions: np.ndarray, bits: np.ndarray) -> None:
-        box, stored = self.chunk.box, self.chunk.item.tensor.dtype
-        if target.box != box:
+        if target.box != (box := self.chunk.box):
             indexes = np.unravel_index(positions, extent(box))
             spans = list(zip(indexes, relative(target.box, box), strict=True))
             inside = np.logical_and.reduce([(at >= start) & (at < stop) for at, (start, stop) in spans])
             where = tuple(at[inside] - start for at, (start, _) in spans)
             positions, bits = np.ravel_multi_index(where, extent(target.box)), bits[inside]
-        if (dtype := self._destination.slices[target.position].dtype) != stored:
-            copy_values(cast := np.empty(len(bits), OPAQUE[dtype]), bits.view(OPAQUE[stored]))
-            bits = as_bits(cast)
         if len(bits):
             writer.patch(target.position, target.offset, extent(target.box), positions, bits)
 
-    def _digest(self, writer: Writer, target: Target) -> bytes:
+    def _digest(self, values: np.ndarray) -> bytes:
+        with self._timed("verify"):
+            return digest(as_bytes(np.ascontiguousarray(values)))
+
+    def _digest_held(self, writer: Writer, target: Target) -> bytes:
+        with self._timed("verify"):
+            values = _held(writer, target)
+        return self._digest(values)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
         began = perf_counter()
-        values = as_bits(writer.read(target.position, target.offset, extent(target.box)))
-        found = digest(as_bytes(np.ascontiguousarray(values)))
-        self._context.add(SECONDS + "verify", perf_counter() - began)
-        return found
+        yield
+        if phase != "patch" or self.due:  # a reload without patches shows no such phase
+            self._context.add(SECONDS + phase, perf_counter() - began)
+
+
+def _held(writer: Writer, target: Target) -> np.ndarray:
+    return as_bits(writer.read(target.position, target.offset, extent(target.box)))

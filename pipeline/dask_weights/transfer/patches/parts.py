@@ -1,7 +1,7 @@
 """Digests of what a store has none for: a part of a chunk, or a chunk after a cast.
 
-One is taken when the bytes are known to be right: just after their chunk was verified, or after an intact
-patch was applied to bytes that matched an earlier one. It is a fact about a version and not about who holds
+One is taken when the bytes are known to be right: just after their chunk was verified, or from a copy that
+matched an earlier one and then took an intact patch. It is a fact about a version and not about who holds
 it, so the whole process shares them. Forgetting one costs no more than fetching that chunk.
 """
 
