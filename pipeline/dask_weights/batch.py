@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.errors import CancelledError
+from dask_weights.errors import CancelledError, ConfigError
 from dask_weights.progress import PLACED_BYTES, TaskContext
 from dask_weights.telemetry.record import LoadRecord, Snapshot
 
@@ -25,8 +25,14 @@ THREADS = 8
 _TICK_SECONDS = 0.2
 
 
+def check_progress(progress: ByteProgress | None) -> None:
+    if progress is not None and not callable(progress):
+        raise ConfigError("progress must be a function that takes the bytes done and their total.")
+
+
 def in_bytes(progress: ByteProgress | None) -> Progress | None:
     """For a callback that takes the bytes done and their total."""
+    check_progress(progress)
     if progress is None:
         return None
     return lambda snapshot: progress(snapshot["placed_bytes"], snapshot["bytes_kept"])

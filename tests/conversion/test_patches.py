@@ -219,6 +219,22 @@ def test_a_base_that_cannot_be_named_is_refused_before_anything_is_written(
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda name, values: (name, values.view("int32")), "is float32, not int32"),
+        (lambda name, values: (f"module.{name}", values), "has no 'module.*names such as"),
+        (lambda name, values: (name, values[::2]), r"shape \[300, 64\], not \[150, 64\]"),
+    ],
+)
+def test_a_version_that_has_next_to_nothing_in_common_with_its_base_is_refused(published, mistake, message):
+    folder, versions = published
+    tensors = dict(each if "norm" in each[0] else mistake(*each) for each in versions[3].items())
+    with pytest.raises(dw.ConfigError, match=message):
+        dw.convert(tensors, folder / "v4", base=folder / "v3")
+    assert not (folder / "v4").exists()
+
+
 def test_a_base_that_goes_meanwhile_leaves_no_store(run, monkeypatch):
     folder, versions = run
     tables = stores.patch_tables

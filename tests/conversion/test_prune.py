@@ -120,7 +120,7 @@ def test_names_that_tell_no_order_are_not_ordered(root):
     assert "4 series" in result.notes[0]
 
 
-@pytest.mark.parametrize("user", ["latest", "eval/run/step-3"])
+@pytest.mark.parametrize("user", ["latest", "eval/run/step-3", "step-10/ema"])
 def test_a_link_or_a_store_further_down_keeps_what_it_needs(root, user):
     if user == "latest":
         (root / user).symlink_to("step-2")

@@ -91,11 +91,11 @@ def test_a_patch_that_does_not_land_where_it_should_is_noticed(run, monkeypatch,
 
 
 def test_the_statistics_tell_the_stores_digests_from_derived_ones(run):
-    folder = run[0]
-    whole, cut, cast = (
-        dw.load_rank(folder / "v1", 0, into=dw.load_rank(folder / "v0", 0, **layout, dtype=dtype), **layout).stats
-        for layout, dtype in (({}, None), ({"tp": 2}, None), ({}, "float32"))
-    )
+    def step(tp=1, dtype=None):
+        shard = dw.load_rank(run[0] / "v0", 0, tp=tp, dtype=dtype)
+        return dw.load_rank(run[0] / "v1", 0, tp=tp, into=shard).stats
+
+    whole, cut, cast = step(), step(tp=2), step(dtype="float32")
     assert whole.bytes_verified_by_derived_digests == 0 and "derived" not in dict(whole.rows())["Verified"]
     assert 0 < cut.bytes_verified_by_derived_digests < cut.bytes_verified == cut.bytes_placed
     assert cast.bytes_verified_by_derived_digests == cast.bytes_verified == cast.bytes_placed

@@ -13,7 +13,7 @@ from dask_weights.batch import ByteProgress, in_bytes
 from dask_weights.cluster.client.runner import Runner, open_runner
 from dask_weights.config import switch
 from dask_weights.conversion import claims, mappings
-from dask_weights.conversion.options import loading_options, options_for, writing_options
+from dask_weights.conversion.options import earlier_version, loading_options, options_for, writing_options
 from dask_weights.conversion.outputs import locate_output
 from dask_weights.conversion.sources import StoredSource, TensorSource
 from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_store
@@ -75,11 +75,7 @@ def convert(
     began, in_memory = time.perf_counter(), isinstance(source, Mapping)
     if hasattr(source, "state_dict"):
         raise ConfigError("Pass the model's state_dict(), and its config as config=.")
-    if base is not None and not (isinstance(base, str | os.PathLike) and os.fspath(base)):
-        raise ConfigError("base must be the path or URL of a store.")
-    if like is not None and base is not None:
-        raise ConfigError("Pass like= or base=, not both: a base lends all that like= does.")
-    like = like if base is None else base
+    like, shown = earlier_version(like, base), in_bytes(progress)
     compress = switch("compress", compress)
     loading = loading_options("convert", mappings.LABEL if in_memory else source, {**options, "dtype": dtype})
     writing = writing_options(loading, destination, destination_options)
@@ -97,7 +93,7 @@ def convert(
     with open_runner(client, scheduler) as runner:
         runner = Runner() if in_memory else runner
         job = begin_store(origin, planned, target, loading, None if base is None else earlier)
-        outcome = write_store(origin, planned, job, loading, runner, in_bytes(progress))
+        outcome = write_store(origin, planned, job, loading, runner, shown)
     return ConvertResult(
         source=origin.checkpoint.location.label,
         destination=target.label,

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_weights.api.convert import ConvertResult
-from dask_weights.batch import ByteProgress
+from dask_weights.batch import ByteProgress, check_progress
 from dask_weights.config import switch
 from dask_weights.conversion.claims import SAVED
-from dask_weights.conversion.options import loading_options, writing_options
+from dask_weights.conversion.options import earlier_version, loading_options, writing_options
 from dask_weights.conversion.saving.coordinator import Coordinator, SaveRequest
 from dask_weights.conversion.saving.exchange import Kept, SaveExchange
 from dask_weights.conversion.saving.local_state import LocalState
 from dask_weights.conversion.saving.ranks import SaveRanks
-from dask_weights.errors import ConfigError, WeightsError
+from dask_weights.errors import WeightsError
 from dask_weights.storage.secrets import label_of
 from dask_weights.storage.sources import scheme_of
 
@@ -82,6 +82,7 @@ def save(
     that are less than their config's model are refused. The other arguments are those of `convert`.
     """
     began = time.perf_counter()
+    check_progress(progress)
     sequel = base._sequel if isinstance(base, SaveResult) else None
     dtype = sequel.dtype if sequel and dtype is None else dtype
     compress = switch("compress", compress, if_none=bool(sequel and sequel.compress))
@@ -90,13 +91,11 @@ def save(
     writing = writing_options(loading, destination, destination_options)
     url = str(writing.source)
     url = url if scheme_of(url) else os.path.abspath(os.path.expanduser(url))
-    if base is not None and like is not None:
-        raise ConfigError("Pass base= or like=, not both: a base lends all that like= does.")
-    earlier = like if base is None else base
+    earlier = earlier_version(_url_of(like), _url_of(base))
     request = SaveRequest(
         loading,
         writing,
-        sequel.url if sequel else earlier.destination if isinstance(earlier, ConvertResult) else earlier,
+        earlier,
         base is not None,
         base.fingerprint if isinstance(base, ConvertResult) else None,
         config,
@@ -112,6 +111,12 @@ def save(
     result = SaveResult(**fields, seconds=time.perf_counter() - began)
     object.__setattr__(result, "_sequel", _Sequel(url, loading.dtype, compress, kept))
     return result
+
+
+def _url_of(version: Any) -> Any:
+    if isinstance(version, SaveResult) and version._sequel:
+        return version._sequel.url
+    return version.destination if isinstance(version, ConvertResult) else version
 
 
 def _take_part(

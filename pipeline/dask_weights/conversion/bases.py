@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from dask_weights.boxes import Shape
 from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.folder import read_range
-from dask_weights.checkpoint.index import DIGEST_BYTES, BaseRef
+from dask_weights.checkpoint.index import DIGEST_BYTES, BaseRef, Checkpoint
 from dask_weights.checkpoint.side_files import CONFIG
 from dask_weights.checkpoint.store.manifest import SideFile
 from dask_weights.checkpoint.store.paths import MANIFEST, PRUNING
@@ -19,6 +21,8 @@ from dask_weights.errors import CheckpointError, ConfigError, NotFoundError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.relative import levels_up, relative_url, resolved
 from dask_weights.storage.sources import connect
+
+_LEAST_IN_COMMON = 0.1  # of the elements of a version or its base, whichever has fewer
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +39,7 @@ class Base:
                 f"The base {store.location.label} is {store.format}, and patches need a store's digests. "
                 "Convert it, and give that store as base."
             )
+        _check_related(store, plan)
         chain = []
         for base in (None, *store.bases):
             location = store.location if base is None else resolved(store.location, base.url)
@@ -74,3 +79,28 @@ class Base:
                 f"The base of {target.label}, {storage.location.label}, {problem}. Delete the unfinished "
                 "store, and write it against a version that is kept, or without a base."
             )
+
+
+def _check_related(store: Checkpoint, plan: StorePlan) -> None:
+    """Such a version would be as large as a whole one, and no model that holds the base could reload it."""
+    old = {name: (tensor.dtype, tensor.shape) for name, tensor in store.tensors.items()}
+    new = {name: (tiling.dtype, tiling.shape) for name, _, tiling in plan.entries}
+
+    def elements(forms: Iterable[tuple[str, Shape]]) -> int:
+        return sum(math.prod(shape) for _, shape in forms)
+
+    common = elements(form for _, form in old.items() & new.items())
+    if common >= _LEAST_IN_COMMON * min(elements(old.values()), elements(new.values())):
+        return
+    name = max((name for name in new if new[name] != old.get(name)), key=lambda name: elements([new[name]]))
+    dtype, shape = new[name]
+    if name not in old:
+        cause = f"it has no {name!r}, and names such as {next(iter(old))!r}. Give the tensors its names"
+    elif old[name][1] != shape:
+        cause = f"its {name!r} has the shape {list(old[name][1])}, not {list(shape)}. Check the base"
+    else:
+        cause = f"its {name!r} is {old[name][0]}, not {dtype}. Cast to its dtype, as with dtype="
+    raise ConfigError(
+        f"Next to nothing can be written as patches of {store.location.label}: {cause}, or write a whole "
+        "store with like= in place of base=."
+    )

@@ -33,6 +33,16 @@ def writing_options(
     )
 
 
+def earlier_version(like: Any, base: Any) -> Any:
+    """Whichever of the two is given, or None."""
+    if like is not None and base is not None:
+        raise ConfigError("Pass like= or base=, not both: a base lends all that like= does.")
+    name, given = ("like", like) if base is None else ("base", base)
+    if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+        raise ConfigError(f"{name} must be the path or URL of an earlier version.")
+    return given
+
+
 def options_for(
     loading: WeightLoadingConfig, writing: WeightLoadingConfig, source: Any
 ) -> WeightLoadingConfig:

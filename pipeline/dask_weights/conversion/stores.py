@@ -35,6 +35,7 @@ from dask_weights.conversion.store_plan import EarlierStore, StorePlan
 from dask_weights.errors import StorageError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy
+from dask_weights.text import counted
 
 
 class WrittenStore(NamedTuple):
@@ -67,6 +68,8 @@ def begin_store(
 ) -> StoreJob:
     """Claim the folder. `plan` must have been made with `base` as its earlier store."""
     own, notes = None if base is None else Base.of(base, plan, target), []
+    if base and (lacking := base.checkpoint.tensors.keys() - {entry.name for entry in plan.entries}):
+        notes.append(f"It lacks {counted(len(lacking), 'tensor')} of its base, such as {min(lacking)!r}.")
     if own and len(own.chain) > (most := min(loading.tuning.max_patches, limits.BASES)):
         own = None
         notes.append(f"Written whole: its base ends a chain of {most} patches or more (weights.max-patches).")

@@ -150,6 +150,8 @@ def test_one_ranks_experts_are_not_taken_for_all(tmp_path):
         ({"w": BASE}, {"side_files": {"config.json": "{}"}}, "as config="),
         ({"w": BASE}, {"side_files": "folder"}, "like="),
         ({"w": BASE}, {"base": "a", "like": "b"}, "not both"),
+        ({"w": BASE}, {"base": {"w": BASE}}, "base must be"),
+        ({"w": BASE}, {"progress": True}, "progress must be"),
         ({"w": BASE}, {"keep": "false"}, "keep must be"),
         ({"w": BASE}, {"tp": 2}, "takes no 'tp'"),
     ],
@@ -197,6 +199,14 @@ def test_a_kept_base_is_not_read_back_and_is_handed_on(tmp_path):
     for result in (second, *again):
         assert 0 < result.stored_bytes < 0.02 * result.nbytes
         assert_same(loaded(result.destination), {"w": masters.astype(ml_dtypes.bfloat16)})
+
+
+def test_the_trained_tensors_alone_are_not_taken_for_a_step(tmp_path):
+    first = dw.save({"frozen": BASE, "w": BASE + 1}, tmp_path / "0")
+    with pytest.raises(dw.PlanError, match="lacks 1 tensor of its base, such as 'frozen'"):
+        dw.save({"w": BASE}, tmp_path / "1", base=first)
+    assert "'frozen'" in dw.save({"w": BASE}, tmp_path / "1", base=first, strict=False).notes[-1]
+    assert_same(loaded(tmp_path / "1"), {"w": BASE})
 
 
 def test_a_base_that_was_replaced_is_noticed(tmp_path):

@@ -31,6 +31,7 @@ from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_
 from dask_weights.conversion.stores import StoreJob, begin_store, finish_store
 from dask_weights.errors import ConfigError, NotFoundError, PlanError, SourceChangedError, WeightsError
 from dask_weights.storage.base import Location
+from dask_weights.text import counted
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,12 @@ class Coordinator:
         checkpoint = Checkpoint(Location("", claims.SAVED), "mapping", model.tensors, (), notes=model.notes)
         if request.strict and self._settings:
             _check_whole(replace(checkpoint, config=self._settings), request.family)
+        if request.strict and request.is_base and (lacking := self._shapes.keys() - model.tensors.keys()):
+            raise PlanError(
+                f"This is not a whole model: it lacks {counted(len(lacking), 'tensor')} of its base, such as "
+                f"{min(lacking)!r}, and has names such as {min(model.tensors)!r}. Pass every tensor, the "
+                "frozen ones too, under the base's names. To drop those tensors, pass strict=False."
+            )
         source = SavedSource(checkpoint, self._files)
         dtype, base = request.loading.dtype, earlier if request.is_base else None
         plan = plan_store(

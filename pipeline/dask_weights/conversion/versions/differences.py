@@ -13,6 +13,7 @@ from dask_weights.batch import BatchTask, Progress, TaskBatch
 from dask_weights.boxes import Box, cells, selection
 from dask_weights.checkpoint.index import StoredTensor
 from dask_weights.checkpoint.store.manifest import SideFile
+from dask_weights.checkpoint.store.patches import as_bits
 from dask_weights.cluster.client.runner import Runner
 from dask_weights.conversion.budget import batches, reserved
 from dask_weights.conversion.sources import StoredSource, box_bytes, facts_of, piece_limit, runs
@@ -144,10 +145,9 @@ def _compare_pieces(
 def _compare(old: np.ndarray, new: np.ndarray) -> tuple[int, float]:
     """How many elements have other bits, and the largest difference; infinite where one is not finite."""
     old, new, count, largest = old.reshape(-1), new.reshape(-1), 0, 0.0
-    bits = f"u{old.itemsize}" if old.itemsize <= 8 else f"V{old.itemsize}"
     for start in range(0, len(old), _STEP):
         before, after = old[start : start + _STEP], new[start : start + _STEP]
-        changed = np.flatnonzero(before.view(bits) != after.view(bits))
+        changed = np.flatnonzero(as_bits(before) != as_bits(after))
         if len(changed):
             count += len(changed)
             largest = max(largest, _largest_difference(before[changed], after[changed]))

@@ -11,7 +11,7 @@ from dask_weights.checkpoint import limits
 from dask_weights.checkpoint.documents import parse_object
 from dask_weights.checkpoint.folder import in_parallel
 from dask_weights.checkpoint.store.manifest import decode
-from dask_weights.checkpoint.store.paths import BASE_URL, CLAIM, MANIFEST, PRUNING
+from dask_weights.checkpoint.store.paths import BASE_URL, CLAIM, MANIFEST, PATCHES, PRUNING, WHOLE_CHUNKS
 from dask_weights.conversion.outputs import Output
 from dask_weights.errors import CheckpointError, NotFoundError, StorageError
 from dask_weights.storage.base import Location
@@ -31,7 +31,7 @@ class Subfolder(NamedTuple):
     state: str
     place: str  # where it really is, whatever links lead there
     is_link: bool
-    names: Sequence[str]
+    names: Sequence[str]  # of what is in it, but for a finished store's own folders
     bases: Sequence[str] = ()  # the places of the stores that it needs
     nbytes: int = 0
 
@@ -44,7 +44,7 @@ def list_entries(target: Output) -> list[Subfolder]:
         limits.check_count(len(entries) + len(paths), MOST_FOLDERS, "folders", target.label)
         level = in_parallel(partial(_entry, target), paths, THREADS)
         entries += level
-        plain = [entry for entry in level if entry.state == OTHER and not entry.is_link]
+        plain = [entry for entry in level if entry.state in (OTHER, FINISHED) and not entry.is_link]
         paths = [path for entry in plain for path in _folders(f"{entry.path}/", entry.names)]
     return entries
 
@@ -85,7 +85,9 @@ def _entry(target: Output, path: str) -> Subfolder:
         ):
             manifest = decode(data, f"{target.label}/{path}/{MANIFEST}")
             bases = [_place(resolved(location, base.url)) for base in manifest.bases]
-            return entry._replace(state=FINISHED, bases=bases, nbytes=int(manifest.object_sizes.sum()))
+            own = {f"{each}/" for each in (PATCHES, WHOLE_CHUNKS, *(each.path for each in manifest.entries))}
+            others, nbytes = [name for name in names if name not in own], int(manifest.object_sizes.sum())
+            return entry._replace(state=FINISHED, names=others, bases=bases, nbytes=nbytes)
         if PRUNING in names:
             return entry._replace(state=HALF_DELETED)
         if CLAIM in names and (data := target.get(f"{path}/{CLAIM}", _CLAIM_BYTES)) is not None:
