@@ -236,7 +236,7 @@ class _FsspecOutput(Output):
                 return
             if upload is None:
                 upload = self._request(fs.open, full, "wb", block_size=PART_BYTES, autocommit=False)
-                self._request(upload.write, bytes(pending))
+                self._request(upload.write, pending)
                 pending.clear()
             view = memoryview(data)
             for start in range(0, len(view), PART_BYTES):

@@ -22,7 +22,7 @@ from dask_weights.memory.casting import copy_values
 from dask_weights.progress import TaskContext
 
 # The objects that a rank may have gathered and not yet written. A larger batch goes alone.
-WINDOW_BYTES = 384 << 20
+WINDOW_BYTES = 256 << 20
 _SENDS_IN_FLIGHT = 4
 _TICK_SECONDS = 0.2
 
