@@ -45,6 +45,8 @@ class Output(ABC):
         furthest = 0
 
         def attempt(attempts: Attempts) -> T:
+            position = 0
+
             def counted(data: Any) -> None:
                 nonlocal furthest, position
                 write(data)
@@ -53,7 +55,6 @@ class Output(ABC):
                     furthest = position
                     attempts.progressed()
 
-            position = 0
             with self._writing(path, exclusive) as write:
                 return produce(counted)
 
