@@ -58,7 +58,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser(
         prog="python -m workflows.benchmark",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:18}{case.__doc__}" for name, case in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:22}{case.__doc__}" for name, case in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, work_dir = parser.add_argument, Path(tempfile.gettempdir(), "dask-weights-benchmark")

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 HOST = "127.0.0.1"
@@ -151,8 +152,14 @@ def guard(pid):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+    """From below the ports that Linux hands out, as it may give one of those away before we use it."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return True
+
+    ports = range(16000, 29000)
+    return list(islice(filter(is_free, secrets.SystemRandom().sample(ports, len(ports))), count))
 
 
 def _await_writable(server, port, process, log):
