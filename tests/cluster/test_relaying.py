@@ -7,7 +7,7 @@ import pytest
 
 import dask_weights as dw
 from tests.support.checkpoints import assert_shards
-from tests.support.clusters import midway, private_cluster, slow_link, small_steps
+from tests.support.clusters import impatient_peers, midway, private_cluster, slow_link, small_steps
 from tests.support.servers import http_server
 
 
@@ -92,7 +92,7 @@ def test_ranks_that_cannot_reach_each_other_read_alone(medium, url, watched, cap
 
     watched.run(hang_up, True)
     try:
-        with dw.load(f"{url}/plain", tp=2, dp=2, timeout=4, client=watched) as model:
+        with impatient_peers(watched), dw.load(f"{url}/plain", tp=2, dp=2, client=watched) as model:
             assert_shards(model.run(dict), medium[1], tp=2, kv_heads=4)
             assert model.stats.bytes_from_peers == 0 and "reads what it lacks" in caplog.text
     finally:

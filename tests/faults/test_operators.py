@@ -1,5 +1,6 @@
 """A named model belongs to its cluster: any process operates it, one at a time, and it heals itself."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -10,26 +11,21 @@ import cloudpickle
 import psutil
 import pytest
 from click.testing import CliRunner
+from distributed import Client
 
 import dask_weights as dw
 from dask_weights.cli import weights
 from tests.support.checkpoints import assert_shards
-from tests.support.clusters import private_cluster, small_steps, wait_until
+from tests.support.clusters import small_steps, wait_until
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
 
 TOKEN = "token-5d0c7e21"
 
 
-@pytest.fixture(scope="module")
-def unharmed():
-    """A test that kills a worker leaves another in its place."""
-    with private_cluster(3) as cluster:
-        yield cluster
-
-
 @pytest.fixture
 def cluster(cluster):
+    """A test that kills a worker leaves another in its place."""
     yield cluster
     for model in dw.resident_models(client=cluster.client):
         dw.unload(model["name"], client=cluster.client)
@@ -183,6 +179,48 @@ while input() == "":
         assert_shards(model.run(dict), newer[1])
 
 
+def test_an_operator_that_lost_its_turn_leaves_no_rank_closed_to_attachers(tiny_store, second, cluster):
+    def end_the_turn(dask_scheduler):
+        registry = dask_scheduler.plugins["dask-weights-models"]
+        (held,) = registry.models.values()
+        if closed := held.access.closed:
+            registry.abandon(held, held.orphaned, "Its client stopped answering.")
+        return bool(closed)
+
+    with (
+        dw.load(tiny_store[0], pp=1, name="m", client=cluster.client) as model,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        shard = dw.attach("m", follow=True, scheduler=cluster.address)
+        with shard.hold():
+            reloading = thread.submit(model.reload, second[0])
+            wait_until(lambda: cluster.client.run_on_scheduler(end_the_turn))
+        with pytest.raises(dw.ModelStateError, match="silent for too long"):
+            reloading.result()
+        with shard.hold(30):
+            assert_shards([shard], tiny_store[1])
+
+
+def test_an_asynchronous_client_connects_and_its_calls_follow_its_changes(tiny_store, second, cluster):
+    async def operate(other):
+        async with (
+            Client(cluster.address, asynchronous=True, set_as_default=False) as client,
+            await dw.connect("m", client=client) as model,
+        ):
+            _, shards = await asyncio.gather(model.reload(second[0]), model.run(dict))
+            assert_shards(shards, second[1])
+
+            await asyncio.to_thread(other.scale, 2)
+            with pytest.raises(dw.ConfigError, match="no replica 1"):
+                model.replica(1).submit(dict)
+            await asyncio.to_thread(wait_until, lambda: model.layout.dp == 2)
+            assert_shards(await client.gather(model.replica(1).submit(dict)), second[1])
+
+    with dw.load(tiny_store[0], pp=1, name="m", client=cluster.client) as other:
+        asyncio.run(operate(other))
+        assert other.health()
+
+
 def test_a_reload_waits_for_the_calls_of_another_client(tiny_store, second, cluster, tmp_path):
     def hold(shard):
         import time
@@ -200,7 +238,7 @@ def test_a_reload_waits_for_the_calls_of_another_client(tiny_store, second, clus
         try:
             holding = thread.submit(server.run, hold)
             wait_until((tmp_path / "begun").exists)
-            with pytest.raises(dw.ModelStateError, match="still running"):
+            with pytest.raises(dw.ModelStateError, match=r"still running.*called it from tcp://127"):
                 model.reload(second[0], timeout=0.1)
         finally:
             (tmp_path / "go").touch()

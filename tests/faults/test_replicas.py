@@ -1,14 +1,17 @@
 """Replicas serve while others are lost, reloaded or repaired, and each holds one whole version or none."""
 
+import asyncio
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import dask_weights as dw
-from tests.support.checkpoints import assert_shards
-from tests.support.clusters import midway, private_cluster, small_steps, wait_until
+from dask_weights.cluster.client.model import spares
+from tests.support.checkpoints import assert_shards, llama, save
+from tests.support.clusters import impatient_peers, midway, private_cluster, small_steps, wait_until
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server
 
@@ -84,6 +87,73 @@ def test_a_rolling_reload_takes_one_replica_at_a_time(tiny_store, second, cluste
         assert model.stats.bytes_placed == model.plan.bytes_kept
         assert model.stats.bytes_transferred < 1.5 * sum(tensor.nbytes for tensor in second[1].values())
         assert [rank["rank"] for rank in model.snapshot["ranks"]] == [0, 1, 2, 3]
+        assert model.plan.bytes_to_read == model.stats.bytes_transferred
+        assert sum(rank.bytes_from_peers for rank in model.plan.ranks) == model.stats.bytes_from_peers
+
+
+def test_replicas_that_share_experts_are_reloaded_together(cluster, tmp_path):
+    def mixtral(seed):
+        dense, config = llama(layers=1, seed=seed)
+        tensors = {name: tensor for name, tensor in dense.items() if ".mlp." not in name}
+        shapes = {"gate": (2, 32)}
+        for n in range(2):
+            shapes |= {f"experts.{n}.w1": (64, 32), f"experts.{n}.w2": (32, 64), f"experts.{n}.w3": (64, 32)}
+        random = np.random.default_rng(seed)
+        for name, shape in shapes.items():
+            tensors[f"model.layers.0.block_sparse_moe.{name}.weight"] = random.random(shape, np.float32)
+        config |= {"model_type": "mixtral", "num_local_experts": 2}
+        return save(tmp_path / str(seed), tensors, config), tensors
+
+    def check(*versions):
+        for index, (_, tensors) in enumerate(versions):
+            own = {name: it for name, it in tensors.items() if f".experts.{1 - index % 2}." not in name}
+            np.testing.assert_equal(model.replica(index).run(dict), [own])
+
+    old, new = mixtral(0), mixtral(1)
+    dw.load(old[0], ep=2, dp=4, name="m", client=cluster.client).close()
+    with http_server(new[0]) as server, dw.connect("m", client=cluster.client) as model:
+        attached = dw.attach("m", 3, scheduler=cluster.address)
+        with pytest.raises(dw.ModelStateError, match=r"Replicas 0, 1 hold the new.*2, 3 hold the old"):
+            model.reload(server.url, rolling=True)
+        check(new, new, old, old)
+        del attached
+        gc.collect()
+        assert model.repair() == [0, 1]
+        check(old, old, old, old)
+        model.reload(server.url, rolling=True)
+        check(new, new, new, new)
+        assert [rank.bytes_to_read for rank in model.plan.ranks[2:]] == [0, 0]
+        model.unload()
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_reload_puts_a_lost_rank_on_a_spare_that_is_slow_to_answer(
+    tiny_store, second, cluster, monkeypatch, rolling
+):
+    async def slowly(*args, probe=spares.probe_worker):
+        await asyncio.sleep(0.3)
+        return await probe(*args)
+
+    monkeypatch.setattr(spares, "_LEAST_PROBE_SECONDS", 0)
+    monkeypatch.setattr(spares, "probe_worker", slowly)
+    with dw.load(tiny_store[0], dp=2, client=cluster.client) as model:
+        cluster.kill(model.health().nodes[1])
+        model.reload(second[0], rolling=rolling)
+        assert_shards(model.run(dict), second[1])
+        if rolling:  # the replica that served nobody went first
+            assert model.snapshot["ranks"][0]["turn"] > model.snapshot["ranks"][1]["turn"]
+    cluster.add_workers()
+
+
+def test_a_call_goes_to_one_replica_though_all_look_frozen(tiny_store, cluster):
+    def count_all_as_frozen(dask_scheduler):
+        (held,) = dask_scheduler.plugins["dask-weights-models"].models.values()
+        held.info["frozen_after"] = -1
+
+    with dw.load(tiny_store[0], dp=2, client=cluster.client) as model:
+        cluster.client.run_on_scheduler(count_all_as_frozen)
+        assert model.health().lost_ranks == [0, 1]
+        assert len(model.replica().run(len)) == 1
 
 
 @pytest.mark.parametrize("dp", [1, 2])
@@ -176,6 +246,11 @@ def test_mistakes_are_named_and_statistics_follow_the_scaling(tiny_store, cluste
         with pytest.raises(dw.ConfigError, match="rolling must be true or false"):
             model.reload(tiny_store[0], rolling="no")
 
+        with pytest.raises(dw.ConfigError, match="not None"):
+            model.scale(None)
+        with pytest.raises(dw.ClusterError, match="adds 199,998 ranks, and the cluster has 4 workers"):
+            model.scale(100_000)
+
         before = model.tensor_parallel_stats(1)
         model.scale(dp=2)
         after = model.tensor_parallel_stats(3)
@@ -207,7 +282,7 @@ def test_a_repair_whose_peer_cannot_be_reached_reads_the_storage(tiny_store, clu
 
         dask_worker.handlers["weights_list_blocks"] = dask_worker.handlers["weights_send_block"] = unreachable
 
-    with small_steps(timeout=4), dw.load(tiny_store[0], dp=2, client=cluster.client) as model:
+    with impatient_peers(cluster.client), dw.load(tiny_store[0], dp=2, client=cluster.client) as model:
         donor, victim = model.health().nodes
         cluster.client.run(refuse, workers=[donor])
         cluster.kill(victim)

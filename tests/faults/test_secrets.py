@@ -17,7 +17,7 @@ import dask_weights as dw
 from dask_weights.cli import weights
 from dask_weights.telemetry.views.report import render_report
 from tests.support.checkpoints import assert_shards
-from tests.support.clusters import private_cluster
+from tests.support.clusters import private_cluster, wait_until
 from tests.support.proxy import fault_proxy
 from tests.support.servers import http_server, shared_s3
 
@@ -76,6 +76,14 @@ def test_no_secret_is_shown_by_loads_that_succeed_or_fail(tiny_store, caplog):
                     with pytest.raises(dw.WeightsError) as error:
                         model.reload(source, full=True)
                     shown += traceback.format_exception(error.value)
+                # A command is given no options, so the scheduler reloads with those that it keeps.
+                command = ["reload", "m", source, "--scheduler", cluster.address, "--json"]
+                failed = CliRunner().invoke(weights, command)
+                proxy.reset()
+                done = CliRunner().invoke(weights, command)
+                assert (failed.exit_code, done.exit_code) == (1, 0)
+                assert_shards(model.run(dict), tiny_store[1], tp=2)
+                shown += [failed.output, done.output]
                 shown += everything_shown(cluster)
                 model.unload()
         assert TOKEN in repr(web.requests)
@@ -106,12 +114,17 @@ def tls(tmp_path):
     }
 
 
-def test_a_cluster_with_tls_loads_shares_lists_and_attaches(tiny, tls):
-    with dask.config.set(tls), private_cluster(2, config=tls, protocol="tls") as cluster:
+def test_a_cluster_with_tls_loads_shares_heals_lists_and_attaches(tiny, tls):
+    nodes = {key: value for key, value in tls.items() if "client" not in key}
+    with dask.config.set(tls), private_cluster(3, config=nodes, protocol="tls") as cluster:
         assert cluster.address.startswith("tls://")
-        with dw.load(tiny[0], dp=2, share=True, name="m", scheduler=cluster.address) as model:
-            assert_shards(model.run(dict), tiny[1])
+        with dw.load(
+            tiny[0], dp=2, share=True, name="m", auto_repair=True, scheduler=cluster.address
+        ) as model:
             assert model.stats.bytes_from_peers > 0
+            cluster.kill(model.health().nodes[0])
+            wait_until(model.health)
+            assert_shards(model.run(dict), tiny[1])
         assert_shards([dict(dw.attach("m", 1, scheduler=cluster.address))], tiny[1])
         assert [found["name"] for found in dw.resident_models(client=cluster.client)] == ["m"]
         listing = CliRunner().invoke(weights, ["ls", "--scheduler", cluster.address])

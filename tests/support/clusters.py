@@ -14,6 +14,7 @@ from workflows.testbed.cluster import Cluster, Forks, wait_until
 __all__ = [
     "SMALL_STEPS",
     "default_steps",
+    "impatient_peers",
     "midway",
     "private_cluster",
     "slow_link",
@@ -58,6 +59,27 @@ def slow_link(folder):
     """A proxy that serves the folder so slowly that `midway` gets its turn, even on a busy machine."""
     with http_server(folder) as server, fault_proxy(server.url, link_rate=4e6) as proxy:
         yield proxy
+
+
+@contextmanager
+def impatient_peers(client):
+    """Workers give up on a peer at once. A short `timeout` would race with the load's own deadline."""
+
+    def hurry(on):
+        from dask_weights.cluster.worker import peers, sharing
+
+        class Impatient(peers.PeerClient):
+            def __init__(self, *args):
+                super().__init__(*args)
+                self._seconds = 0.3
+
+        sharing.PeerClient = Impatient if on else peers.PeerClient
+
+    client.run(hurry, True)
+    try:
+        yield
+    finally:
+        client.run(hurry, False)
 
 
 def midway(proxy, act, rank=None, share=0.0):

@@ -175,7 +175,9 @@ class DistributedModel(_CallTarget):
 
     def scale(self, dp: int, *, progress: Progress | None = None) -> Any:
         """Add replicas on free workers, copied from their peers' memory, or drop the last ones."""
-        return self._connection.call(self._controller.scale(DistributedConfig(dp=dp).dp or 1, progress))
+        if (replicas := DistributedConfig(dp=dp).dp) is None:
+            raise ConfigError("dp must be the number of replicas, not None.")
+        return self._connection.call(self._controller.scale(replicas, progress))
 
     def close(self) -> Any:
         """Free the memory. A named model stays resident, unless its cluster was started for it."""

@@ -90,6 +90,12 @@ def fail_on_scheduler(scheduler: Any, key: Any, message: str) -> None:
         scheduler.client_send(client.client_key, notice)
 
 
+def address_of_client(scheduler: Any, client: str) -> str:
+    """The client's own end of its connection."""
+    comm = getattr(scheduler.client_comms.get(client), "comm", None)
+    return str(comm.peer_address) if comm else client
+
+
 def is_restricted(task: Any) -> bool:
     """Whether somebody has said where a task on the scheduler may run."""
     return bool(task.worker_restrictions or task.host_restrictions or task.resource_restrictions)

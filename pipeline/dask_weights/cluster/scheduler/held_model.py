@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from dask_weights.cluster.scheduler.model_access import ModelAccess
@@ -61,6 +62,16 @@ class HeldModel:
     def conditions(self, monitor: WorkerMonitor) -> dict[str, tuple[str, float]]:
         """By slot, its worker's condition and seconds of silence."""
         return {rank["slot"]: self.condition(rank, monitor) for rank in self.info["ranks"]}
+
+    def least_silent(self, monitor: WorkerMonitor) -> range | None:
+        """Among the replicas that hold a whole version, and whose workers are all still there."""
+        silences = {}
+        for span in map(self.replica, range(self.info["layout"]["dp"])):
+            ranks = self.info["ranks"][span.start : span.stop]
+            conditions = [self.condition(rank, monitor) for rank in ranks]
+            if _is_whole(ranks) and not any(loss_of(*condition, inf) for condition in conditions):
+                silences[span] = max(silence for _, silence in conditions)
+        return min(silences, key=silences.__getitem__, default=None)
 
     def add_version(self, key: str, packed: Info) -> None:
         self.versions[key] = packed["public"]
@@ -120,10 +131,14 @@ class HeldModel:
         return rank | {"alive": lost is None, "lost": lost, "silence": silence}
 
 
+def _is_whole(ranks: Sequence[Info]) -> bool:
+    versions = {rank["version"] for rank in ranks}
+    return len(versions) == 1 and None not in versions
+
+
 def _replica_health(ranks: Sequence[Info], writing: Collection[int]) -> Info:
     alive = [rank for rank in ranks if rank["alive"]]
-    versions = {rank["version"] for rank in alive}
-    whole = len(versions) == 1 and None not in versions
+    whole = _is_whole(alive)
     if alive and not whole and not any(rank["rank"] in writing for rank in alive):
         state = "unusable"
     elif len(alive) < len(ranks):

@@ -41,8 +41,9 @@ class ModelAccess:
         seconds = max(frozen_after, 3 * RENEW_SECONDS)
         return self.turn is not None and monotonic() - self.turn.renewed > seconds
 
-    def calls_on(self, ranks: Collection[int]) -> int:
-        return sum(any(rank in own for rank in ranks) for _, own in self._calls.values())
+    def callers_on(self, ranks: Collection[int]) -> list[str]:
+        """The client of each call that is under way on any of them."""
+        return [client for client, own in self._calls.values() if any(rank in own for rank in ranks)]
 
     def enter(self, call: str, client: str, ranks: range) -> None:
         self._calls[call] = client, ranks

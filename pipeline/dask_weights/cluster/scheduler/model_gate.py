@@ -8,6 +8,7 @@ from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
+from dask_weights.cluster.dask_private import address_of_client
 from dask_weights.cluster.names import ANY_REPLICA
 from dask_weights.cluster.scheduler.held_model import HeldModel, Info
 from dask_weights.cluster.scheduler.model_access import Turn
@@ -54,7 +55,10 @@ class ModelGate(SchedulerPlugin):
         held, own.closed = self.registry.models[model], frozenset(ranks)
         held.access.notify()
         in_use = own.closed & {rank["rank"] for rank in held.kept}
-        return {} if await held.access.wait_briefly(lambda: not held.access.calls_on(in_use)) else {"wait": 1}
+        await held.access.wait_briefly(lambda: not held.access.callers_on(in_use))
+        return {
+            "wait": sorted({address_of_client(self.scheduler, it) for it in held.access.callers_on(in_use)})
+        }
 
     def end_turn(self, model: str, turn: str) -> Info:
         if self._turn(model, turn):
@@ -62,6 +66,9 @@ class ModelGate(SchedulerPlugin):
             if held.load is not None or held.orphaned != held.info:  # its last word never arrived
                 self.registry.abandon(held, held.orphaned, "It was interrupted.")
             held.end_turn()
+        elif model in self.registry.models and self.registry.models[model].access.turn is None:
+            # It lost its turn, and may have withdrawn ranks before it found that out.
+            self.registry.publish(self.registry.models[model])
         return {}
 
     def end_if_overdue(self, held: HeldModel) -> None:
@@ -110,8 +117,11 @@ class ModelGate(SchedulerPlugin):
         health = held.health(self.registry.monitor)["replicas"]
         ready = [held.replica(index) for index, each in enumerate(health) if each["state"] == "ready"]
         if usable := [ranks for ranks in ready if closed.isdisjoint(ranks)]:
-            return min(usable, key=lambda ranks: held.access.calls_on(ranks[:1]))
-        return None if closed else range(len(held.info["ranks"]))  # of which it will name what is wrong
+            return min(usable, key=lambda ranks: len(held.access.callers_on(ranks[:1])))
+        if closed:
+            return None
+        # A worker that only looks frozen may be busy, and is waited for. Else the caller says what is wrong.
+        return held.least_silent(self.registry.monitor) or range(len(held.info["ranks"]))
 
     def _turn(self, model: str, token: str) -> Turn | None:
         turn = self.registry.models[model].access.turn if model in self.registry.models else None

@@ -82,7 +82,10 @@ class ModelKeeper(SchedulerPlugin):
 
     async def _watch(self) -> None:
         while True:
+            began = monotonic()
             await asyncio.sleep(_LOOK_SECONDS)
+            if monotonic() - began > 2 * _LOOK_SECONDS:  # after a stall, an operator's renewal is yet unread
+                await asyncio.sleep(_LOOK_SECONDS)
             models = self.registry.models
             for key in self._healing.keys() - models.keys():
                 if (task := self._healing[key].task) is None or task.done():
@@ -122,7 +125,7 @@ class ModelKeeper(SchedulerPlugin):
         error = outcome["failure"][1] if "failure" in outcome else None
         if outcome.get("result"):
             logger.warning("Repaired rank %s of %r.", ", ".join(map(str, outcome["result"])), name)
-        elif error is not None and error != held.repair_error:
+        elif error not in (None, held.repair_error) and held.info["model"] in self.registry.models:
             logger.warning("Cannot repair %r yet: %s", name, error)
         # A rank that kills its workers must not be tried again the moment that one has restarted.
         held.repair_error, healing.workers = error, workers if held.revision == revision else None

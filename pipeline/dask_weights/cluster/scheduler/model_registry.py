@@ -164,9 +164,12 @@ class ModelRegistry(SchedulerPlugin):
             self.end(model.info["model"], model.load, reason)
         freeing = self._become(model, becomes)
         model.end_turn()
-        # They may have been withdrawn for a reload that never began.
-        self._tell([rank for rank in model.kept if rank["version"] is not None], "publish")
+        self.publish(model)
         return freeing
+
+    def publish(self, model: HeldModel) -> None:
+        """Let attachers back to the ranks that were withdrawn for a reload that never began."""
+        self._tell([rank for rank in model.kept if rank["version"] is not None], "publish")
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for model in list(self.models.values()):

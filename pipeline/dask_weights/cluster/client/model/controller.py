@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from dask_weights.batch import Progress
 from dask_weights.cluster.client.calls import Calls
+from dask_weights.cluster.client.connection import background
 from dask_weights.cluster.client.model import reloading, repairing
 from dask_weights.cluster.client.model.admission import Admission, Target
 from dask_weights.cluster.client.model.delegation import delegate
@@ -45,6 +46,7 @@ class ModelController:
         self._calls = Calls(registry)
         self._unheard: set[asyncio.Future[Any]] = set()  # calls that the scheduler has yet to hear of
         self._plan: tuple[object, LoadDistributionPlan] | None = None
+        self._notes: Sequence[str] = ()
 
     @classmethod
     def of_new(
@@ -60,7 +62,7 @@ class ModelController:
         version = new_version(job.checkpoint, job.loading, job.assignment, 0, definition.shared)
         state = ModelState(job, version, load=new_load_id()).placed(dict(enumerate(planned.placements)))
         self = cls(RegistryClient(scheduler, definition, state), ScopedOptions().with_those_of(job.loading))
-        self._plan = (job, state.slots), planned.plan()
+        self._notes = planned.notes
         facts = {"kind": "load", "planning_seconds": planning_seconds, "summary": self.plan.summary()}
         self.first = LoadOperation(self.registry, state, state.ranks, version, facts)
         return self
@@ -78,8 +80,11 @@ class ModelController:
     @property
     def plan(self) -> LoadDistributionPlan:
         state = self.state
-        if self._plan is None or self._plan[0] != (state.job, state.slots):
-            self._plan = (state.job, state.slots), state.job.plan(state.placements)
+        steps = self.latest.planned if self.latest.load == state.load else {}
+        if self._plan is None or self._plan[0] != (state.job, state.slots, steps):
+            plan = state.job.plan(state.placements, self._notes)
+            ranks = [replace(it, **steps[it.rank]) if it.rank in steps else it for it in plan.ranks]
+            self._plan = (state.job, state.slots, steps), replace(plan, ranks=tuple(ranks))
         return self._plan[1]
 
     async def refresh_account(self) -> None:
@@ -129,7 +134,11 @@ class ModelController:
         if self._changing.locked() and target is None:
             raise ModelStateError("The model is being reloaded, repaired or scaled. Wait for that first.")
         admission = Admission(self.registry, target)
-        state, ranks, heard = admission.enter_now()
+        try:
+            state, ranks, heard = admission.enter_now()
+        except WeightsError:
+            background(self.registry.health())  # another process may have mended what was refused
+            raise
         self._unheard.add(heard)
         heard.add_done_callback(self._unheard.discard)
         over = heard
@@ -149,30 +158,31 @@ class ModelController:
         progress: Progress | None = None,
     ) -> None:
         """Credentials carry over only to where they were for."""
-        self._check_open()
-        if "storage_options" not in options and await self._lacks_options(source, options):
-            source, *mirrors = map(_absolute, _places(source, options))
-            options = {**options, "mirrors": mirrors}
-            if "cache_dir" in options:  # the scheduler's working folder is another
-                options["cache_dir"] = WeightLoadingConfig(source, cache_dir=options["cache_dir"]).cache_dir
-            await self._delegate(progress, "reload", source, options, full, rolling)
-            return
-        async with self._turn("reload", progress, options.get("timeout"), source) as writer:
-            loading = replace(self.state.current.job.loading, **{"source": source, "mirrors": (), **options})
-            loading = loading if "storage_options" in options else self._options.applied_to(loading)
-            await reloading.reload(writer, loading, full, rolling)
-            self._options = self._options.with_those_of(loading)
+        async with self._changing:
+            self._check_open()
+            if "storage_options" not in options and await self._lacks_options(source, options):
+                await self._delegate(
+                    progress, "reload", *_with_absolute_paths(source, options), full, rolling
+                )
+                return
+            async with self._turn("reload", progress, options.get("timeout"), source) as writer:
+                held = self.state.current.job.loading
+                loading = replace(held, **{"source": source, "mirrors": (), **options})
+                loading = loading if "storage_options" in options else self._options.applied_to(loading)
+                await reloading.reload(writer, loading, full, rolling)
+                self._options = self._options.with_those_of(loading)
 
     async def repair(self, unasked: bool = False, progress: Progress | None = None) -> list[int]:
-        if self._delegates and self.registry.definition.shared:
-            await self.health()
-            if self.state.current.withheld:
-                return list(await self._delegate(progress, "repair"))
-        async with self._turn("repair", progress, unasked=unasked) as writer:
-            return await repairing.repair(writer, unasked)
+        async with self._changing:
+            if self._delegates and self.registry.definition.shared:
+                await self.health()
+                if self.state.current.withheld:
+                    return list(await self._delegate(progress, "repair"))
+            async with self._turn("repair", progress, unasked=unasked) as writer:
+                return await repairing.repair(writer, unasked)
 
     async def scale(self, dp: int, progress: Progress | None) -> None:
-        async with self._turn("scale", progress) as writer:
+        async with self._changing, self._turn("scale", progress) as writer:
             await repairing.scale(writer, dp)
 
     async def release(self) -> None:
@@ -190,20 +200,19 @@ class ModelController:
         source: Any = None,
         unasked: bool = False,
     ) -> AsyncIterator[RankWriter]:
-        async with self._changing:
-            self._check_open()
-            if self._unheard:
-                await asyncio.wait(self._unheard)
-            loading = self.state.current.job.loading
-            seconds = replace(loading, timeout=timeout or loading.timeout).patience
-            writer = RankWriter(self.registry, kind, progress, on_begin=self._follow)
-            about = kind, self.state.current.source if source is None else source, self.registry.name
-            # An automatic repair that finds no worker tries again and again, and shows in the model's health.
-            async with (
-                listed_if_refused(self.scheduler, *about, unless=lambda: writer.begun or unasked),
-                self.registry.turn(kind, seconds),
-            ):
-                yield writer
+        self._check_open()
+        if self._unheard:
+            await asyncio.wait(self._unheard)
+        loading = self.state.current.job.loading
+        seconds = replace(loading, timeout=timeout or loading.timeout).patience
+        writer = RankWriter(self.registry, kind, progress, on_begin=self._follow)
+        about = kind, self.state.current.source if source is None else source, self.registry.name
+        # An automatic repair that finds no worker tries again and again, and shows in the model's health.
+        async with (
+            listed_if_refused(self.scheduler, *about, unless=lambda: writer.begun or unasked),
+            self.registry.turn(kind, seconds),
+        ):
+            yield writer
 
     def _follow(self, kind: str, account: LoadAccount) -> None:
         self.latest = account
@@ -234,6 +243,9 @@ class ModelController:
         return result
 
     async def _admission(self, call: PackedCall, target: Target) -> Admission:
+        if target is None:  # it follows the changes that this process has asked for, begun or not
+            async with self._changing:
+                pass
         self._check_open()
         await self._calls.check_inputs(call)
         return Admission(self.registry, target)
@@ -254,5 +266,13 @@ def _closeness(url: str, given_for: Sequence[str]) -> int:
     return max([1 + (other.split("/")[:3] == url.split("/")[:3]) for other in same], default=0)
 
 
-def _absolute(place: str) -> str:
-    return place if scheme_of(place) else os.path.abspath(os.path.expanduser(place))
+def _with_absolute_paths(source: Any, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """For the scheduler, whose working folder is another."""
+    source, *mirrors = [
+        place if scheme_of(place) else os.path.abspath(os.path.expanduser(place))
+        for place in _places(source, options)
+    ]
+    own = {**options, "mirrors": mirrors}
+    if "cache_dir" in own:
+        own["cache_dir"] = WeightLoadingConfig(source, cache_dir=own["cache_dir"]).cache_dir
+    return source, own

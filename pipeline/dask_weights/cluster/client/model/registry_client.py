@@ -152,11 +152,14 @@ class RegistryClient:
         """Have calls on these ranks wait, and let those on the others in. Returns when none is on these."""
         deadline, fields = monotonic() + seconds, {"model": self.model, "turn": self._turn}
         self._closed = ranks
-        while "wait" in await self.scheduler.change("close_ranks", ranks=list(ranks), **fields):
+        while callers := (await self.scheduler.change("close_ranks", ranks=list(ranks), **fields)).get(
+            "wait"
+        ):
             if monotonic() > deadline:
                 raise ModelStateError(
                     f"A function is still running after {seconds:g} s, so the ranks that it uses were left "
-                    "as they are. Wait for it and try again."
+                    f"as they are. Wait for it, or end the process that called it from {', '.join(callers)}, "
+                    "and try again."
                 )
 
     def is_writing(self, ranks: range) -> bool:

@@ -25,18 +25,16 @@ _UNUSABLE = "The model is unusable until model.repair() or a reload succeeds."
 
 
 async def reload(writer: RankWriter, loading: WeightLoadingConfig, full: bool, rolling: bool) -> None:
-    """Lost ranks stay lost, unless no replica is whole without them."""
+    """Lost ranks go to the spares that there are. It waits for more only if no replica is whole."""
     began = perf_counter()
     version = await in_own_thread(lambda: _open(writer, loading))
     writer.planning_seconds = perf_counter() - began
     lost = await writer.lost()
-    new: dict[int, Placement] = {}
-    if not writer.state.whole_groups(lost):
-        new, refusal = await find_spares(writer, lost)
-        if refusal is not None:
-            raise refusal
-        lost = await writer.lost()
-    steps = _in_rolling_order(writer.state, lost) if rolling else [writer.state.ranks]
+    new, refusal = await find_spares(writer, lost, wait=not writer.state.whole_groups(lost))
+    lost = lost and await writer.lost()
+    if refusal is not None and not writer.state.whole_groups(lost.keys() - new.keys()):
+        raise refusal
+    steps = _in_rolling_order(writer.state, lost, new) if rolling else [writer.state.ranks]
     try:
         async with writer.recording(
             [rank for rank in writer.state.ranks if rank in new or rank not in lost], new
@@ -60,10 +58,11 @@ def _open(writer: RankWriter, loading: WeightLoadingConfig) -> ModelVersion:
     return new_version(checkpoint, loading, assignment, state.reloads + 1, definition.shared)
 
 
-def _in_rolling_order(state: ModelState, lost: dict[int, str]) -> list[range]:
+def _in_rolling_order(state: ModelState, lost: dict[int, str], new: dict[int, Placement]) -> list[range]:
     """First what serves nobody and can be made to, and last what cannot."""
-    whole = state.whole_groups(lost)
-    return sorted(state.groups, key=lambda group: (group not in whole, state.version_of(group) is not None))
+    serving = [group for group in state.whole_groups(lost) if state.version_of(group)]
+    whole = state.whole_groups(lost.keys() - new.keys())
+    return sorted(state.groups, key=lambda group: (group not in whole, group in serving))
 
 
 async def _step(

@@ -11,11 +11,15 @@ from dask_weights.cluster.client.model.spares import SpareSearch
 from dask_weights.cluster.client.model.writer import RankWriter
 from dask_weights.cluster.client.probe import probe_cluster
 from dask_weights.cluster.client.scheduler_client import POLL_SECONDS
-from dask_weights.errors import ModelStateError, NodeLostError
+from dask_weights.cluster.client.supervisor import frozen_after
+from dask_weights.errors import ClusterError, ModelStateError, NodeLostError
 from dask_weights.planning.fit import Need
 from dask_weights.planning.place import Placer
 from dask_weights.planning.placement import Placement
 from dask_weights.planning.revisions import with_replicas
+from dask_weights.text import counted
+
+_FEW = 1024  # ranks, which take no time to plan: the placer then says more exactly what is lacking
 
 
 async def repair(writer: RankWriter, unasked: bool) -> list[int]:
@@ -65,8 +69,10 @@ async def find_spares(
 
     A rank whose worker thaws meanwhile keeps its place and its bytes, and is not in the result.
     """
-    search = SpareSearch(writer.registry.scheduler, writer.registry.definition.distributed)
-    began, seconds = monotonic(), 0.8 * writer.state.job.loading.patience * wait
+    loading, distributed = writer.state.job.loading, writer.registry.definition.distributed
+    # A worker that has just joined imports the package, and perhaps CUDA, before it answers.
+    search = SpareSearch(writer.registry.scheduler, distributed, frozen_after(loading))
+    began, seconds = monotonic(), 0.8 * loading.patience * wait
     try:
         while lost:
             if found := await search.place(writer.state, lost, monotonic() - began, seconds):
@@ -90,6 +96,12 @@ async def scale(writer: RankWriter, dp: int) -> None:
         held is None and rank not in lost for rank, held in enumerate(state.versions)
     ):
         raise ModelStateError("The model is unusable, as a reload failed. Call model.repair() first.")
+    layout, workers = state.job.assignment.layout, len(await registry.scheduler.request("workers"))
+    if (added := dp * layout.tp * layout.pp - before) > max(workers * distributed.ranks_per_device, _FEW):
+        raise ClusterError(
+            f"Cannot scale to dp={dp}: that adds {added:,} ranks, and the cluster has "
+            f"{counted(workers, 'worker')}. Add workers, or ask for fewer replicas."
+        )
     assignment = await asyncio.to_thread(with_replicas, state.job.assignment, dp)
     job, ranks = state.current.idle_job(assignment), range(before, assignment.layout.world_size)
     if not ranks:

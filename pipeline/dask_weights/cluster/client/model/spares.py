@@ -25,8 +25,11 @@ _LEAST_PROBE_SECONDS = 2.0
 class SpareSearch:
     """Probes each worker on its own, so that one that is frozen or unfit does not hide the others."""
 
-    def __init__(self, scheduler: SchedulerClient, distributed: DistributedConfig) -> None:
+    def __init__(
+        self, scheduler: SchedulerClient, distributed: DistributedConfig, probe_seconds: float = 0.0
+    ) -> None:
         self._scheduler, self._distributed = scheduler, distributed
+        self._probe_seconds = max(probe_seconds, _LEAST_PROBE_SECONDS)
         self._probes: dict[str, asyncio.Future[Node | str]] = {}
         self._nodes: dict[str, Node] = {}
         self._unfit: dict[str, str] = {}
@@ -46,7 +49,7 @@ class SpareSearch:
             return placer.ranks(job.assignment.layout, state.placements[0].device, held, needs)
         except (ClusterError, CapacityError) as refusal:
             answering = any(address not in self._nodes for address in self._probes)
-            if waited <= max(min(seconds, job.loading.tuning.restart_wait), _LEAST_PROBE_SECONDS * answering):
+            if waited <= max(min(seconds, job.loading.tuning.restart_wait), self._probe_seconds * answering):
                 return {}
             causes = " ".join([state.describe_loss(lost), str(refusal), *self._unfit.values()])
             raise NodeLostError(f"{causes} Add a worker and try again.") from None

@@ -7,7 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dask_weights.batch import Progress
@@ -36,6 +36,8 @@ class LoadAccount:
 
     load: str
     snapshot: Snapshot | None = None
+    # By rank, the `RankPlan` fields of the step that wrote it. A job knows only those of its own step.
+    planned: dict[int, dict[str, int]] = field(default_factory=dict)
 
 
 class RankWriter:
@@ -146,6 +148,7 @@ class RankWriter:
                 with suppress(WeightsError):
                     await registry.hold(failed, failed)
             raise
+        self.account.planned = self.account.planned | {rank: _planned(job, rank, donors) for rank in ranks}
 
     async def copy_or_read(
         self, version: ModelVersion, ranks: Sequence[int], new: Mapping[int, Placement], donors: Donors
@@ -186,6 +189,16 @@ class RankWriter:
     async def _end(self, error: str | None) -> None:
         if self.begun:
             self.account.snapshot = await self.registry.end(self.account.load, error)
+
+
+def _planned(job: LoadJob, rank: int, donors: Donors) -> dict[str, int]:
+    if donors:
+        return {"bytes_to_read": 0, "bytes_from_peers": job.assignment.like(rank).nbytes, "tasks": 1}
+    return {
+        "bytes_to_read": job.schedule.bytes_to_read(rank),
+        "bytes_from_peers": job.schedule.bytes_from_peers(rank),
+        "tasks": job.schedule.task_count(rank),
+    }
 
 
 def _held_by_most(state: ModelState, ranks: Sequence[int]) -> ModelVersion | None:
