@@ -87,6 +87,26 @@ def test_a_model_outlives_its_loader_heals_while_serving_and_reloads_by_command(
         assert status == 1 and "No model named 'other' is resident. Resident models: 'chat'" in shown["error"]
 
 
+def test_healing_follows_a_scaling_at_once_and_ends_with_an_unload(medium, link, cluster):
+    def put_off_the_next_try(dask_scheduler):
+        for healing in dask_scheduler.plugins["dask-weights-keeper"]._healing.values():
+            if healing.task and healing.task.done():
+                healing.not_before = float("inf")
+                return True
+
+    link.configure(link_rate=None)
+    with dw.load(f"{link.url}/plain", dp=3, name="m", auto_repair=True, client=cluster.client) as model:
+        cluster.kill(model.health().nodes[0])
+        wait_until(lambda: cluster.client.run_on_scheduler(put_off_the_next_try))
+        link.configure(link_rate=2e5)
+        model.scale(1)  # which frees two workers, and leaves no peer
+        wait_until(lambda: dw.telemetry_of(client=cluster.client)["loads"][-1]["state"] == "loading")
+        assert model.health().changing == "repair"
+        model.unload()
+        link.configure(link_rate=None)
+    cluster.add_workers()
+
+
 def test_the_scheduler_uses_credentials_for_their_host_and_shows_them_to_nobody(tiny_store, second, cluster):
     def tokens(proxy):
         seen = {request.headers.get("authorization") for request in proxy.requests}

@@ -248,7 +248,7 @@ def test_mistakes_are_named_and_statistics_follow_the_scaling(tiny_store, cluste
 
         with pytest.raises(dw.ConfigError, match="not None"):
             model.scale(None)
-        with pytest.raises(dw.ClusterError, match="adds 199,998 ranks, and the cluster has 4 workers"):
+        with pytest.raises(dw.ClusterError, match=r"adds 199,?998 ranks. The cluster has 4 workers"):
             model.scale(100_000)
 
         before = model.tensor_parallel_stats(1)

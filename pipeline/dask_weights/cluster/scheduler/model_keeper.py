@@ -30,6 +30,7 @@ class _Healing:
     not_before: float
     pause: float = 1.0  # after the next failure
     workers: frozenset[str] | None = None  # the running ones, when the last try found no place among them
+    revision: int | None = None  # the model's, when the last try ended
     task: asyncio.Task[None] | None = None
 
 
@@ -109,6 +110,9 @@ class ModelKeeper(SchedulerPlugin):
             healing.task = asyncio.ensure_future(self._heal(held, healing))
 
     def _may_have_a_spare(self, held: HeldModel, healing: _Healing) -> bool:
+        """A worker has joined, or an operator has changed the model, as by scaling it down."""
+        if healing.revision not in (None, held.revision):
+            return True
         return healing.workers is not None and not self._answering(held) <= healing.workers
 
     def _answering(self, held: HeldModel) -> frozenset[str]:
@@ -129,5 +133,5 @@ class ModelKeeper(SchedulerPlugin):
             logger.warning("Cannot repair %r yet: %s", name, error)
         # A rank that kills its workers must not be tried again the moment that one has restarted.
         held.repair_error, healing.workers = error, workers if held.revision == revision else None
-        healing.not_before = monotonic() + healing.pause
+        healing.not_before, healing.revision = monotonic() + healing.pause, held.revision
         healing.pause = min(2 * healing.pause, _LONGEST_PAUSE_SECONDS)

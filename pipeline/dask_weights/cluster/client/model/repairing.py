@@ -97,11 +97,10 @@ async def scale(writer: RankWriter, dp: int) -> None:
     ):
         raise ModelStateError("The model is unusable, as a reload failed. Call model.repair() first.")
     layout, workers = state.job.assignment.layout, len(await registry.scheduler.request("workers"))
-    if (added := dp * layout.tp * layout.pp - before) > max(workers * distributed.ranks_per_device, _FEW):
-        raise ClusterError(
-            f"Cannot scale to dp={dp}: that adds {added:,} ranks, and the cluster has "
-            f"{counted(workers, 'worker')}. Add workers, or ask for fewer replicas."
-        )
+    added = dp * layout.tp * layout.pp - before
+    refusal = f"Cannot scale to dp={dp}, which adds {counted(added, 'rank')}."
+    if added > max(workers * distributed.ranks_per_device, _FEW):
+        raise ClusterError(f"{refusal} The cluster has {counted(workers, 'worker')}. Ask for fewer replicas.")
     assignment = await asyncio.to_thread(with_replicas, state.job.assignment, dp)
     job, ranks = state.current.idle_job(assignment), range(before, assignment.layout.world_size)
     if not ranks:
@@ -117,6 +116,9 @@ async def scale(writer: RankWriter, dp: int) -> None:
     sizes = {rank: assignment.like(rank).nbytes for rank in ranks}
     needs = {rank: Need(size, min(size, loading.tuning.staging_bytes)) for rank, size in sizes.items()}
     placer = Placer(distributed, found.nodes)
-    new = await asyncio.to_thread(placer.replicas, assignment.layout, state.placements, needs)
+    try:
+        new = await asyncio.to_thread(placer.replicas, assignment.layout, state.placements, needs)
+    except ClusterError as error:
+        raise ClusterError(f"{refusal} {error}") from None
     async with writer.recording(ranks, new):
         await writer.write(state.current, job, ranks, new, donors)
