@@ -37,7 +37,7 @@ class LoadAccount:
     load: str
     snapshot: Snapshot | None = None
     # By rank, the `RankPlan` fields of the step that wrote it. A job knows only those of its own step.
-    planned: dict[int, dict[str, int]] = field(default_factory=dict)
+    planned: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
 class RankWriter:
