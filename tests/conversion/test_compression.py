@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import dask_weights as dw
 from dask_weights.checkpoint.store import manifest
 from dask_weights.cli import weights
-from dask_weights.conversion import claims, objects
+from dask_weights.conversion.store import claims, objects
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Policy
 from dask_weights.storage.compressed import compress, decompress

@@ -19,7 +19,8 @@ import pytest
 
 import dask_weights as dw
 from dask_weights.checkpoint.folder import Folder
-from dask_weights.conversion import budget, claims, objects, outputs
+from dask_weights.conversion import budget, outputs
+from dask_weights.conversion.store import claims, objects
 from dask_weights.progress import TaskContext
 from tests.support.checkpoints import llama, save
 from tests.support.files import assert_same, contents, flip, loaded, opened, random_bits
@@ -129,7 +130,7 @@ def test_a_write_that_the_kernel_refuses_leaves_no_part_of_a_file(source, tmp_pa
 KILLED = """
 import json, os, signal, sys
 import dask_weights as dw
-from dask_weights.conversion import objects
+from dask_weights.conversion.store import objects
 
 trailer, calls = objects.trailer, iter(range(100))
 objects.trailer = lambda *args: trailer(*args) if next(calls) < 3 else os.kill(os.getpid(), signal.SIGKILL)

@@ -15,7 +15,7 @@ from dask_weights.checkpoint.index import digest
 from dask_weights.checkpoint.store import manifest
 from dask_weights.checkpoint.store.patches import decode_patch
 from dask_weights.cli import weights
-from dask_weights.conversion import patches, stores
+from dask_weights.conversion.store import patches, writer
 from dask_weights.dtypes import DTYPES
 from tests.golden.test_golden_patches import GOLDEN
 from tests.support.checkpoints import assert_shards, llama, save
@@ -237,8 +237,8 @@ def test_a_version_that_has_next_to_nothing_in_common_with_its_base_is_refused(p
 
 def test_a_base_that_goes_meanwhile_leaves_no_store(run, monkeypatch):
     folder, versions = run
-    tables = stores.patch_tables
-    monkeypatch.setattr(stores, "patch_tables", lambda *args: shutil.rmtree(folder / "v3") or tables(*args))
+    tables = writer.patch_tables
+    monkeypatch.setattr(writer, "patch_tables", lambda *args: shutil.rmtree(folder / "v3") or tables(*args))
     with pytest.raises(dw.CheckpointError, match="v3, is not there"):
         dw.convert(versions[0], folder / "v4", base=folder / "v3")
     with pytest.raises(dw.CheckpointError, match="unfinished"):

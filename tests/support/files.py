@@ -9,7 +9,7 @@ import numpy as np
 import dask_weights as dw
 from dask_weights import plugins
 from dask_weights.checkpoint.open import open_checkpoint
-from dask_weights.conversion import store_plan
+from dask_weights.conversion.store import store_plan
 from dask_weights.planning.grid import Grid
 
 

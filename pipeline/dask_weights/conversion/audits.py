@@ -18,8 +18,8 @@ from dask_weights.checkpoint.store.metadata import array_metadata, group_metadat
 from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.trailer import trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.objects import Item
 from dask_weights.conversion.sources import TensorSource, piece_limit, runs
+from dask_weights.conversion.store.objects import Item
 from dask_weights.dtypes import ITEMSIZE
 from dask_weights.errors import CheckpointError, NotFoundError, SourceChangedError
 from dask_weights.progress import VERIFIED_BYTES, TaskContext

@@ -19,7 +19,7 @@ from dask_weights.cluster.client.runner import Runner
 from dask_weights.conversion.outputs import Output
 from dask_weights.conversion.safetensors_files import Member, divide, index_file, write_file
 from dask_weights.conversion.sources import StoredSource, facts_of
-from dask_weights.conversion.store_plan import follow_dtype
+from dask_weights.conversion.store.store_plan import follow_dtype
 from dask_weights.errors import CheckpointError, ConfigError, StorageError
 from dask_weights.models.casts import target_dtypes
 

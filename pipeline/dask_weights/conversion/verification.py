@@ -16,8 +16,8 @@ from dask_weights.cluster.client.runner import Runner
 from dask_weights.config import WeightLoadingConfig
 from dask_weights.conversion.audits import Damage, audit_files, audit_objects, audit_tensors
 from dask_weights.conversion.budget import batches
-from dask_weights.conversion.objects import Item, items_of
 from dask_weights.conversion.sources import StoredSource, facts_of
+from dask_weights.conversion.store.objects import Item, items_of
 from dask_weights.errors import SourceChangedError, StorageError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy

@@ -19,16 +19,16 @@ from dask_weights.checkpoint.index import Checkpoint
 from dask_weights.checkpoint.side_files import CONFIG
 from dask_weights.checkpoint.store.paths import CLAIM
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.conversion import claims
-from dask_weights.conversion.objects import items_of
 from dask_weights.conversion.options import options_for
 from dask_weights.conversion.outputs import Output, locate_output
 from dask_weights.conversion.saving.exchange import SavedSource
 from dask_weights.conversion.saving.local_state import Inventory, LocalState
 from dask_weights.conversion.saving.schedule import Round, schedule
 from dask_weights.conversion.saving.whole_model import EVERY_RANK, WholeModel
-from dask_weights.conversion.store_plan import EarlierStore, given_config, plan_store
-from dask_weights.conversion.stores import StoreJob, begin_store, finish_store
+from dask_weights.conversion.store import claims
+from dask_weights.conversion.store.objects import items_of
+from dask_weights.conversion.store.store_plan import EarlierStore, given_config, plan_store
+from dask_weights.conversion.store.writer import StoreJob, begin_store, finish_store
 from dask_weights.errors import ConfigError, NotFoundError, PlanError, SourceChangedError, WeightsError
 from dask_weights.storage.base import Location
 from dask_weights.text import counted

@@ -12,11 +12,11 @@ import numpy as np
 from dask_weights.batch import THREADS, ByteProgress
 from dask_weights.boxes import Box, extent, intersect, relative, selection
 from dask_weights.checkpoint.index import Checkpoint
-from dask_weights.conversion.objects import Item
 from dask_weights.conversion.saving.local_state import LocalState
 from dask_weights.conversion.saving.ranks import Pending, SaveRanks
 from dask_weights.conversion.saving.schedule import Assembly, Round
-from dask_weights.conversion.stores import StoreJob, write_items
+from dask_weights.conversion.store.objects import Item
+from dask_weights.conversion.store.writer import StoreJob, write_items
 from dask_weights.dtypes import DTYPES
 from dask_weights.memory.casting import copy_values
 from dask_weights.progress import TaskContext

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from dask_weights.boxes import Box, extent, intersect, tiles
 from dask_weights.checkpoint.index import block_shape
 from dask_weights.conversion.budget import batches
-from dask_weights.conversion.objects import Item
 from dask_weights.conversion.saving.whole_model import Cover
 from dask_weights.conversion.sources import box_bytes
+from dask_weights.conversion.store.objects import Item
 from dask_weights.dtypes import ITEMSIZE
 
 MESSAGE_BYTES = 8 << 20

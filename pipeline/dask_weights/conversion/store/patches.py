@@ -15,9 +15,9 @@ from dask_weights.checkpoint.store.patches import as_bits, decode_patch, encode_
 from dask_weights.checkpoint.store.paths import PATCHES, WHOLE_CHUNKS
 from dask_weights.checkpoint.store.tiling import RAW, Tiling
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.objects import Item, bands_of, put_anew
 from dask_weights.conversion.outputs import Output
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
+from dask_weights.conversion.store.objects import Item, bands_of, put_anew
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import SourceChangedError
 from dask_weights.progress import WRITTEN_BYTES, TaskContext

@@ -16,7 +16,7 @@ from dask_weights.checkpoint.store.manifest import SideFile
 from dask_weights.checkpoint.store.paths import MANIFEST, PRUNING
 from dask_weights.conversion.outputs import Output
 from dask_weights.conversion.sources import StoredSource
-from dask_weights.conversion.store_plan import EarlierStore, StorePlan
+from dask_weights.conversion.store.store_plan import EarlierStore, StorePlan
 from dask_weights.errors import CheckpointError, ConfigError, NotFoundError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.relative import levels_up, relative_url, resolved

@@ -24,14 +24,14 @@ from dask_weights.checkpoint.store.paths import MANIFEST, METADATA
 from dask_weights.checkpoint.store.trailer import trailer_bytes
 from dask_weights.cluster.client.runner import Runner
 from dask_weights.config import WeightLoadingConfig
-from dask_weights.conversion import claims
-from dask_weights.conversion.bases import Base
 from dask_weights.conversion.budget import batches
-from dask_weights.conversion.objects import Item, Written, items_of, put_anew, write_objects
 from dask_weights.conversion.outputs import Output, open_output
-from dask_weights.conversion.patches import KeptValues, patch_tables, write_patches
 from dask_weights.conversion.sources import TensorSource, facts_of
-from dask_weights.conversion.store_plan import EarlierStore, StorePlan
+from dask_weights.conversion.store import claims
+from dask_weights.conversion.store.bases import Base
+from dask_weights.conversion.store.objects import Item, Written, items_of, put_anew, write_objects
+from dask_weights.conversion.store.patches import KeptValues, patch_tables, write_patches
+from dask_weights.conversion.store.store_plan import EarlierStore, StorePlan
 from dask_weights.errors import StorageError
 from dask_weights.progress import TaskContext
 from dask_weights.storage.base import Location, Policy

@@ -16,9 +16,9 @@ from dask_weights.checkpoint.store.paths import METADATA
 from dask_weights.checkpoint.store.tiling import RAW, Tiling, object_key
 from dask_weights.checkpoint.store.trailer import parse_trailer, trailer, trailer_bytes
 from dask_weights.conversion.budget import reserved
-from dask_weights.conversion.claims import check_held
 from dask_weights.conversion.outputs import Output, Write
 from dask_weights.conversion.sources import TensorSource, box_bytes, piece_limit
+from dask_weights.conversion.store.claims import check_held
 from dask_weights.dtypes import as_bytes
 from dask_weights.errors import NotFoundError
 from dask_weights.memory.casting import copy_values

@@ -1,0 +1,1 @@
+"""Writing a store: its plan, its claim, and its objects or patches."""
