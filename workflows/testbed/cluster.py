@@ -121,7 +121,8 @@ class Cluster:
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        psutil.wait_procs(self._processes, timeout=30)
+        # Not by their pids alone, which others may have by now.
+        wait_until(lambda: not any(process.is_running() for process in self._processes))
         self._folder.cleanup()
 
     def __enter__(self):
