@@ -84,6 +84,23 @@ def test_a_block_whose_fetch_failed_goes_without_a_collection(link):
         assert cluster.await_clean(10) == {}
 
 
+def test_a_block_that_could_not_be_placed_does_not_stay_with_the_error(link):
+    def refuse_blocks():
+        from dask_weights.cluster.worker import sharing
+
+        def refuse(*arguments):
+            raise dw.DeviceError("No block can be placed.")
+
+        sharing.place_block = refuse
+
+    link.configure(link_rate=None)
+    with private_cluster(2) as cluster:
+        cluster.client.run(refuse_blocks)
+        with pytest.raises(dw.DeviceError, match="No block can be placed"):
+            dw.load(f"{link.url}/model.zarr", dp=2, client=cluster.client)
+        assert cluster.await_clean(10) == {}
+
+
 @pytest.mark.parametrize("name", [None, "m"])
 def test_closing_frees_a_shard_in_a_cycle_and_collects_only_then(medium, name):
     def tangle(shard):

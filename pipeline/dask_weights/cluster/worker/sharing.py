@@ -180,14 +180,14 @@ class Sharing:
         return self._plan.peers[rank].ref.slot
 
     def _in_thread(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
-        def run() -> T:
+        def run(*args: Any) -> T:  # in a closure they would outlast `drop_frames`
             try:
                 return function(*args)
             except BaseException as error:  # it may be the cause of the one that has cancelled its awaiter
                 self._errors.append(error)
                 raise
 
-        return self._loop.run_in_executor(self._threads, run)  # type: ignore[no-any-return]
+        return self._loop.run_in_executor(self._threads, run, *args)  # type: ignore[no-any-return]
 
     # The rest runs in those threads.
 
