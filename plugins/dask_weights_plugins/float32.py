@@ -80,7 +80,8 @@ _NOT_FLOAT16 = {
     "rwkv": "time_decay time_first",
 }
 
-# diffusers has classes in place of model types, and its names are whole segments.
+# diffusers has classes in place of model types, and its names are whole segments. A class that it has renamed
+# keeps its old name here, as the checkpoints saved before do.
 _WAN = "norm1 norm2 norm3 scale_shift_table time_embedder"
 _DIFFUSERS = {
     "AnyFlowTransformer3DModel AnyFlowFARTransformer3DModel ChronoEditTransformer3DModel": _WAN,
@@ -88,7 +89,7 @@ _DIFFUSERS = {
         "encoder norm1 norm2 norm_out quant_conv scale1 scale2"
     ),
     "AutoencoderKLMiniMaxH3Audio": "dec_in_proj decoder encoder logs_proj mean_proj pre_block",
-    "AutoencoderKLPH3Image": "encoder proj_out quant_conv",
+    "AutoencoderKLPImageOSS AutoencoderKLPH3Image": "encoder proj_out quant_conv",
     "Cosmos3OmniTransformer": "time_embedder",
     "CosmosControlNetModel CosmosTransformer3DModel": "learnable_pos_embed",
     "Flux3Transformer2DModel": "norm_k norm_q",
@@ -105,7 +106,9 @@ _DIFFUSERS = {
     "MiniMaxH3ImageTransformer2DModel": "pdd_proj_out proj_in rope time_embedder",
     "MiniMaxH3Transformer3DModel": "audio_proj_in audio_proj_out proj_in proj_out rope time_embedder",
     "PAN2Transformer3DModel": "linear scale_shift_table_context time_embedder",
-    "PH3ImageTextConnector": "input_mean input_std output_mean output_std proj sink_embedding",
+    "PImageOSSTextConnector PH3ImageTextConnector": (
+        "input_mean input_std output_mean output_std proj sink_embedding"
+    ),
     "RFD4ProteinaAutoencoder": "latent_decoder_mean_n_log_scale norm",
     "RFD4ProteinaTransformer": "cond_factory ln_out norm",
     "SkyReelsV2Transformer3DModel WanTransformer3DModel WanVACETransformer3DModel": f"{_WAN} rope",

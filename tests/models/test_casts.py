@@ -1,9 +1,7 @@
 """A cast leaves alone what the model's own library keeps in float32, and a quantised weight's companions."""
 
-import ast
 import importlib
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -101,18 +99,12 @@ def test_the_table_is_transformers_own_for_every_model_type():
 
 
 def test_the_table_is_diffusers_own_for_every_class():
-    theirs = {}
-    for path in (Path(find_spec("diffusers").origin).parent / "models").rglob("*.py"):
-        if "_keep_in_fp32_modules = [" in (source := path.read_text()):
-            for kind in (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)):
-                for line in kind.body:
-                    if (
-                        isinstance(line, ast.Assign)
-                        and ast.unparse(line.targets[0]) == "_keep_in_fp32_modules"
-                    ):
-                        theirs[kind.name] = {f".{name}." for name in ast.literal_eval(line.value) or ()}
+    from diffusers import models
+
+    kept = {kind: getattr(getattr(models, kind), "_keep_in_fp32_modules", None) for kind in dir(models)}
+    theirs = {kind: {f".{name}." for name in names} for kind, names in kept.items() if names}
     ours = plugins.catalog().precisions["diffusers"].float32
-    assert {kind: set(names) for kind, names in ours.items()} == {k: v for k, v in theirs.items() if v}
+    assert {kind: set(names) for kind, names in ours.items()} == theirs
 
 
 def test_each_model_of_a_pipeline_keeps_its_own():
