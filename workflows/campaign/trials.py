@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LAYOUTS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (2, 2, 1), (2, 1, 2), (1, 2, 2), (4, 1, 1), (1, 1, 1)]
 ANY, REMOTE = ("local", "http", "s3"), ("http", "s3")
@@ -125,7 +125,7 @@ def draw(seed, number, sources=ANY):
     [(operation, kind)] = dice.choices(list(suited.items()), [kind.weight for kind in suited.values()])
     places, formats = choices(fault, kind)
     damaged = operation == "verify" and not fault.second_copy and dice.random() < 0.5
-    return Trial(
+    trial = Trial(
         number,
         fault,
         operation,
@@ -144,3 +144,5 @@ def draw(seed, number, sources=ANY):
         moment=max(0.0, dice.uniform(-0.3, 1)),
         seed=dice.getrandbits(32),
     )
+    # A patch must have its base's dtype. The save would be refused before it met the fault.
+    return replace(trial, dtype=None) if (operation, trial.format) == ("save", "patch") else trial
