@@ -157,7 +157,10 @@ def _on_worker(dask_worker):
     threads = [thread.name for thread in threading.enumerate()]
     return {
         "shards": plugin and len(plugin.slots),
-        "arenas": sum(issubclass(type(it), HostArena) and it._bytes is not None for it in found),
+        # One that is still reserving its memory has no `_bytes` yet, and counts.
+        "arenas": sum(
+            issubclass(type(it), HostArena) and vars(it).get("_bytes", 1) is not None for it in found
+        ),
         "shared files": Path("/proc/self/maps").read_text().count("memfd:"),
         "tasks": len(dask_worker.state.tasks) + len(dask_worker.active_keys),
         "results": len(dask_worker.data),
